@@ -1,0 +1,260 @@
+"""Prepare a corpus for train.py: python data.py my_text/ more.jsonl --out corpora/mine
+
+Documents become a token store, the store is cut into rows, and rows are dealt into batches (the paper's appendix C.2).
+
+- The store is one memory-mapped array of token ids, with the offsets at which sentences and documents start.
+- A row is a range of that array, so the index of rows is small and no text is stored twice.
+- The rows of a step are computed from the seed and the step alone: there is no loader, and no state to save.
+"""
+
+import hashlib
+import os
+import random
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from support import cli, sentences, store
+from support import tokenizer as tokenizers
+from support.cli import UserError, option
+from support.files import digest, lock, make_folder, write_json, write_text
+from support.sources import BUILT_IN, Reader, Source, spread_sample
+
+__all__ = ["Corpus", "Rows", "Settings", "main", "prepare"]
+
+HELD_OUT_SHARE, HELD_OUT_TOKENS, HELD_OUT_DOCUMENTS = 0.02, 1_000_000, 2_000  # whichever is reached first
+TOKENIZER_SAMPLE, PUNKT_SAMPLE = 10_000_000, 500_000  # characters that each learns from
+
+
+@dataclass(frozen=True)
+class Settings:
+    sources: tuple[str, ...] = option(
+        cli.REQUIRED,
+        "files, folders, Hub data sets (namespace/name[:config]), wikibooks, wikitext or sample",
+        positional=True,
+        nargs="+",
+    )
+    out: str = option("", "the corpus folder (default: corpora/NAME for a single source)", cli.path)
+    tokenizer: str = option(
+        "", f"a Hub model, a file, a folder, a checkpoint, or train (default: {tokenizers.ROBERTA}; train for sample)"
+    )
+    vocab_size: int | None = option(
+        None, "the most ids for --tokenizer train (default: 8192)", cli.at_least(tokenizers.MIN_VOCAB_SIZE)
+    )
+    encoding: str | None = option(None, "of the files that are not Unicode, such as cp1252", cli.encoding)
+    text_column: str = option("text", "in JSON Lines, CSV, Parquet, Arrow and Hub data sets")
+    split_on: str | None = option(None, "what else starts a document", ["blank-line", "line", "title"])
+    keep_newlines: bool = option(False, "keep line breaks and indentation instead of joining lines", bool)
+    overwrite: bool = option(False, "replace an existing corpus", bool)
+
+
+# From documents to a token store.
+
+
+def prepare(settings: Settings, out: Path) -> "Corpus":
+    reader = Reader(settings.encoding, settings.text_column, settings.split_on)
+    sources = [source for name in settings.sources for source in reader.open(name, out)]
+    with store.staging(out, settings.overwrite) as folder:
+        tokenizer = choose_tokenizer(settings, sources)
+        punkt = sentences.train_punkt(sample_text(settings, sources, PUNKT_SAMPLE, whole=False))
+        reader.skipped.clear()  # count the full pass alone
+
+        passages = chain.from_iterable(source.passages() for source in sources)
+        batches = sentences.encode_all(passages, sentences.SentenceEncoder(tokenizer, punkt, settings.keep_newlines))
+        sizes = [source.size for source in sources]
+        meta = write_store(folder, batches, tokenizer.size, None if None in sizes else sum(filter(None, sizes)))
+        if meta["tokens"] < 2:
+            raise UserError(f"found no text to train on in {', '.join(settings.sources)}")
+
+        write_text(folder / "tokenizer.json", tokenizer.definition())
+        meta["held_out"] = hold_out(np.memmap(folder / "documents.bin", "<i8", mode="r"))
+        meta["fingerprint"] = digest(*sorted(folder.glob("*.bin")), meta["held_out"], tokenizer.fingerprint())
+        meta |= {"sources": list(settings.sources), "skipped_rows": dict(reader.skipped)}
+        write_json(folder / "meta.json", meta)
+    return Corpus(out)
+
+
+def sample(out: Path) -> "Corpus":
+    """The built-in sample, prepared by whichever process asks first."""
+    make_folder(out)
+    with lock(out / ".first"):
+        return Corpus(out) if (out / "meta.json").exists() else prepare(Settings(("sample",)), out)
+
+
+def choose_tokenizer(settings: Settings, sources: Sequence[Source]) -> tokenizers.Tokenizer:
+    name = settings.tokenizer or ("train" if settings.sources == ("sample",) else tokenizers.ROBERTA)
+    if name == "train":
+        texts = sample_text(settings, sources, TOKENIZER_SAMPLE, whole=True)
+        return tokenizers.train(texts, settings.vocab_size or 8192)
+    if settings.vocab_size:
+        raise UserError("--vocab-size goes with --tokenizer train")
+    return tokenizers.load(name)
+
+
+def sample_text(settings: Settings, sources: Sequence[Source], characters: int, whole: bool) -> list[str]:
+    passages = spread_sample(sources, characters, whole)
+    return ["".join(sentences.paragraphs(passage, settings.keep_newlines)) for passage in passages]
+
+
+def write_store(
+    folder: Path, batches: Iterable[sentences.Encoded], vocab_size: int, characters: int | None
+) -> dict[str, Any]:
+    """Append each batch to the three files, and return their counts. Both offset files end with the token count."""
+    dtype = "<u2" if vocab_size <= 2**16 else "<u4"
+    counts = {"documents": 0, "sentences": 0, "tokens": 0, "words": 0}
+    with (
+        open(folder / "tokens.bin", "wb") as token_file,
+        open(folder / "sentences.bin", "wb") as sentence_file,
+        open(folder / "documents.bin", "wb") as document_file,
+        tqdm(total=characters, desc="tokenizing", unit="B", unit_scale=True, leave=False, disable=None) as bar,
+    ):
+        for batch in batches:
+            starts = (counts["tokens"] + batch.sentence_lengths.cumsum() - batch.sentence_lengths).astype("<i8")
+            is_first = batch.starts_document | (starts == 0)
+            token_file.write(batch.tokens.astype(dtype).tobytes())
+            sentence_file.write(starts.tobytes())
+            document_file.write(starts[is_first].tobytes())
+            counts["documents"] += int(is_first.sum())
+            counts["sentences"] += len(starts)
+            counts["tokens"] += len(batch.tokens)
+            counts["words"] += batch.words
+            bar.update(batch.characters)
+        for file in (sentence_file, document_file):
+            file.write(np.array(counts["tokens"], "<i8").tobytes())
+        for file in (token_file, sentence_file, document_file):
+            file.flush()
+            os.fsync(file.fileno())
+    return {"format": store.FORMAT, "dtype": dtype, **counts}
+
+
+def hold_out(documents: np.ndarray) -> list[tuple[int, int]]:
+    """Token ranges for evaluation: random documents, or the end of the text if documents are few and long."""
+    count, tokens = len(documents) - 1, int(documents[-1])
+    budget = left = max(1, min(int(HELD_OUT_SHARE * tokens), HELD_OUT_TOKENS))
+    ranges = []
+    for document in random.Random(0).sample(range(count), min(count, HELD_OUT_DOCUMENTS)):
+        start, stop = int(documents[document]), int(documents[document + 1])
+        if stop - start <= left:
+            ranges.append((start, stop))
+            left -= stop - start
+    if left > 0.9 * budget and count < HELD_OUT_DOCUMENTS:
+        return [(tokens - budget, tokens)]
+    return sorted(ranges) or [(tokens - budget, tokens)]
+
+
+# From the store to rows.
+
+
+class Corpus:
+    def __init__(self, folder: Path | str) -> None:
+        self.folder = folder = Path(folder)
+        self.meta = meta = store.read_meta(folder)
+        self.tokens = store.mapped(folder / "tokens.bin", meta["dtype"], meta["tokens"])
+        self.sentences = store.mapped(folder / "sentences.bin", "<i8", meta["sentences"] + 1)
+        self.documents = store.mapped(folder / "documents.bin", "<i8", meta["documents"] + 1)
+        self.tokenizer = tokenizers.load(folder / "tokenizer.json")
+
+    def rows(self, length: int, kind: str = "doc", held_out: bool = False) -> "Rows":
+        """The training or held-out rows of at most `length` tokens, the special ones included."""
+        if length < 3 or kind not in ("doc", "full"):
+            raise ValueError("rows are doc or full, and at least 3 tokens long")
+        edges = [0, *chain.from_iterable(self.meta["held_out"]), len(self.tokens)]
+        ranges = self.meta["held_out"] if held_out else zip(edges[0::2], edges[1::2], strict=True)
+        rows = chain.from_iterable(self.cut(start, stop, length - 2, kind) for start, stop in ranges)
+        name = f"rows-{self.meta['fingerprint']}-{kind}-{length}-{'held-out' if held_out else 'train'}.npy"
+        return Rows(self, store.cached_rows(self.folder / name, rows))
+
+    def cut(self, start: int, stop: int, room: int, kind: str) -> Iterator[tuple[int, int]]:
+        """Fill rows with whole sentences: of one document (doc), or running on across documents (full).
+
+        These are RoBERTa's DOC-SENTENCES and FULL-SENTENCES. Only a sentence longer than a row is ever split.
+        """
+        sentence_starts, document_starts = self.sentences.data, self.documents.data  # as memoryviews, for speed
+        while start < stop:
+            reach, next_document = start + room, bisect_right(document_starts, start)
+            while (boundary := document_starts[next_document]) < min(reach, stop):
+                reach = boundary if kind == "doc" else reach - 1  # a separator takes a place
+                next_document += 1
+            last_boundary = sentence_starts[bisect_right(sentence_starts, reach) - 1]
+            end = stop if reach >= stop else last_boundary if last_boundary > start else reach
+            yield start, end
+            start = end
+
+
+# From rows to batches.
+
+
+@dataclass(frozen=True)
+class Rows:
+    corpus: Corpus
+    index: np.ndarray  # (rows, 2): where each starts and stops in the store
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def row(self, number: int) -> np.ndarray:
+        """<s> text </s>, with another </s> wherever a document ends inside it."""
+        start, stop = self.index[number]
+        tokenizer, documents = self.corpus.tokenizer, self.corpus.documents
+        inside = documents[documents.searchsorted(start, "right") : documents.searchsorted(stop)]
+        text = np.insert(self.corpus.tokens[start:stop], inside - start, tokenizer.sep_id)
+        return np.concatenate([[tokenizer.cls_id], text, [tokenizer.sep_id]])
+
+    def batch(self, numbers: Iterable[int]) -> np.ndarray:
+        """Those rows, padded to the longest."""
+        rows = [self.row(number) for number in numbers]
+        ids = np.full((len(rows), max(map(len, rows))), self.corpus.tokenizer.pad_id, np.int64)
+        for padded, row in zip(ids, rows, strict=True):
+            padded[: len(row)] = row
+        return ids
+
+    def for_step(self, step: int, batch_size: int, seed: int) -> np.ndarray:
+        """The batch of a step, counted from 0. Each epoch has its own order, and a batch may straddle two."""
+        places = (divmod(place, len(self)) for place in range(step * batch_size, (step + 1) * batch_size))
+        return self.batch(shuffled(place, len(self), key=f"{seed} {epoch}") for epoch, place in places)
+
+
+def shuffled(place: int, count: int, key: str) -> int:
+    """Item `place` of a random permutation of range(count), found without building the permutation.
+
+    A Feistel network permutes the numbers of so many bits; applying it until the result is in range permutes the range.
+    """
+    bits = max(1, ((count - 1).bit_length() + 1) // 2)
+    while True:
+        left, right = divmod(place, 1 << bits)
+        for turn in range(4):
+            noise = hashlib.blake2b(f"{key} {turn} {right}".encode(), digest_size=8).digest()
+            left, right = right, left ^ int.from_bytes(noise) % (1 << bits)
+        place = left << bits | right
+        if place < count:
+            return place
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    settings = Settings(**cli.parse(Settings, __doc__, argv))
+    if not settings.out and len(settings.sources) > 1:
+        raise UserError("name the corpus of several sources with --out")
+    out = Path(settings.out or Path("corpora", Path(settings.sources[0]).resolve().name.lstrip(".").split(".")[0]))
+    corpus = prepare(settings, out)
+
+    meta, per_word = corpus.meta, corpus.meta["tokens"] / max(1, corpus.meta["words"])
+    for reason, rows in meta["skipped_rows"].items():
+        cli.note(f"skipped {rows:,} row(s) with {reason}")
+    print(f"{out}: {meta['documents']:,} documents, {meta['sentences']:,} sentences, {meta['tokens']:,} tokens")
+    print(f"held out: {sum(stop - start for start, stop in meta['held_out']):,} tokens")
+    is_poor_fit = per_word > 1.8 and settings.tokenizer != "train" and settings.sources[0] not in BUILT_IN
+    print(
+        f"{per_word:.2f} tokens a word" + is_poor_fit * ", which is high: --tokenizer train may suit this text better"
+    )
+    first_row = Rows(corpus, np.array([next(corpus.cut(0, meta["tokens"], 126, "doc"))])).row(0)
+    print(f"first row of 128: {corpus.tokenizer.decode(first_row.tolist())}")
+
+
+if __name__ == "__main__":
+    cli.run(main)

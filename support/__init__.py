@@ -1,0 +1,1 @@
+"""Plumbing, one file a chore. Nothing here is public: the commands' flags and files are."""

@@ -1,0 +1,100 @@
+"""Writing files so that a kill or a full disk loses nothing, and reading back what carries a format number."""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from support.cli import UserError, first_line
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` once it is whole and on the disk."""
+    draft = path.with_name(f".{path.name}.{socket.gethostname()}-{os.getpid()}.tmp")
+    try:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError
+        cause = getattr(error, "strerror", None) or getattr(error.__context__, "strerror", None) or first_line(error)
+        raise UserError(f"could not write {path} ({cause}); what was saved before is untouched") from error
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def remove_drafts(folder: Path) -> None:
+    """Clear away what a killed `replacing` left. The caller holds the folder's lock."""
+    for draft in folder.glob(".*-[0-9]*.tmp"):
+        draft.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode(errors="backslashreplace"))
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def read_json(path: Path, newest_format: int | None = None) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error})") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} does not hold a JSON object")
+    if newest_format:
+        check_format(value, newest_format, path)
+    return value
+
+
+def check_format(stored: object, newest: int, path: Path) -> None:
+    if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
+        raise UserError(f"{path} was not written by plainbert: it has no format number")
+    if stored["format"] > newest:
+        raise UserError(f"{path} has format {stored['format']}, newer than this version reads ({newest}): upgrade")
+
+
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        if not os.access(path, os.W_OK):
+            raise PermissionError(0, "Permission denied")
+    except OSError as error:
+        raise UserError(f"cannot write to {path} ({error.strerror}): choose another output folder") from None
+
+
+def lock(path: Path, busy: str | None = None) -> IO[bytes]:
+    """Hold `path` until the result is closed or the process dies. Raises `busy` if it is held, or else waits."""
+    file = path.open("ab")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if busy else 0))
+    except BlockingIOError:
+        file.close()
+        raise UserError(busy) from None
+    except OSError:
+        pass  # some cluster file systems have no locks, and refusing to run there would be worse
+    return file
+
+
+def digest(*parts: object) -> str:
+    """A short hash of files (given as paths) and JSON values."""
+    state = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, Path):
+            with part.open("rb") as file:
+                while block := file.read(1 << 20):
+                    state.update(block)
+        else:
+            state.update(json.dumps(part, sort_keys=True).encode())
+    return state.hexdigest()[:16]
