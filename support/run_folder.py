@@ -1,0 +1,104 @@
+"""A pretraining run's folder: its lock, config.json, the log, the day files and last.pt. Only rank 0 writes."""
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from support import checkpoint
+from support.checkpoint import Checkpoint
+from support.cli import UserError, flag, note
+from support.files import digest, lock, make_folder, read_json, remove_drafts, write_json
+from support.runtime import Runtime
+
+FORMAT = 1
+# Settings that may change between the launches of one run. Files count by their content, under "inputs".
+FREE = {"out", "exit_after", "micro_batch_size", "precision", "device", "compile", "tensorboard"}
+FREE |= {"log_every", "eval_every", "save_every", "data", "init", "stop_words"}
+CODE = digest(*(Path(__file__).parents[1] / name for name in ("model.py", "objectives.py")))
+
+
+class RunFolder:
+    def __init__(self, path: Path, runtime: Runtime) -> None:
+        self.path, self.runtime, self.writes = path, runtime, runtime.rank == 0
+        if self.writes:
+            make_folder(path)
+            busy = f"{path} is in use by another run, or by the workers of a killed one: let it end, or change --out"
+            self.lock = lock(path / ".lock", busy)
+            remove_drafts(path)
+
+    def close(self) -> None:
+        if self.writes:
+            self.lock.close()
+
+    def begin(self, config: dict[str, Any]) -> Checkpoint | None:
+        """Start the run that `config` describes, or return its last checkpoint if it has begun."""
+        config = json.loads(json.dumps({"format": FORMAT, **config, "code": CODE}))
+        last = checkpoint.read(self.path / "last.pt") if (self.path / "last.pt").exists() else None
+        step = last["step"] if last else 0
+        if self.runtime.sum(torch.tensor(step)) != step * self.runtime.ranks:
+            raise UserError(f"the ranks see different checkpoints in {self.path}: --out must be on a shared disk")
+        if last:
+            self.check_same_run(last, config)
+        if self.writes:
+            self.check_nothing_lost(last)
+            if not (last and (self.path / "config.json").exists()):
+                write_json(self.path / "config.json", config)
+            with open(self.path / "log.jsonl", "ab") as log:  # steps after the checkpoint will be taken again
+                log.truncate(min(log.tell(), last["resume"]["log_bytes"] if last else 0))
+            if last:
+                self.write_days(last)
+        return last
+
+    def check_same_run(self, last: Checkpoint, config: dict[str, Any]) -> None:
+        if "resume" not in last:
+            raise UserError(f"{self.path / 'last.pt'} holds weights only: start a new run from it with --init")
+        was, now = last["settings"], config["settings"]
+        changes = [
+            f"{flag(name)} {now[name]} (was {was[name]})" for name in was if name not in FREE and was[name] != now[name]
+        ]
+        changes += [f"another {name}" for name, value in last["inputs"].items() if config["inputs"][name] != value]
+        if changes:
+            raise UserError(
+                f"{self.path} holds a run with other settings: {', '.join(changes)}. "
+                "Repeat its command to resume, or choose another --out (--init starts from its weights)"
+            )
+        if self.writes and last["code"] != config["code"]:
+            note("model.py or objectives.py has changed since this run was saved; it resumes under the new code")
+
+    def check_nothing_lost(self, last: Checkpoint | None) -> None:
+        if last:
+            return
+        if any(self.path.glob("day*.pt")):
+            raise UserError(f"{self.path} has day files but no last.pt to resume from: choose another --out")
+        config, log = self.path / "config.json", self.path / "log.jsonl"
+        if "inputs" not in read_json(config) if config.exists() else log.exists():
+            raise UserError(f"{self.path} holds another program's config.json or log.jsonl: choose another --out")
+
+    def log(self, line: dict[str, Any]) -> None:
+        if self.writes:
+            line = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
+            with open(self.path / "log.jsonl", "a") as log:
+                log.write(json.dumps(line) + "\n")
+
+    def save(self, weights: Checkpoint, optimizer: dict[str, Any], days: range) -> None:
+        """last.pt, and then the `days` that ended. A kill in between is mended from last.pt by the next launch."""
+        with open(self.path / "log.jsonl", "ab") as log:
+            os.fsync(log.fileno())
+            resume = {"optimizer": optimizer, "log_bytes": log.tell(), "days": list(days)}
+        last = {**weights, "code": CODE, "resume": resume}
+        checkpoint.write(self.path / "last.pt", last)
+        self.write_days(last)
+
+    def write_days(self, last: Checkpoint) -> None:
+        weights = {key: value for key, value in last.items() if key != "resume"}
+        for day in last["resume"]["days"]:
+            if not (self.path / f"day{day}.pt").exists():
+                checkpoint.write(self.path / f"day{day}.pt", {**weights, "day": day})
+
+
+def read_log(folder: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines(True) if line.endswith("\n")]

@@ -1,0 +1,178 @@
+"""The process: its device and precision, its place among the ranks, and the clock and signals that they share."""
+
+import contextlib
+import ctypes
+import hashlib
+import os
+import platform
+import re
+import signal
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from support import cli
+from support.cli import UserError
+
+PRECISIONS = {"auto": None, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+LAUNCHED, LAUNCHER = time.monotonic(), os.getppid()
+
+device_name = cli.checked(str, re.compile(r"auto|cpu|mps|cuda(:\d+)?").fullmatch, "auto, cpu, mps, cuda or cuda:N")
+
+
+def choose_device(name: str, local_rank: int = 0, local_ranks: int = 1) -> torch.device:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if name == "auto":
+        name = "cuda" if gpus else "mps" if local_ranks == 1 and torch.backends.mps.is_available() else "cpu"
+    if name == "mps" and not (local_ranks == 1 and torch.backends.mps.is_available()):
+        raise UserError("--device mps needs a Mac and a single process: use --device cpu")
+    if not name.startswith("cuda"):
+        return torch.device(name)
+    if not gpus:
+        raise UserError(f"--device {name}: PyTorch sees no GPU; use --device cpu")
+    if local_ranks > gpus:
+        raise UserError(f"{local_ranks} ranks but {gpus} GPU(s): lower --nproc_per_node, or use --device cpu")
+    if name != "cuda" and (local_ranks > 1 or int(name[5:]) >= gpus):
+        raise UserError(f"--device {name} does not fit {local_ranks} rank(s) on {gpus} GPU(s): use --device cuda")
+    return torch.device(f"cuda:{local_rank}" if name == "cuda" else name)
+
+
+def choose_precision(name: str, device: torch.device) -> str:
+    """bf16 only where the hardware has it: emulated, it is many times slower than fp32."""
+    if name != "auto":
+        return name
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each large block back to the system, and every step would then fault its pages in afresh."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        for setting in (trim_threshold, mmap_threshold):
+            ctypes.CDLL(None).mallopt(setting, 2**30)
+
+
+def seed_of(*key: object) -> int:
+    """A seed for one purpose, such as (seed, "dropout", step, rank). Nearby keys give unrelated streams."""
+    return int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:7])
+
+
+class Runtime:
+    def __init__(self, device: str = "auto", precision: str = "auto") -> None:
+        self.rank, self.ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        self.local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self.device = choose_device(device, int(os.environ.get("LOCAL_RANK", 0)), self.local_ranks)
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        self.precision = choose_precision(precision, self.device)
+        keep_freed_memory()
+
+    @contextlib.contextmanager
+    def connected(self) -> Iterator[None]:
+        """Join the other ranks. Tensors on the CPU go through gloo, so sharing them never waits for a GPU."""
+        if self.ranks > 1:
+            dist.init_process_group("cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo")
+            self.sum(torch.zeros(1))
+        yield
+        if self.ranks > 1:
+            self.sum(torch.zeros(1))  # rank 0 may still be saving
+            dist.destroy_process_group()
+
+    def parallel(self, network: nn.Module) -> nn.Module:
+        if self.ranks == 1:
+            return network
+        # No device_ids: DDP would then move every input to the GPU, and the masks are to stay on the CPU.
+        return DistributedDataParallel(network, gradient_as_bucket_view=True)
+
+    def accumulating(self, network: nn.Module, is_last: bool) -> contextlib.AbstractContextManager[Any]:
+        """Gradients cross ranks with a step's last micro-batch only."""
+        keep_local = isinstance(network, DistributedDataParallel) and not is_last
+        return network.no_sync() if keep_local else contextlib.nullcontext()  # type: ignore[operator]
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        if self.precision == "fp32":
+            return contextlib.nullcontext()
+        return torch.autocast(self.device.type, PRECISIONS[self.precision])
+
+    def send(self, tensor: Tensor) -> Tensor:
+        if self.device.type == "cuda":
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """The total over all ranks, on the CPU."""
+        tensor = tensor.detach().cpu().double().clone()
+        if self.ranks > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def wait_for_device(self) -> None:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize()
+
+    def hardware(self) -> str:
+        if self.device.type == "cuda":
+            name = torch.cuda.get_device_name(self.device)
+        else:
+            info = Path("/proc/cpuinfo")
+            model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+            name = (
+                f"{model[1] if model else platform.machine()} ({self.device.type}, {torch.get_num_threads()} threads)"
+            )
+        return f"{self.ranks} x {name}, {self.precision}"
+
+
+class Clock:
+    """Training time by rank 0's clock, and whether to stop. One small collective a step gives all ranks the same."""
+
+    def __init__(self, runtime: Runtime, seconds: float, exit_after: float | None) -> None:
+        self.runtime, self.seconds, self.exit_after = runtime, seconds, exit_after
+        self.signalled = self.suspended = self.stop = False
+        self.last_tick, self.last_step = time.monotonic(), 0.0
+
+    @contextlib.contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP, signal.SIGCONT)
+        before = {number: signal.getsignal(number) for number in numbers}
+        for number in numbers:
+            if number != signal.SIGHUP or before[number] != signal.SIG_IGN:  # nohup stays nohup
+                signal.signal(number, self.on_signal)
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def on_signal(self, number: int, frame: object) -> None:
+        if number == signal.SIGCONT:
+            self.suspended = True
+        else:
+            self.signalled = True
+
+    def tick(self) -> None:
+        """Call after each step."""
+        now = time.monotonic()
+        orphaned = "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != LAUNCHER
+        is_first = self.runtime.rank == 0
+        overdue = is_first and self.exit_after is not None and now - LAUNCHED >= self.exit_after
+        shared = [is_first * (now - self.last_tick), self.signalled or orphaned or overdue, self.suspended]
+        step, stop, suspended = self.runtime.sum(torch.tensor(shared, dtype=torch.float64)).tolist()
+        self.last_step = self.last_step if suspended else step  # a step that was suspended counts like the one before
+        self.seconds += self.last_step
+        self.last_tick, self.stop, self.suspended = now, bool(stop), False
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Evaluating and saving are not training time."""
+        self.runtime.wait_for_device()
+        start = time.monotonic()
+        yield
+        self.last_tick += time.monotonic() - start

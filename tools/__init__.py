@@ -1,0 +1,1 @@
+"""One file a command, run as `python -m tools.NAME`."""

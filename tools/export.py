@@ -1,0 +1,31 @@
+"""Write a checkpoint as a stock Hugging Face model folder: python -m tools.export day5.pt hf_folder"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from support import cli, huggingface, pretrained
+from support.cli import UserError, option
+
+__all__ = ["main"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    ckpt: str = option(cli.REQUIRED, "a pretrained or fine-tuned checkpoint", cli.path, positional=True)
+    folder: str = option(cli.REQUIRED, "a new or empty folder", cli.path, positional=True)
+    encoder_only: bool = option(False, "leave the head out", bool)
+    overwrite: bool = option(False, "write into a folder that holds files", bool)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    settings = Settings(**cli.parse(Settings, __doc__, argv))
+    folder = Path(settings.folder)
+    if folder.is_dir() and any(folder.iterdir()) and not settings.overwrite:
+        raise UserError(f"{folder} is not empty: choose another folder, or add --overwrite")
+    model_class = huggingface.write(pretrained.load(settings.ckpt), folder, with_head=not settings.encoder_only)
+    print(f"wrote a {model_class} and its tokenizer to {folder}")
+
+
+if __name__ == "__main__":
+    cli.run(main)
