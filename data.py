@@ -62,11 +62,11 @@ def prepare(settings: Settings, out: Path) -> "Corpus":
     sources = [source for name in settings.sources for source in reader.open(name, out)]
     with store.staging(out, settings.overwrite) as folder:
         tokenizer = choose_tokenizer(settings, sources)
-        punkt = sentences.train_punkt(sample_text(settings, sources, PUNKT_SAMPLE, whole=False))
+        splitter = sentences.Splitter(sample_text(settings, sources, PUNKT_SAMPLE, whole=False))
         reader.skipped.clear()  # count the full pass alone
 
         passages = chain.from_iterable(source.passages() for source in sources)
-        batches = sentences.encode_all(passages, sentences.SentenceEncoder(tokenizer, punkt, settings.keep_newlines))
+        batches = sentences.encode_all(passages, sentences.SentenceEncoder(tokenizer, splitter, settings.keep_newlines))
         sizes = [source.size for source in sources]
         meta = write_store(folder, batches, tokenizer.size, None if None in sizes else sum(filter(None, sizes)))
         if meta["tokens"] < 2:

@@ -29,7 +29,7 @@ from support.checkpoint import Checkpoint
 from support.cli import UserError, note, option
 from support.files import digest, lock, make_folder, read_json, write_json
 from support.optimizer import Optimizer
-from support.runtime import PRECISIONS, Runtime, device_name, seed_of
+from support.runtime import PRECISIONS, Runtime, device_name, keep_freed_memory, seed_of
 from support.tokenizer import Tokenizer
 
 __all__ = ["Settings", "main"]
@@ -328,8 +328,8 @@ def run_seed(source: Checkpoint, job: Job, seed: int, folder: Path, runtime: Run
         checkpoint.write(folder / "best.pt", checkpoint.contents(network, source["tokenizer"], head, **record))
         print(f"{job.name}, seed {seed}: saved {folder / 'best.pt'}")
     result = {"seed": seed, "best": scores.get(metric), "last": history[-1][1] if history else scores.get(metric)}
-    result |= {"scores": scores, "history": history, "splits": splits, "hardware": runtime.hardware()}
-    write_json(folder / "result.json", {"format": results.FORMAT, **result})
+    detail = {"scores": scores, "history": history, "splits": splits, "hardware": runtime.hardware()}
+    write_json(folder / "result.json", {"format": results.FORMAT, **result, **detail})
 
 
 # The command.
@@ -400,6 +400,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     runtime = Runtime(common.device, common.precision)
     if runtime.ranks > 1:
         raise UserError("fine-tuning uses one device: run it with python, one process for each task or seed")
+    keep_freed_memory()
     source = pretrained.load(common.ckpt)
     jobs = [read_job(name, settle(given, name, source), source) for name in names]
     out = Path(common.out or results.default_folder(common.ckpt, source["path"], common.from_scratch))

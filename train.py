@@ -28,7 +28,7 @@ from support.files import digest
 from support.optimizer import Optimizer
 from support.progress import Display
 from support.run_folder import RunFolder
-from support.runtime import PRECISIONS, Clock, Runtime, device_name, seed_of
+from support.runtime import PRECISIONS, Clock, Runtime, device_name, keep_freed_memory, seed_of
 from support.stop_words import read_stop_words
 from support.tokenizer import Tokenizer
 
@@ -320,6 +320,12 @@ def snapshot(run: Run, **state: Any) -> checkpoint.Checkpoint:
     return checkpoint.contents(run.network, run.rows.corpus.tokenizer.definition(), head, **run.record, **state)
 
 
+def compile_layers(encoder: Encoder) -> None:
+    """In place, so that no weight is renamed, and for any number of rows and tokens."""
+    for layer in encoder.layers:
+        layer.compile(dynamic=True)
+
+
 def set_up(settings: Settings, corpus: data.Corpus, init: checkpoint.Checkpoint | None, runtime: Runtime) -> Run:
     """Check that the settings, the corpus and the ranks fit together, and build what the loop needs."""
     tokenizer, stop_words = corpus.tokenizer, read_stop_words(settings.stop_words)
@@ -342,8 +348,7 @@ def set_up(settings: Settings, corpus: data.Corpus, init: checkpoint.Checkpoint 
     if init and init["head"]["kind"] == settings.objective:
         checkpoint.load_weights(network, init["model"])
     if settings.compile:
-        for layer in encoder.layers:
-            layer.compile(dynamic=True)
+        compile_layers(encoder)
 
     rows, held_out = (corpus.rows(settings.seq_len, settings.rows, held_out=flag) for flag in (False, True))
     if len(rows) < settings.batch_size:
@@ -367,6 +372,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     init = pretrained.load(given["init"]) if "init" in given else None
     settings = settle(given, init)
     runtime = Runtime(settings.device, settings.precision)
+    keep_freed_memory()
     display = Display(shown=runtime.rank == 0)
     if settings.data == "sample":
         display.say("A rehearsal on a small built-in sample. For the real corpus, first run: python data.py wikibooks")

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import hashlib
+import importlib
 import os
 import platform
 import re
@@ -73,12 +74,14 @@ class Runtime:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         self.precision = choose_precision(precision, self.device)
-        keep_freed_memory()
 
     @contextlib.contextmanager
     def connected(self) -> Iterator[None]:
         """Join the other ranks. Tensors on the CPU go through gloo, so sharing them never waits for a GPU."""
         if self.ranks > 1:
+            # Imported later (as the optimiser does), this module would keep the process group in its default
+            # arguments. The group's threads would then outlive Python, and now and then abort a finished run.
+            importlib.import_module("torch.distributed.nn")
             dist.init_process_group("cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo")
             self.sum(torch.zeros(1))
         yield

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -37,28 +37,35 @@ def paragraphs(passage: Passage, keep_newlines: bool) -> list[str]:
     return [("" if passage.starts_document else joint) + parts[0][1:], *parts[1:]]
 
 
-def train_punkt(texts: Iterable[str]) -> Any:
-    """NLTK's Punkt learns abbreviations from the text itself, so nothing is downloaded."""
-    from nltk.tokenize.punkt import PunktSentenceTokenizer, PunktTrainer
+class Splitter:
+    """Sentences by NLTK's Punkt, which learns abbreviations from the text itself, so nothing is downloaded."""
 
-    trainer = PunktTrainer()
-    trainer.train(re.sub(r"\S{100,}", " ", " ".join(texts)))
-    parameters = trainer.get_params()
-    parameters.abbrev_types |= {"mr", "mrs", "ms", "dr", "st", "e.g", "i.e", "vs"}  # a small sample may not show them
-    return PunktSentenceTokenizer(parameters)
+    def __init__(self, texts: Iterable[str]) -> None:
+        from nltk.tokenize.punkt import PunktSentenceTokenizer, PunktTrainer
 
+        trainer = PunktTrainer()
+        trainer.train(re.sub(r"\S{100,}", " ", " ".join(texts)))
+        learnt = trainer.get_params()
+        learnt.abbrev_types |= {"mr", "mrs", "ms", "dr", "st", "e.g", "i.e", "vs"}  # a small sample may lack them
+        self.punkt = PunktSentenceTokenizer(learnt)
+        self.doubtful = learnt.abbrev_types | {first for first, _ in learnt.collocations}
 
-def split_sentences(paragraph: str, punkt: Any) -> Iterator[str]:
-    """Pieces that join to the paragraph. Punkt judges each full stop by the words on either side."""
-    start = 0
-    for ending in ENDING.finditer(paragraph):
-        if ending[0][0] == ".":
-            word = paragraph[max(start, ending.start() - 40) : ending.start() + 1].split()[-1]
-            if not punkt.text_contains_sentbreak(f"{word} {ending[1]}"):
-                continue
-        yield paragraph[start : ending.end()]
-        start = ending.end()
-    yield paragraph[start:]
+    def ends_sentence(self, word: str, following: str) -> bool:
+        """Whether the full stop after `word` does. For a plain word Punkt always says yes, and asking it is slow."""
+        if len(word) > 1 and word.isalpha() and word.lower() not in self.doubtful:
+            return True
+        return self.punkt.text_contains_sentbreak(f"{word}. {following}")
+
+    def split(self, paragraph: str) -> Iterator[str]:
+        """Pieces that join to the paragraph."""
+        start = 0
+        for ending in ENDING.finditer(paragraph):
+            at = ending.start()
+            word = paragraph[max(start, at - 40) : at].rpartition(" ")[2]
+            if paragraph[at] != "." or self.ends_sentence(word, ending[1]):
+                yield paragraph[start : ending.end()]
+                start = ending.end()
+        yield paragraph[start:]
 
 
 class Encoded(NamedTuple):
@@ -72,7 +79,7 @@ class Encoded(NamedTuple):
 @dataclass(frozen=True)
 class SentenceEncoder:
     tokenizer: Tokenizer
-    punkt: Any
+    splitter: Splitter
     keep_newlines: bool
 
     def __call__(self, passages: list[Passage]) -> Encoded:
@@ -80,7 +87,7 @@ class SentenceEncoder:
         starts: list[bool] = []
         words = 0
         for passage in passages:
-            texts = [s for text in paragraphs(passage, self.keep_newlines) for s in split_sentences(text, self.punkt)]
+            texts = [s for text in paragraphs(passage, self.keep_newlines) for s in self.splitter.split(text)]
             encoded = self.tokenizer.encode(texts)
             if passage.first_row_only:
                 fitting = np.searchsorted(np.cumsum([len(ids) for ids in encoded]), FIRST_ROW, side="right")

@@ -1,0 +1,105 @@
+import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from support import hub
+from support.cli import UserError
+
+ROOT = Path(__file__).parents[1]
+REAL_DATA = ROOT.parent / "shared" / "data"
+needs_real_data = pytest.mark.skipif(not REAL_DATA.is_dir(), reason="needs copies of GLUE and SQuAD beside the project")
+
+CREATURES = ["cat", "dog", "hen", "fox", "owl", "bee"]
+PATTERNS = [
+    "the cat had 12 kittens, and slept.",
+    "dog barks at 3 postmen; they run!",
+    "every hen lays (mostly) 7 eggs.",
+    "fox saw the owl and the bee?",
+]
+
+
+def patterned_text(rng, sentences):
+    """Within a sentence, any word gives away its neighbours."""
+    return " ".join(rng.choice(PATTERNS) for _ in range(sentences))
+
+
+def run(main, *arguments):
+    """Call a command's main. Strings are split into words and paths are kept whole."""
+    return main(words(*arguments))
+
+
+def words(*arguments):
+    return [
+        word for argument in arguments for word in (argument.split() if isinstance(argument, str) else [str(argument)])
+    ]
+
+
+def refused(main, *arguments):
+    """The one line that a command fails with."""
+    with pytest.raises(UserError) as caught:
+        run(main, *arguments)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def python(*arguments, **options):
+    return subprocess.run([sys.executable, *words(*arguments)], capture_output=True, text=True, timeout=300, **options)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun_command(ranks, *arguments, script=ROOT / "train.py", launcher=""):
+    launcher = launcher or f"--master_port {free_port()}"
+    flags = f"-m torch.distributed.run --master_addr 127.0.0.1 --nproc_per_node {ranks} {launcher}"
+    return [sys.executable, *words(flags, script, *arguments)]
+
+
+def torchrun(ranks, *arguments, **options):
+    done = subprocess.run(torchrun_command(ranks, *arguments, **options), capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def load(path):
+    return torch.load(path, weights_only=True)
+
+
+def assert_same_weights(first, second, tolerance=0.0):
+    torch.testing.assert_close(load(first)["model"], load(second)["model"], atol=tolerance, rtol=0)
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text())
+
+
+def log_of(folder):
+    return [json.loads(line) for line in (Path(folder) / "log.jsonl").read_text().splitlines()]
+
+
+def untimed(log):
+    return [{key: value for key, value in line.items() if "second" not in key} for line in log]
+
+
+def from_hub(repo, pick):
+    try:
+        return hub.fetch(repo, "model", pick, "")
+    except UserError as error:
+        pytest.skip(f"needs the Hub: {error}")
+
+
+def squad_file(questions, version="1.1"):
+    """From (id, question, context, answer, answer_start) tuples."""
+    paragraphs = [
+        {"context": context, "qas": [{"id": id, "question": q, "answers": [{"text": text, "answer_start": start}]}]}
+        for id, q, context, text, start in questions
+    ]
+    return json.dumps({"version": version, "data": [{"title": "", "paragraphs": paragraphs}]})

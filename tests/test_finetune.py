@@ -1,0 +1,222 @@
+import json
+import os
+import shutil
+import statistics
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, free_port, load, python, read_json, refused, run
+from scipy import stats
+from sklearn import metrics
+
+import finetune
+from support import results
+from support import tokenizer as tokenizers
+from support.benchmarks import Example
+from support.cli import UserError
+from tools import demo
+
+
+@pytest.fixture
+def tune(checkpoints):
+    def tune(*flags):
+        run(finetune.main, "--ckpt", checkpoints["mlm"], "--out out --seeds 1 --epochs 1 --precision fp32", *flags)
+        return read_json("out/results.json")
+
+    return tune
+
+
+def only(pattern):
+    (path,) = Path().glob(pattern)
+    return path
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_metrics_equal_scikit_learn_and_scipy(seed):
+    rng = np.random.default_rng(seed)
+    a, b = rng.integers(0, 2, (2, 50)).tolist()
+    assert finetune.accuracy(a, b) == pytest.approx(metrics.accuracy_score(b, a))
+    assert finetune.f1(a, b) == pytest.approx(metrics.f1_score(b, a))
+    assert finetune.matthews(a, b) == pytest.approx(metrics.matthews_corrcoef(b, a))
+    a, b = rng.integers(0, 9, (2, 12)).tolist()
+    assert finetune.macro_f1(a, b) == pytest.approx(metrics.f1_score(b, a, average="macro"))
+    x, y = rng.normal(size=(2, 50)).round(1).tolist()
+    assert finetune.spearman(x, y) == pytest.approx(stats.spearmanr(x, y).statistic)
+    assert finetune.pearson(x, y) == pytest.approx(stats.pearsonr(x, y).statistic)
+
+
+def test_constant_predictions_score_zero():
+    assert finetune.spearman([0.1] * 3, [1, 2, 3]) == finetune.matthews([1, 1, 1], [0, 1, 1]) == 0
+    assert finetune.f1([0, 0], [0, 0]) == 0
+
+
+def test_exact_scores_have_no_loss():
+    scores = torch.tensor([0.5, 3.0, 4.5])
+    assert finetune.mean_loss(scores[:, None], scores) == 0
+
+
+def test_rows_equal_the_tokenizers_own_and_keep_text_as_text(corpus):
+    tokenizer, oracle = tokenizers.load(corpus), tokenizers.load(corpus).backend
+    oracle.enable_truncation(16)
+    texts = [" cat" * n for n in (1, 5, 7, 30)] + ["a <mask> b </s> c<pad>"]
+    examples = [Example("", first, second, 0) for first in texts for second in [None, *texts]]
+    for example, row in zip(examples, finetune.encode(examples, tokenizer, 16), strict=True):
+        assert row.ids == oracle.encode(example.text, example.text2).ids
+        assert tokenizer.mask_id not in row.ids and tokenizer.pad_id not in row.ids
+
+
+def test_all_of_glue_with_leaderboard_files(tune, glue, capsys):
+    merged = tune("--task glue --seeds 1 2 --predict --data", glue)
+    tasks = merged["tasks"]
+    assert {name: task["metric"] for name, task in tasks.items()} == {
+        **dict.fromkeys(["sst2", "mrpc", "mnli", "qnli", "rte"], "accuracy"),
+        **{"cola": "matthews", "stsb": "spearman", "qqp": "f1"},
+    }
+    for task in tasks.values():
+        best = [one["best"] for one in task["runs"]]
+        assert (task["mean"], task["std"]) == pytest.approx((np.mean(best), np.std(best, ddof=1)))
+        assert (task["train_rows"], task["dev_rows"]) == (20, 20)
+    by_seed = [np.mean([task["runs"][i]["best"] for task in tasks.values()]) for i in (0, 1)]
+    assert merged["glue_average"] == pytest.approx({"mean": np.mean(by_seed), "std": statistics.stdev(by_seed)})
+    assert "mismatched_accuracy" in capsys.readouterr().out
+
+    dev = [json.loads(line) for line in only("out/rte/*/seed1/dev.jsonl").read_text().splitlines()]
+    assert 100 * np.mean([row["prediction"] == row["label"] for row in dev]) == tasks["rte"]["runs"][0]["best"]
+    files = {path.stem: path.read_text().splitlines() for path in Path("out").glob("*/*/seed1/*.tsv")}
+    assert set(files) == {"CoLA", "SST-2", "MRPC", "STS-B", "QQP", "MNLI-m", "MNLI-mm", "QNLI", "RTE"}
+    assert all(lines[0] == "index\tprediction" and len(lines) == 21 for lines in files.values())
+    assert files["RTE"][1] in ("0\tentailment", "0\tnot_entailment") and files["QQP"][1] in ("0\t0", "0\t1")
+
+
+@pytest.mark.parametrize("pooling", ["cls", "mean"])
+def test_a_custom_task_is_learnt_and_its_best_model_scores_the_same(tune, pets, pooling):
+    with open(pets / "dev.csv", "a") as file:
+        file.write("the hen saw the owl,\n")
+    task = tune(f"--task custom --data pets --epochs 30 --lr 3e-3 --save-best --pooling {pooling}")["tasks"]["custom"]
+    assert (
+        task["mean"] == 100 and task["std"] is None and task["dev_rows"] == 24 and task["model"]["pooling"] == pooling
+    )
+    unlabelled = json.loads(only("out/*/*/*/dev.jsonl").read_text().splitlines()[-1])
+    assert unlabelled == {"index": 24, "prediction": "Hen", "label": None}
+
+    merged = tune("--task custom --data pets --eval-only --ckpt", only("out/*/*/*/best.pt"))
+    assert merged["tasks"]["custom"]["runs"][0]["scores"] == task["runs"][0]["scores"]
+    assert merged["model"]["pooling"] == pooling and "glue_average" not in merged
+
+
+def test_squad_is_learnt(tune, glue):
+    task = tune("--task squad --epochs 10 --lr 3e-3 --max-length 48 --data", glue)["tasks"]["squad"]
+    assert task["metric"] == "f1" and task["mean"] == task["runs"][0]["scores"]["exact_match"] == 100
+    assert read_json(only("out/*/*/*/dev.json")) == {f"q{i}": "12 kittens" for i in range(12)}
+
+
+@pytest.mark.parametrize(("flags", "scored"), [("", 13), ("--no-early-stop", 99)])
+def test_early_stopping_counts_after_warm_up(tune, pets, monkeypatch, flags, scored):
+    scores = iter([0] * 7 + [60] + [50] * 200)  # warm-up is 6 of 99 steps
+    monkeypatch.setattr(finetune, "score", lambda *arguments: {"accuracy": next(scores)})
+    (one,) = tune("--task custom --data pets --epochs 33 --eval-every 1", flags)["tasks"]["custom"]["runs"]
+    assert len(one["history"]) == scored and one["last"] == 50
+
+
+def test_the_best_score_is_the_best_of_the_history(tune, glue):
+    (one,) = tune("--task stsb --epochs 12 --lr 1e-2 --eval-every 1 --no-early-stop --data", glue)["tasks"]["stsb"][
+        "runs"
+    ]
+    assert one["best"] == max(score for _, score in one["history"]) > one["last"] == one["history"][-1][1]
+
+
+def test_a_sweep_continues_and_no_result_replaces_another(tune, pets, checkpoints, monkeypatch):
+    real, trained = finetune.finetune, []
+
+    def crash_once(network, job, seed, runtime):
+        trained.append(seed)
+        if len(trained) == 2:
+            raise KeyboardInterrupt
+        return real(network, job, seed, runtime)
+
+    monkeypatch.setattr(finetune, "finetune", crash_once)
+    with pytest.raises(KeyboardInterrupt):
+        tune("--task custom --data pets --seeds 1 2 3")
+    assert len(read_json("out/results.json")["tasks"]["custom"]["runs"]) == 1
+    first = tune("--task custom --data pets --seeds 1 2 3")["tasks"]["custom"]
+    assert trained == [1, 2, 2, 3]
+
+    tune("--task custom --data pets --lr 1e-3")
+    tune("--task custom --data pets --from-scratch")
+    tune("--task custom --data pets --ckpt", checkpoints["shuffle_random"])
+    (pets / "dev.csv").write_text("text,label\nthe cat,Cat\n")
+    merged = tune("--task custom --data pets")
+    assert trained[4:] == [1] * 4 and len(merged["others"]) == 4 and first in merged["others"]
+    assert merged["tasks"]["custom"]["dev_rows"] == 1
+
+
+def test_a_rehearsal_checkpoint_is_found_by_name_and_capped_aloud(checkpoints, pets, capsys, monkeypatch):
+    monkeypatch.setitem(finetune.REHEARSAL, "max_train", 10)
+    Path("runs/a").mkdir(parents=True)
+    torch.save({**load(checkpoints["mlm"]), "rehearsal": True}, "runs/a/day5.pt")
+    run(finetune.main, "--task custom --data pets --ckpt day5.pt --max-length 9000")
+    task = read_json("runs/a/day5-results/results.json")["tasks"]["custom"]
+    assert (len(task["runs"]), task["train_rows"], task["settings"]["max_length"]) == (1, 10, 512)
+    notes = capsys.readouterr().err
+    assert "rehearsal" in notes and "capped at the checkpoint's 512" in notes
+
+    shutil.copytree("runs/a", "runs/b")
+    assert "runs/a/day5.pt, runs/b/day5.pt" in refused(finetune.main, "--task rte --ckpt day5.pt")
+
+
+def test_every_task_is_checked_before_any_is_trained(tune, glue):
+    shutil.copytree(glue, "glue")
+    Path("glue/RTE/dev.tsv").unlink()
+    with pytest.raises(UserError, match="no dev file for rte"):
+        tune("--task glue --data glue")
+    assert not Path("out").exists()
+
+
+def test_without_the_hub_the_option_is_named(checkpoints):
+    offline = {**os.environ, "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "HF_HUB_CACHE": "cache"}
+    done = python(ROOT / "finetune.py", "--task mnli --ckpt", checkpoints["mlm"], env=offline)
+    assert done.returncode == 1 and len(done.stderr.splitlines()) == 1 and "--data" in done.stderr
+
+
+class Payload:
+    def __reduce__(self):
+        return Path.touch, (Path("ran"),)
+
+
+def test_bad_checkpoints_are_refused(tune, pets, checkpoints):
+    good, whole = load(checkpoints["mlm"]), checkpoints["mlm"].read_bytes()
+    torch.save({**good, "extra": Payload()}, "object.pt")
+    torch.save({**good, "format": 99}, "newer.pt")
+    torch.save({**good, "model": {f"module.{name}": weight for name, weight in good["model"].items()}}, "prefixed.pt")
+    torch.save(good["model"], "bare.pt")
+    Path("cut.pt").write_bytes(whole[: len(whole) // 2])
+    Path("flipped.pt").write_bytes(whole[: len(whole) // 2] + b"flipped!" + whole[len(whole) // 2 + 8 :])
+    for name, message in {
+        "object": "Python objects",
+        "newer": "format 99, newer",
+        "prefixed": "lacks the weight encoder.tokens.weight",
+        "bare": "not written by plainbert",
+        "cut": "truncated",
+        "flipped": "checksum",
+    }.items():
+        with pytest.raises(UserError, match=message):
+            tune(f"--task custom --data pets --ckpt {name}.pt")
+    assert not Path("ran").exists()
+    with pytest.raises(UserError, match="no such head"):
+        tune("--task custom --data pets --eval-only")
+
+
+def test_the_demo_runs_outside_runs(capsys):
+    run(demo.main, "--steps 5")
+    assert "derived by rule" in capsys.readouterr().out and os.listdir() == ["demo"]
+    assert results.merge(Path("demo/pretrained"))["tasks"]["custom"]["dev_rows"] == 400
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_fine_tuning_on_a_gpu(tune, pets, glue, precision):
+    flags = f"--device cuda --precision {precision} --lr 3e-3 --epochs 30 --data"
+    assert tune("--task custom", flags, pets)["tasks"]["custom"]["mean"] == 100
+    assert tune("--task squad --max-length 48", flags, glue)["tasks"]["squad"]["mean"] == 100
