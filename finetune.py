@@ -104,7 +104,7 @@ SQUAD_REHEARSAL = {**REHEARSAL, "max_train": 128, "max_eval": 64}
 
 @dataclass(frozen=True)
 class Settings:
-    """A default of 0 is filled in by `settle`."""
+    """A default of 0 or "" is filled in by `settle`."""
 
     task: tuple[str, ...] = option(cli.REQUIRED, "one or more; glue is its eight", [*TASKS, "glue"], nargs="+")
     ckpt: str = option(cli.REQUIRED, "a checkpoint, its name under runs/, or a Hugging Face folder or id", cli.path)
@@ -120,7 +120,9 @@ class Settings:
     eval_every: int | None = option(None, "steps between dev scores (default: 1% of all; 0.5% for SQuAD)", cli.count)
     no_early_stop: bool = option(False, "train for all the epochs", bool)
     from_scratch: bool = option(False, "the checkpoint's architecture and tokenizer, with fresh weights", bool)
-    pooling: str = option("cls", "classify the first token, or the mean of all", ["cls", "mean"])
+    pooling: str = option(
+        "", "the first token, or the mean of all (default: cls; mean after --recipe fast)", ["cls", "mean"]
+    )
     eval_only: bool = option(False, "score a model that is already fine-tuned", bool)
     save_best: bool = option(False, "keep each seed's best model", bool)
     predict: bool = option(False, "write test predictions in the GLUE leaderboard's format", bool)
@@ -137,6 +139,7 @@ def settle(given: dict[str, Any], name: str, source: Checkpoint) -> Settings:
         defaults |= (small := SQUAD_REHEARSAL if name == "squad" else REHEARSAL)
         if used := [f"{cli.flag(key)} {1 if key == 'seeds' else small[key]}" for key in small if key not in given]:
             note(f"this is a rehearsal checkpoint, so {name} runs with {' '.join(used)}")
+    defaults["pooling"] = "mean" if source.get("settings", {}).get("recipe") == "fast" else "cls"
     if given.get("eval_only"):
         defaults |= {key: source["head"][key] for key in ("pooling", "max_length") if key in source["head"]}
         given = {**given, "seeds": (1,)}

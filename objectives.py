@@ -67,7 +67,7 @@ def random(ids: Tensor, vocab: "Vocabulary", rng: Generator, rate: float = 0.15)
 
 
 def shuffle_random(ids: Tensor, vocab: "Vocabulary", rng: Generator, rate: float = 0.1) -> tuple[Tensor, Tensor]:
-    """Manipulated Word Detection (section 2, equation 2). `rate` are shuffled, and another `rate` replaced.
+    """Manipulated Word Detection (section 2, equation 2): 10% shuffled, and another 10% random.
 
     the cat sat down -> the down blue cat; labels: 0 1 2 1
     """

@@ -20,6 +20,8 @@ import torch
 from torch import Tensor, nn
 
 import data
+from extras import ENCODERS
+from extras.muon import Muon
 from model import SIZES, Config, Encoder, MaskedLM, TokenClassifier
 from objectives import IGNORE, OBJECTIVES, Objective, Vocabulary, loss_sum, predict
 from support import checkpoint, cli, pretrained
@@ -41,6 +43,7 @@ WARM_UP_STEPS = 10_000
 WEIGHT_DECAY = 0.01
 
 WARM_UP_SHARE = 0.06  # ours: warm-up ends here in a run too short for the paper's
+FAST_LR = 5e-3  # of --recipe fast at a width of 128; it falls in proportion as the width grows
 EVALUATION_TOKENS = 2**17  # held-out rows x their length, at most
 WIKIBOOKS = "corpora/wikibooks"
 REHEARSAL = {"data": "sample", "day_length": 20.0, "seq_len": 128, "batch_size": 8, "log_every": 10}
@@ -70,8 +73,8 @@ class Settings:
     rate: float | None = option(None, "of each corruption (default: 0.15; 0.1 for shuffle_random)", cli.fraction)
     stop_words: str = option("english", "for token_type: a file of words, or one of NLTK's languages")
     seed: int = option(1, "of the weights, the order of rows, the corruption and dropout", cli.at_least(0))
-    recipe: str = option("paper", "the optimiser and its schedule", ["paper"])
-    arch: str = option("bert", "the kind of encoder", ["bert"])
+    recipe: str = option("paper", "fast is Muon at a high rate, --arch modern and no dropout", ["paper", "fast"])
+    arch: str = option("bert", "the kind of encoder", list(ENCODERS))
     init: str | None = option(None, "start from a checkpoint, or a Hugging Face folder or id", cli.path)
     precision: str = option("auto", "auto is native bf16, else fp16 on a GPU and fp32 elsewhere", list(PRECISIONS))
     device: str = option("auto", "cpu, mps, cuda or cuda:N", device_name)
@@ -93,7 +96,9 @@ def settle(given: dict[str, Any], init: checkpoint.Checkpoint | None) -> Setting
         shape = "L{layers}-H{hidden}-A{heads}".format(**init["architecture"])
         if "size" in given and size != shape:
             raise UserError(f"--size {asked} differs from that of --init, {shape}: leave --size out")
-        size = shape
+        if given.get("arch", init["arch"]) != init["arch"]:
+            raise UserError(f"--arch {given['arch']} differs from that of --init, {init['arch']}: leave --arch out")
+        size, given = shape, {**given, "arch": init["arch"]}
     size = next((name for name, shape in SIZES.items() if shape == size), size)
 
     name = given.get("objective", Settings.objective)
@@ -104,12 +109,17 @@ def settle(given: dict[str, Any], init: checkpoint.Checkpoint | None) -> Setting
         "lr": OBJECTIVES[name].lr_base if size == "base" else OBJECTIVES[name].lr,
         **(REHEARSAL if given.get("data") == "sample" else {}),
     }
+    if given.get("recipe") == "fast":
+        defaults |= {"arch": "modern", "dropout": 0.0, "lr": FAST_LR * 128 / max(128, Config.of_size(size, 1).hidden)}
     if "steps" in given:
         defaults |= {"epochs": None, "day_length": defaults["day_length"] if "days" in given else None}
     settings = Settings(**{**defaults, **given, "size": size})
     if (settings.rate or 0) > OBJECTIVES[name].max_rate:
         raise UserError(f"--rate is at most {OBJECTIVES[name].max_rate} for {name}")
     folder = f"runs/{name}-{size}-{Path(settings.data).resolve().name}-seed{settings.seed}"
+    folder += "-fast" * (settings.recipe == "fast") + f"-{settings.arch}" * (
+        settings.arch != defaults.get("arch", "bert")
+    )
     return dataclasses.replace(settings, out=settings.out or folder + "-init" * bool(init))
 
 
@@ -247,7 +257,7 @@ class Run:
 
 def pretrain(run: Run, folder: RunFolder, runtime: Runtime, display: Display) -> None:
     settings, network, rows = run.settings, run.network.to(runtime.device), run.rows
-    optimizer = Optimizer(network, WEIGHT_DECAY, runtime.precision)
+    optimizer = (Muon if settings.recipe == "fast" else Optimizer)(network, WEIGHT_DECAY, runtime.precision)
     budget = Budget.of(settings, len(rows))
     step, tokens, seconds = 0, 0, 0.0
     if last := folder.begin(run.record):
@@ -341,7 +351,8 @@ def set_up(settings: Settings, corpus: data.Corpus, init: checkpoint.Checkpoint 
         encoder = checkpoint.encoder_of(init, dropout=settings.dropout)
     else:
         positions = max(Config.positions, settings.seq_len + Config.first_position)
-        encoder = Encoder(Config.of_size(settings.size, tokenizer.size, dropout=settings.dropout, positions=positions))
+        config = Config.of_size(settings.size, tokenizer.size, dropout=settings.dropout, positions=positions)
+        encoder = ENCODERS[settings.arch](config)
     if settings.seq_len > encoder.config.max_length:
         raise UserError(f"--init has {encoder.config.max_length} positions: lower --seq-len to that")
     network = task.network(encoder)
@@ -363,7 +374,7 @@ def set_up(settings: Settings, corpus: data.Corpus, init: checkpoint.Checkpoint 
         "--init": init and init["hash"],
     }
     record = {"settings": dataclasses.asdict(settings), "inputs": inputs, "hardware": runtime.hardware()}
-    record["rehearsal"] = corpus.meta["sources"] == ["sample"]
+    record |= {"corpus": corpus.meta["sources"], "rehearsal": corpus.meta["sources"] == ["sample"]}
     return Run(settings, task, network, rows, task.batch(held_out_ids, seed=0), record)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from extras import ENCODERS
 from model import Config, Encoder
 from support.cli import UserError, first_line
 from support.files import check_format, replacing
@@ -23,7 +24,7 @@ def contents(network: Any, tokenizer: str, head: dict[str, Any], **record: Any) 
     return {
         "format": FORMAT,
         "model": {name: weight.cpu() for name, weight in network.state_dict().items()},
-        "arch": "bert",
+        "arch": next(name for name, kind in ENCODERS.items() if type(network.encoder) is kind),
         "architecture": dataclasses.asdict(network.encoder.config),
         "tokenizer": tokenizer,
         "head": head,
@@ -63,7 +64,7 @@ def read(path: Path) -> Checkpoint:
 
 
 def config_of(checkpoint: Checkpoint) -> Config:
-    if checkpoint["arch"] != "bert":
+    if checkpoint["arch"] not in ENCODERS:
         raise UserError(f"this version has no architecture {checkpoint['arch']!r}: upgrade")
     return Config(**checkpoint["architecture"])
 
@@ -71,7 +72,7 @@ def config_of(checkpoint: Checkpoint) -> Config:
 def encoder_of(checkpoint: Checkpoint, fresh: bool = False, dropout: float | None = None) -> Encoder:
     """The checkpoint's encoder, or a `fresh` one of the same shape."""
     config = config_of(checkpoint)
-    encoder = Encoder(config if dropout is None else dataclasses.replace(config, dropout=dropout))
+    encoder = ENCODERS[checkpoint["arch"]](config if dropout is None else dataclasses.replace(config, dropout=dropout))
     if not fresh:
         load_weights(encoder, checkpoint["model"], "encoder.")
     return encoder

@@ -178,6 +178,11 @@ def read_weights(path: Path, family: str) -> dict[str, Tensor]:
 
 def write(source: Checkpoint, folder: Path, with_head: bool = True) -> str:
     """Fill `folder` with a stock model, and return the name of its class."""
+    if source["arch"] != "bert":
+        raise UserError(
+            f"--arch {source['arch']} cannot be exported: no stock transformers class has its convolutions. "
+            "--recipe fast --arch bert can"
+        )
     config, tokenizer = checkpoint.encoder_of(source).config, Tokenizer(source["tokenizer"])
     weights, head = dict(source["model"]), source["head"]
     kind = head["kind"] if with_head and head["kind"] in HEADS else None

@@ -1,5 +1,6 @@
 """One AdamW update: loss scaling for fp16, clipping, and skipping non-finite gradients, with no wait for the GPU."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,12 +18,15 @@ class Optimizer:
     It scales fp16 losses itself: GradScaler's scale has no floor, and once that reaches 0 a good step writes NaN.
     """
 
-    def __init__(self, network: nn.Module, weight_decay: float, precision: str) -> None:
+    def __init__(
+        self, network: nn.Module, weight_decay: float, precision: str, not_adam: Sequence[Tensor] = ()
+    ) -> None:
         self.parameters = list(network.parameters())
         device = self.parameters[0].device
+        own = [p for p in self.parameters if all(p is not other for other in not_adam)]
         groups = [
-            {"params": [p for p in self.parameters if p.ndim >= 2], "weight_decay": weight_decay},
-            {"params": [p for p in self.parameters if p.ndim < 2], "weight_decay": 0.0},
+            {"params": [p for p in own if p.ndim >= 2], "weight_decay": weight_decay},
+            {"params": [p for p in own if p.ndim < 2], "weight_decay": 0.0},
         ]
         self.fused = device.type in ("cpu", "cuda")
         self.adam: Any = torch.optim.AdamW(groups, betas=(0.9, 0.999), eps=1e-8, fused=self.fused)
@@ -39,17 +43,9 @@ class Optimizer:
         gradients = [p.grad for p in self.parameters if p.grad is not None]
         norm = nn.utils.get_total_norm(gradients) / self.scale
         finite = norm.isfinite()  # the same on all ranks, since DDP has averaged the gradients
-        divisor = self.scale * norm.clamp(min=1.0)
-        for group in self.adam.param_groups:
-            group["lr"] = lr
-        if self.fused:  # the kernel divides and skips on its own, in its one pass over the weights
-            self.adam.grad_scale, self.adam.found_inf = divisor, (~finite).float()
-            self.adam.step()
-        elif finite:
-            for gradient in gradients:
-                gradient.div_(divisor)
-            self.adam.step()
-        self.adam.zero_grad()
+        self.update(lr, self.scale * norm.clamp(min=1.0), finite)
+        for parameter in self.parameters:
+            parameter.grad = None
 
         self.good, self.skipped = (self.good + 1) * finite, self.skipped + ~finite
         self.bad = (self.bad + (self.scale == 1)) * ~finite  # an overflow that a lower scale may cure does not count
@@ -57,6 +53,19 @@ class Optimizer:
             grown = torch.where(self.good % GROWTH_INTERVAL == 0, 2 * self.scale, self.scale)
             self.scale = torch.where(finite, grown, self.scale / 2).clamp(1.0, 2.0**24)
         return norm
+
+    def update(self, lr: float, divisor: Tensor, finite: Tensor) -> None:
+        """Step along the gradients divided by `divisor`, if they are `finite`."""
+        for group in self.adam.param_groups:
+            group["lr"] = lr
+        if self.fused:  # the kernel divides and skips on its own, in its one pass over the weights
+            self.adam.grad_scale, self.adam.found_inf = divisor, (~finite).float()
+            self.adam.step()
+        elif finite:
+            for parameter in self.parameters:
+                if parameter.grad is not None:
+                    parameter.grad.div_(divisor)
+            self.adam.step()
 
     def check(self, limit: int = MAX_BAD_STEPS) -> None:
         """Raise after a run of non-finite steps. This waits for the GPU."""

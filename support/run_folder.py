@@ -42,7 +42,9 @@ class RunFolder:
         if self.runtime.sum(torch.tensor(step)) != step * self.runtime.ranks:
             raise UserError(f"the ranks see different checkpoints in {self.path}: --out must be on a shared disk")
         if last:
-            self.check_same_run(last, config)
+            check_same_run(self.path / "last.pt", last, config)
+            if self.writes and last["code"] != CODE:
+                note("model.py or objectives.py has changed since this run was saved; it resumes under the new code")
         if self.writes:
             self.check_nothing_lost(last)
             if not (last and (self.path / "config.json").exists()):
@@ -52,22 +54,6 @@ class RunFolder:
             if last:
                 self.write_days(last)
         return last
-
-    def check_same_run(self, last: Checkpoint, config: dict[str, Any]) -> None:
-        if "resume" not in last:
-            raise UserError(f"{self.path / 'last.pt'} holds weights only: start a new run from it with --init")
-        was, now = last["settings"], config["settings"]
-        changes = [
-            f"{flag(name)} {now[name]} (was {was[name]})" for name in was if name not in FREE and was[name] != now[name]
-        ]
-        changes += [f"another {name}" for name, value in last["inputs"].items() if config["inputs"][name] != value]
-        if changes:
-            raise UserError(
-                f"{self.path} holds a run with other settings: {', '.join(changes)}. "
-                "Repeat its command to resume, or choose another --out (--init starts from its weights)"
-            )
-        if self.writes and last["code"] != config["code"]:
-            note("model.py or objectives.py has changed since this run was saved; it resumes under the new code")
 
     def check_nothing_lost(self, last: Checkpoint | None) -> None:
         if last:
@@ -98,6 +84,19 @@ class RunFolder:
         for day in last["resume"]["days"]:
             if not (self.path / f"day{day}.pt").exists():
                 checkpoint.write(self.path / f"day{day}.pt", {**weights, "day": day})
+
+
+def check_same_run(path: Path, last: Checkpoint, config: dict[str, Any]) -> None:
+    if "resume" not in last:
+        raise UserError(f"{path} holds weights only: start a new run from it with --init")
+    was, now = last["settings"], config["settings"]
+    changes = [f"{flag(key)} {now[key]} (was {was[key]})" for key in was if key not in FREE and was[key] != now[key]]
+    changes += [f"another {name}" for name, value in last["inputs"].items() if config["inputs"][name] != value]
+    if changes:
+        raise UserError(
+            f"{path.parent} holds a run with other settings: {', '.join(changes)}. "
+            "Repeat its command to resume, or choose another --out (--init starts from its weights)"
+        )
 
 
 def read_log(folder: Path) -> list[dict[str, Any]]:

@@ -89,8 +89,8 @@ def cycles(tmp_path_factory):
 
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_every_objective_learns_to_use_context(pretrain, cycles, name):
-    flags = f"--objective {name} --steps 600 --size L1-H64-A4 --batch-size 32 --lr 2e-3 --dropout 0"
-    folder = pretrain("run", flags + f" --log-every 500 --eval-every 100 --data {cycles}")
+    flags = f"--objective {name} --steps 900 --size L1-H64-A4 --batch-size 32 --lr 2e-3 --dropout 0"
+    folder = pretrain("run", flags + f" --log-every 900 --eval-every 900 --data {cycles}")
 
     # The floor for any model that sees a token and its position but not its neighbours, measured on many corruptions.
     settings = train.Settings(**read_json(folder / "config.json")["settings"])

@@ -1,0 +1,146 @@
+import csv
+import json
+import shlex
+import shutil
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, load, read_json, refused, run, words
+
+import finetune
+import train
+from support.cli import UserError
+from tools import _report as report
+from tools import compare
+from tools._study import Row
+
+TRAIN = "--seq-len 32 --batch-size 8 --log-every 5 --precision fp32"
+TUNE = "--epochs 2 --lr 1e-2 --max-train 16 --precision fp32"
+
+
+def study(corpus, glue, out, *more):
+    grid = words("--sizes L1-H16-A2 --days 2 --tasks stsb cola --seeds 1 2 --data", corpus, "--task-data", glue)
+    return [*grid, "--out", str(out), "--train-args", TRAIN, "--finetune-args", TUNE, *words(*more)]
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Jobs skip the seconds that a new process spends on imports."""
+    mains = {train.__file__: train.main, finetune.__file__: finetune.main}
+    monkeypatch.setattr(compare, "execute", lambda job: mains[job.script](job.flags))
+
+
+def table(out):
+    return {row["Pretraining"]: row for row in csv.DictReader(Path(out, "table1.csv").read_text().splitlines())}
+
+
+def best_scores(pattern, task):
+    return [read_json(path)["best"] for path in sorted(Path().glob(f"{pattern}/{task}/*/seed*/result.json"))]
+
+
+def test_an_interrupted_study_finishes_and_its_report_matches_the_results(corpus, glue, tmp_path):
+    out = tmp_path / "study"
+    command = [sys.executable, "-m", "tools.compare", *study(corpus, glue, out, "--steps 200")]
+    process = subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True)
+    while not list(out.glob("runs/shuffle_random*/day1.pt")):
+        assert process.poll() is None
+        time.sleep(0.005)
+    process.send_signal(signal.SIGTERM)
+    assert "the same command continues" in process.communicate()[1] and process.returncode == 1
+    (stopped,) = out.glob("runs/shuffle_random*/last.pt")
+    assert 100 <= load(stopped)["step"] < 200
+    finished = {path: path.stat().st_mtime_ns for path in out.glob("runs/*/day*.pt")}
+
+    subprocess.run(command, cwd=ROOT, check=True)
+    assert len(finished) == 3 and finished == {path: path.stat().st_mtime_ns for path in finished}
+    rows, text = table(out), (out / "report.md").read_text()
+    folders = {"mlm": "mlm*/day2-results", "shuffle_random": "shuffle*/day2-results", "no pretraining": "*/*scratch*"}
+    assert list(rows) == list(folders)
+    for name, folder in folders.items():
+        stsb, cola = (best_scores(f"study/runs/{folder}", task) for task in ("stsb", "cola"))
+        assert len(stsb) == len(cola) == 2
+        assert float(rows[name]["STS-B"]) == pytest.approx(statistics.mean(stsb))
+        assert float(rows[name]["STS-B std"]) == pytest.approx(statistics.stdev(stsb))
+        assert float(rows[name]["Mean of 2"]) == pytest.approx(statistics.mean(stsb + cola))
+        shown = f"{statistics.mean(stsb):.1f} ({statistics.stdev(stsb):.1f})"
+        assert shown in text and shown in (out / "table1.tex").read_text()
+    assert [rows["mlm"][key] for key in ("Seeds", "Steps", "Ended by")] == ["1 x 2", "200", "steps"]
+    assert int(rows["shuffle_random"]["Tokens"]) == load(stopped)["tokens"]
+    assert "was capped" in text and "rows differ" not in text and "as published" not in text
+    assert sorted(path.name for path in out.glob("*.png")) == ["loss-L1-H16-A2.png", "scores-glue.png"]
+
+
+def test_seeds_rates_days_and_baselines(corpus, glue, checkpoints, in_process):
+    shutil.copy(checkpoints["mlm"], "=a&b.pt")
+    more = "--objectives random --steps 4 --pretrain-seeds 1 2 --lrs 0.001 0.01 --every-day --baseline =a&b.pt"
+    compare.main(study(corpus, glue, "study", more))
+    rows = table("study")
+    assert list(rows) == ["random, --lr 0.001", "random, --lr 0.01", "no pretraining", "'=a&b.pt"]
+    scores = best_scores("study/runs/*lr0.01/day2-results", "stsb")
+    assert len(scores) == 4 and float(rows["random, --lr 0.01"]["STS-B"]) == pytest.approx(statistics.mean(scores))
+    assert len(best_scores("study/runs/*/day1-results", "stsb")) == 8
+    assert r"=a\&b.pt" in Path("study/table1.tex").read_text()
+    with pytest.raises(UserError, match=r"--steps 5 \(was 4\)"):
+        compare.main(study(corpus, glue, "study", more, "--steps 5"))
+
+
+def test_a_report_on_runs_made_by_hand_says_what_differs(corpus, glue):
+    for out, flags in {
+        "a": "--steps 2",
+        "b": "--objective mlm --day-length 0.001s",
+        "c": "--exit-after 0.001s",
+    }.items():
+        run(train.main, TRAIN, "--size L1-H16-A2 --data", corpus, "--out", out, flags)
+    for out, flags in {"a": "", "b": "--lr 1e-4"}.items():
+        run(finetune.main, f"--task stsb --seeds 1 --ckpt {out}/day5.pt --data", glue, TUNE, flags)
+    config = read_json("a/config.json") | {"code": "other", "hardware": "other", "corpus": ["wikibooks"]}
+    config["settings"] |= {"steps": None, "day_length": 86400, "size": "small"}
+    config["inputs"]["corpus (--data)"] = "other"
+    Path("a/config.json").write_text(json.dumps(config))
+
+    run(compare.main, "--report-only --out report --runs a b c")
+    text = Path("report/report.md").read_text()
+    for caution in ("in code", "in corpora", "in hardware", "data for stsb", "Different limits", "c has not finished"):
+        assert caution in text
+    assert "| small | shuffle_random, as published | 84.6 |" in text and table("report")["mlm"]["Ended by"] == "time"
+
+
+def test_differences_within_the_spread_are_marked():
+    def row(*scores):
+        return Row("", "tiny", [{"rte": {"mean": 0, "runs": [{"seed": i, "best": s} for i, s in enumerate(scores)]}}])
+
+    rows = [row(60, 62), row(60, 60), row(50, 51)]
+    assert [report.cell(one, ["rte"], rows) for one in rows] == ["61.0 (1.4) *", "60.0 (0.0) ~", "50.5 (0.7)"]
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ("--task-data missing", "missing does not exist"),
+        ("--data missing", "no corpus at missing"),
+        ("--baseline missing.pt", "no checkpoint missing.pt"),
+        ("--train-args --seed=3", "may not hold --seed"),
+        ("--train-args --batch-size=9999", "too few for a step"),
+        ("--finetune-args --epoch", "unrecognized"),
+        ("--ranks 9", "without a row"),
+    ],
+)
+def test_mistakes_show_before_any_training(corpus, glue, more, message):
+    with pytest.raises(UserError, match=message):
+        compare.main(study(corpus, glue, "study", more))
+    assert not Path("study").exists()
+
+
+def test_a_dry_run_of_the_papers_grid(capsys):
+    run(compare.main, "--paper --ranks 2 --out study --dry-run")
+    lines = capsys.readouterr().out.splitlines()
+    pretrainings = [shlex.split(line) for line in lines if "train.py" in line]
+    assert len(pretrainings) == 18 and all("--nproc_per_node" in command for command in pretrainings)
+    assert sum("finetune.py" in line for line in lines) == 18 * 5 + 3 + 1
+    assert not Path("study").exists()
+    assert "no finished run" in refused(compare.main, "--report-only --out study")

@@ -1,0 +1,49 @@
+import sys
+
+import pytest
+from helpers import PATTERNS, refused, run
+
+from objectives import OBJECTIVES
+from tools import explain
+
+
+@pytest.fixture
+def shown(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "1000")
+
+    def shown(sentence, *flags):
+        explain.main([sentence, *map(str, flags)])
+        blocks = [block.splitlines() for block in capsys.readouterr().out.split("\n\n")[:-1]]
+        return {title.split(":")[0]: {row.split()[0]: row.split()[1:] for row in rows} for title, *rows in blocks}
+
+    return shown
+
+
+def test_every_objective_is_shown_at_work(shown, corpus):
+    figure = shown(PATTERNS[0], "--tokenizer", corpus)
+    assert list(figure) == list(OBJECTIVES)
+    assert all(
+        rows["tokens"] == "the cat had 12 kittens , and slept .".split() != rows["corrupted"]
+        for rows in figure.values()
+    )
+    assert set(figure["shuffle_random"]["labels"]) == {"original", "shuffled", "random"}
+    for before, after, label in zip(*figure["shuffle"].values(), strict=True):
+        assert (before != after) == (label == "shuffled")
+
+
+def test_a_checkpoint_adds_its_predictions(shown, checkpoints):
+    (rows,) = shown("the cat \x1b[2J <mask>", "--ckpt", checkpoints["shuffle_random"]).values()
+    assert len(rows["predicted"]) == len(rows["tokens"]) and set(rows["predicted"]) <= {
+        "original",
+        "shuffled",
+        "random",
+    }
+    assert "\x1b" not in "".join(rows["tokens"]) and "<mask>" not in rows["tokens"]
+    assert "no head for shuffle" in refused(explain.main, "cat --objective shuffle --ckpt", checkpoints["mlm"])
+
+
+def test_colour_on_a_terminal(corpus, capsys, monkeypatch):
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    run(explain.main, "cat --objective first_char --tokenizer", corpus)
+    assert "\x1b[33m<mask>\x1b[0m" in capsys.readouterr().out

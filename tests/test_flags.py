@@ -1,0 +1,85 @@
+import dataclasses
+import re
+
+import pytest
+from helpers import ROOT, python, refused
+
+import data
+import finetune
+import train
+from support import cli
+from tools import bench, compare, demo, download, explain, export
+
+COMMANDS = [data, train, finetune, bench, compare, demo, download, explain, export]
+MAY_BE_ZERO = {"seed", "seeds", "pretrain_seeds", "dropout"}
+NUMBERS = [
+    pytest.param(command, field, id=f"{command.__name__} {field.name}")
+    for command in COMMANDS
+    for field in dataclasses.fields(command.Settings)
+    if re.search("int|float", str(field.type))
+]
+
+
+@pytest.mark.parametrize(("command", "field"), NUMBERS)
+def test_senseless_numbers_are_refused_by_name(command, field):
+    values = ["-1", "nan", "inf", "many", "-1s", "nans", "0s", *["0"] * (field.name not in MAY_BE_ZERO)]
+    for value in values + ["1.5"] * (field.name in ("rate", "dropout")):
+        assert cli.flag(field.name) in refused(command.main, f"{cli.flag(field.name)}={value}")
+
+
+@pytest.mark.parametrize(
+    ("command", "flags", "message"),
+    [
+        (train, "--size L2-H100-A3", "A dividing H"),
+        (train, "--size L0-H8-A1", "--size"),
+        (train, "--objective shufle", "invalid choice"),
+        (train, "--rate 0.6", "--rate is at most 0.5"),
+        (train, "--seq-len 2", "--seq-len"),
+        (train, "--save-every 10", "30s, 10m or 24h"),
+        (train, "--data missing", "no corpus at missing"),
+        (train, "--data .", "not a prepared corpus"),
+        (train, "--data=", "--data"),
+        (train, "--init missing.pt", "no checkpoint missing.pt"),
+        (train, "--device cuda:99", "--device"),
+        (train, "--device tpu", "--device"),
+        (train, "--data {corpus} --stop-words missing.txt", "--stop-words"),
+        (train, "--data {corpus} --stop-words klingon", "--stop-words"),
+        (data, "missing.txt", "missing.txt is not a file"),
+        (data, "sample --encoding base64", "--encoding"),
+        (data, "sample --tokenizer missing.json", "no tokenizer at missing.json"),
+        (data, "sample --tokenizer {corpus}/meta.json", "not a tokenizer.json"),
+        (data, "sample --tokenizer {corpus} --vocab-size 999", "--tokenizer train"),
+        (data, "sample sample", "--out"),
+        (data, "{corpus}", "a prepared corpus already"),
+        (finetune, "--task rte --ckpt missing.pt", "no checkpoint missing.pt"),
+        (finetune, "--task rte --ckpt .", "not a model folder"),
+        (finetune, "--task rte --ckpt {ckpt} --data missing", "does not exist"),
+        (finetune, "--task custom --ckpt {ckpt}", "--data"),
+        (finetune, "--task rte --ckpt {ckpt} --eval-only --from-scratch", "cannot go with"),
+        (export, "missing.pt folder", "no checkpoint missing.pt"),
+    ],
+)
+def test_other_mistakes(corpus, checkpoints, command, flags, message):
+    assert message in refused(command.main, flags.format(corpus=corpus, ckpt=checkpoints["mlm"]))
+
+
+def test_a_mistake_is_one_line_and_no_traceback():
+    done = python(ROOT / "data.py", "missing.txt")
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (1, "", 1)
+
+
+def test_torchrun_passes_every_flag_of_train_on():
+    from torch.distributed.run import get_args_parser
+
+    parser = get_args_parser()
+    flags = [cli.flag(field.name) for field in dataclasses.fields(train.Settings)]
+    assert parser.parse_args(["train.py", *flags]).training_script_args == flags
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_flag_has_help_and_is_in_the_reference(command, capsys):
+    with pytest.raises(SystemExit):
+        command.main(["--help"])
+    flags = set(re.findall(r"^  (--[a-z-]+)", capsys.readouterr().out, re.MULTILINE))
+    documented = set(re.findall(r"--[a-z-]+", (ROOT / "docs/reference.md").read_text()))
+    assert flags and flags <= documented

@@ -1,0 +1,93 @@
+"""A study's pictures: scores by epoch and by day (the paper's Figures 2 and 6), and loss curves (Figures 3 to 5)."""
+
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from support.files import replacing
+from support.results import GLUE, deviation
+from support.run_folder import read_log
+from tools._study import Row, scores
+
+
+def draw(out: Path, rows: Sequence[Row], columns: dict[str, list[str]]) -> list[str]:
+    """Returns the names of the files."""
+    sizes = list(dict.fromkeys(row.size for row in rows if row.runs))
+    pictures = {
+        f"loss-{size}.png": loss_curves([row for row in rows if row.runs and row.size == size]) for size in sizes
+    }
+    kinds = {
+        "glue" if tasks[0] in GLUE else tasks[0]: heading for heading, tasks in columns.items()
+    }  # the mean is last
+    for kind, heading in kinds.items() if sizes else ():
+        pictures[f"scores-{kind}.png"] = score_curves(rows, sizes, heading, columns[heading])
+    for name, figure in pictures.items():
+        with replacing(out / name) as file:
+            figure.savefig(file, format="png", dpi=110)
+    return list(pictures)
+
+
+def panels(down: int, across: int, **sharing: Any) -> tuple[Any, Any]:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(max(6.5, 4.4 * across), 3.4 * down + 0.4), layout="constrained")
+    return figure, figure.subplots(down, across, squeeze=False, **sharing)
+
+
+def label(row: Row) -> str:
+    return row.name.replace("$", r"\$")
+
+
+def score_curves(rows: Sequence[Row], sizes: Sequence[str], heading: str, tasks: Sequence[str]) -> Any:
+    figure, axes = panels(2, len(sizes), sharey=True)
+    names = list(dict.fromkeys(row.name for row in rows))
+    for (by_epoch, by_day), size in zip(axes.T, sizes, strict=True):
+        for row in (row for row in rows if row.size in (size, "other")):
+            style = {"color": f"C{names.index(row.name) % 10}", "label": label(row)}
+            if not row.runs and (values := scores(row.jobs, tasks)):
+                for panel in (by_epoch, by_day):
+                    panel.axhline(statistics.fmean(values), linestyle="--", linewidth=1, **style)
+            points = []
+            for day in sorted({day for run in row.runs for day in run.days}):
+                records = [run.days[day] for run in row.runs if day in run.days]
+                if values := scores([record["jobs"] for record in records], tasks):
+                    epoch = statistics.fmean(record["epoch"] for record in records)
+                    points.append((epoch, day, statistics.fmean(values), deviation(values) or 0))
+            if points:
+                epochs, days, means, spreads = zip(*points, strict=True)
+                by_epoch.errorbar(epochs, means, spreads, marker="o", capsize=3, **style)
+                by_day.errorbar(days, means, spreads, marker="o", capsize=3, **style)
+        by_epoch.set(title=size, xlabel="epochs of pretraining", ylabel=heading, xlim=(0, None))
+        by_day.set(xlabel="day", ylabel=heading, xlim=(0, None))
+        by_day.locator_params(axis="x", integer=True)
+    entries = {name: line for panel in axes[0] for line, name in zip(*panel.get_legend_handles_labels(), strict=True)}
+    figure.legend(entries.values(), entries, loc="outside lower center", ncols=2, fontsize="small", frameon=False)
+    return figure
+
+
+def loss_curves(rows: Sequence[Row]) -> Any:
+    """A panel for each objective, since their losses are on different scales."""
+    objectives = list(dict.fromkeys(row.runs[0].config["settings"]["objective"] for row in rows))
+    across = min(3, len(objectives))
+    figure, axes = panels(-(-len(objectives) // across), across)
+    figure.suptitle(f"Size {rows[0].size}: training loss (faint) and held-out loss; x marks a day", fontsize="medium")
+    for panel in axes.flat[len(objectives) :]:
+        panel.set_visible(False)
+    for panel, objective in zip(axes.flat, objectives, strict=False):
+        for number, row in enumerate(row for row in rows if row.runs[0].config["settings"]["objective"] == objective):
+            colour = f"C{number % 10}"
+            for run in row.runs:
+                log = read_log(run.folder)
+                training, held_out = (
+                    {s["step"]: s[key] for s in log if s.get(key) is not None} for key in ("loss", "val_loss")
+                )
+                panel.plot(list(training), list(training.values()), color=colour, alpha=0.3, linewidth=1)
+                name = label(row) if run is row.runs[0] else None
+                panel.plot(list(held_out), list(held_out.values()), color=colour, label=name)
+                known = training | held_out
+                days = [min((abs(step - day["step"]), step) for step in known)[1] for day in run.days.values()]
+                panel.plot(days, [known[step] for step in days], "x", color=colour)
+        panel.set(title=objective, xlabel="step", ylabel="loss", xlim=(0, None))
+        panel.legend(fontsize="small", frameon=False)
+    return figure

@@ -1,0 +1,130 @@
+"""What a study's folders hold, gathered into the rows of its report."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from support import pretrained, results, run_folder
+from support.cli import flag
+from support.files import read_json
+
+Jobs = dict[str, dict[str, Any]]  # the `tasks` of a results.json
+BULK = ("model", "tokenizer")
+DAY = 86400
+
+
+@dataclass
+class Run:
+    folder: Path
+    config: dict[str, Any]
+    days: dict[int, dict[str, Any]]  # each day file's record, with its fine-tuning results under "jobs"
+
+    @property
+    def final(self) -> dict[str, Any] | None:
+        return self.days.get(self.config["settings"]["days"])
+
+    @property
+    def ended_by(self) -> str:
+        settings, final = self.config["settings"], self.final or {}
+        if settings["day_length"] and final["seconds"] >= settings["days"] * settings["day_length"]:
+            return "time"
+        return "steps" if final["step"] == settings["steps"] else "epochs"
+
+
+@dataclass
+class Row:
+    """One way of pretraining, with a run for each of its seeds; or no pretraining; or another model."""
+
+    name: str
+    size: str
+    jobs: list[Jobs] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)
+
+    @property
+    def is_the_papers(self) -> bool:
+        if not self.runs or self.runs[0].config["corpus"] != ["wikibooks"]:
+            return False
+        papers = {"recipe": "paper", "arch": "bert", "days": 5, "day_length": DAY, "steps": None, "init": None}
+        return papers.items() <= self.runs[0].config["settings"].items()
+
+
+def scores(all_jobs: Sequence[Jobs], tasks: Sequence[str]) -> list[float]:
+    """For each pretraining and fine-tuning seed that has all `tasks`, the mean of their scores."""
+    values = []
+    for jobs in all_jobs:
+        if tasks and all(task in jobs and jobs[task]["mean"] is not None for task in tasks):
+            by_seed = [{run["seed"]: run["best"] for run in jobs[task]["runs"]} for task in tasks]
+            seeds = sorted(set(by_seed[0]).intersection(*by_seed))
+            values += [statistics.fmean(task[seed] for task in by_seed) for seed in seeds]
+    return values
+
+
+def read_jobs(folder: Path, model_hash: str | None, warnings: list[str]) -> Jobs:
+    if not (folder / "results.json").exists():
+        return {}
+    merged = read_json(folder / "results.json", results.FORMAT)
+    if model_hash and merged["tasks"] and merged["model"]["hash"] != model_hash:
+        warnings.append(f"{folder} is of an earlier checkpoint by that name, and is left out.")
+        return {}
+    return merged["tasks"]
+
+
+def read_run(folder: Path, warnings: list[str]) -> Run:
+    config, days = read_json(folder / "config.json", run_folder.FORMAT), {}
+    for day in range(1, config["settings"]["days"] + 1):
+        if (path := folder / f"day{day}.pt").exists():
+            record = {key: value for key, value in pretrained.load(str(path)).items() if key not in BULK}
+            for key, scratch in {"jobs": False, "untrained_jobs": True}.items():
+                record[key] = read_jobs(results.default_folder("", path, scratch), record["hash"], warnings)
+            days[day] = record
+    return Run(folder, config, days)
+
+
+def gather(folders: Sequence[Path]) -> tuple[list[Row], list[str]]:
+    """The rows, in groups of one size, and a warning for all that had to be left out."""
+    runs, others, warnings = [], [], list[str]()
+    for folder in {folder.resolve(): folder for folder in folders}.values():
+        if (folder / "config.json").exists():
+            run = read_run(folder, warnings)
+            if run.final:
+                runs.append(run)
+            else:
+                warnings.append(f"{folder} has not finished, and is left out.")
+        elif jobs := read_jobs(folder, None, warnings):
+            job = next(iter(jobs.values()))
+            others.append(Row(job["checkpoint"] + ", no pretraining" * job["model"]["from_scratch"], "other", [jobs]))
+
+    rows: dict[tuple[str, str], Row] = {}
+    for run in runs:
+        size = run.config["settings"]["size"]
+        name = name_of(run, [other for other in runs if other.config["settings"]["size"] == size])
+        row = rows.setdefault((size, name), Row(name, size))
+        row.runs.append(run)
+        row.jobs.append((run.final or {})["jobs"])
+    for run in runs:
+        for record in run.days.values():
+            if record["untrained_jobs"]:
+                size = run.config["settings"]["size"]
+                has_several = len({other.config["settings"]["arch"] for other in runs}) > 1
+                name = "no pretraining" + f", --arch {record['arch']}" * has_several
+                rows.setdefault((size, name), Row(name, size, [record["untrained_jobs"]]))
+    sizes = list(dict.fromkeys(row.size for row in rows.values()))
+    return sorted(rows.values(), key=lambda row: sizes.index(row.size)) + others, warnings
+
+
+def name_of(run: Run, peers: Sequence[Run]) -> str:
+    """The objective, and whatever else but the seed sets the run apart from the others of its size."""
+
+    def settings_of(run: Run) -> dict[str, Any]:
+        settings = {**run.config["settings"], "data": run.config["inputs"]["corpus (--data)"][:6]}
+        ignored = (run_folder.FREE | {"seed", "objective"}) - {"data", "init", "stop_words"}
+        return {name: value for name, value in settings.items() if name not in ignored}
+
+    own, objective = settings_of(run), run.config["settings"]["objective"]
+    same_recipe = [peer for peer in peers if peer.config["settings"]["recipe"] == own["recipe"]]
+    same_objective = [peer for peer in same_recipe if peer.config["settings"]["objective"] == objective]
+    among = {"recipe": peers, "lr": same_objective}  # a recipe has its own defaults, and an objective its own rate
+    apart = [name for name in own if any(settings_of(peer)[name] != own[name] for peer in among.get(name, same_recipe))]
+    return ", ".join([objective, *(f"{flag(name)} {own[name]}" for name in apart)])
