@@ -42,10 +42,10 @@ class Settings:
     )
     out: str = option("", "the corpus folder (default: corpora/NAME for a single source)", cli.path)
     tokenizer: str = option(
-        "", f"a Hub model, a file, a folder, a checkpoint, or train (default: {tokenizers.ROBERTA}; train for sample)"
+        "", f"a Hub model, file, folder or checkpoint; or train or train-unigram (default: {tokenizers.ROBERTA})"
     )
     vocab_size: int | None = option(
-        None, "the most ids for --tokenizer train (default: 8192)", cli.at_least(tokenizers.MIN_VOCAB_SIZE)
+        None, "the most ids of a trained tokenizer (default: 8192)", cli.at_least(tokenizers.MIN_VOCAB_SIZE)
     )
     encoding: str | None = option(None, "of the files that are not Unicode, such as cp1252", cli.encoding)
     text_column: str = option("text", "in JSON Lines, CSV, Parquet, Arrow and Hub data sets")
@@ -89,9 +89,9 @@ def sample(out: Path) -> "Corpus":
 
 def choose_tokenizer(settings: Settings, sources: Sequence[Source]) -> tokenizers.Tokenizer:
     name = settings.tokenizer or ("train" if settings.sources == ("sample",) else tokenizers.ROBERTA)
-    if name == "train":
+    if name in tokenizers.TRAINERS:
         texts = sample_text(settings, sources, TOKENIZER_SAMPLE, whole=True)
-        return tokenizers.train(texts, settings.vocab_size or 8192)
+        return tokenizers.TRAINERS[name](texts, settings.vocab_size or 8192)
     if settings.vocab_size:
         raise UserError("--vocab-size goes with --tokenizer train")
     return tokenizers.load(name)
@@ -214,10 +214,10 @@ class Rows:
             padded[: len(row)] = row
         return ids
 
-    def for_step(self, step: int, batch_size: int, seed: int) -> np.ndarray:
-        """The batch of a step, counted from 0. Each epoch has its own order, and a batch may straddle two."""
+    def for_step(self, step: int, batch_size: int, seed: int) -> list[int]:
+        """The row numbers of a step, counted from 0. Each epoch has its own order; a step may straddle two."""
         places = (divmod(place, len(self)) for place in range(step * batch_size, (step + 1) * batch_size))
-        return self.batch(shuffled(place, len(self), key=f"{seed} {epoch}") for epoch, place in places)
+        return [shuffled(place, len(self), key=f"{seed} {epoch}") for epoch, place in places]
 
 
 def shuffled(place: int, count: int, key: str) -> int:
@@ -248,7 +248,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         cli.note(f"skipped {rows:,} row(s) with {reason}")
     print(f"{out}: {meta['documents']:,} documents, {meta['sentences']:,} sentences, {meta['tokens']:,} tokens")
     print(f"held out: {sum(stop - start for start, stop in meta['held_out']):,} tokens")
-    is_poor_fit = per_word > 1.8 and settings.tokenizer != "train" and settings.sources[0] not in BUILT_IN
+    is_poor_fit = (
+        per_word > 1.8 and settings.tokenizer not in tokenizers.TRAINERS and settings.sources[0] not in BUILT_IN
+    )
     print(
         f"{per_word:.2f} tokens a word" + is_poor_fit * ", which is high: --tokenizer train may suit this text better"
     )

@@ -8,6 +8,7 @@ Shapes: B rows, T tokens a padded row, N real tokens in the batch, S scored toke
 """
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -53,36 +54,41 @@ class Config:
 
 
 class Encoder(nn.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, layer: Callable[[Config], nn.Module] | None = None) -> None:
         super().__init__()
         self.config = config
         self.tokens = nn.Embedding(config.vocab_size, config.hidden)
-        self.positions = nn.Embedding(config.positions, config.hidden)
+        self.positions: nn.Embedding | None = nn.Embedding(config.positions, config.hidden)
         self.segments = nn.Embedding(config.segments, config.hidden) if config.segments else None
         self.norm = nn.LayerNorm(config.hidden, config.norm_eps)
         self.dropout = Dropout(config.dropout)
-        self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
+        self.layers = nn.ModuleList((layer or Layer)(config) for _ in range(config.layers))
         initialise(self)
 
     def forward(
         self, ids: Tensor, mask: Tensor, segments: Tensor | None = None, scored: Tensor | None = None
     ) -> Tensor:
         """Hidden states (B, T, H), zero on padding; or (S, H) where `scored` is true. All inputs are (B, T)."""
-        mask = mask.bool()
-        rows = Packing.of(mask, ids.device)
-        x = self.tokens(rows.pack(ids))  # (N, H)
-        x = x + self.positions(rows.pack(rows.mask.cumsum(1)) - 1 + self.config.first_position)
+        rows = Packing.of(mask.bool(), ids.device)
+        x = self.embed(ids, rows, segments)  # (N, H)
+        if scored is None:
+            return rows.pad(self.encode(x, rows))
+        return self.encode(x, rows, keep=true_positions(scored[mask.bool()], ids.device))
+
+    def embed(self, ids: Tensor, rows: "Packing", segments: Tensor | None = None) -> Tensor:
+        x = self.tokens(rows.pack(ids))
+        if self.positions is not None:
+            x = x + self.positions(rows.places() + self.config.first_position)
         if self.segments is not None:
             one_segment = segments is None or self.config.segments == 1
             x = x + (self.segments.weight[0] if one_segment else self.segments(rows.pack(segments)))
-        x = self.dropout(self.norm(x))
+        return self.dropout(self.norm(x))
 
+    def encode(self, x: Tensor, rows: "Packing", keep: Tensor | None = None) -> Tensor:
         *lower, last = self.layers
         for layer in lower:
             x = layer(x, rows)
-        if scored is None:
-            return rows.pad(last(x, rows))
-        return last(x, rows, keep=true_positions(scored[mask], ids.device))
+        return last(x, rows, keep)
 
 
 class Layer(nn.Module):
@@ -100,11 +106,14 @@ class Layer(nn.Module):
         self.dropout = Dropout(config.dropout)
 
     def forward(self, x: Tensor, rows: "Packing", keep: Tensor | None = None) -> Tensor:
-        context = self_attention(self.qkv(x), rows, self.heads, self.dropout)  # (N, H)
+        context = self.attend(x, rows)  # (N, H)
         if keep is not None:  # tokens never meet again after the last attention, so unscored ones can go
             x, context = x.index_select(0, keep), context.index_select(0, keep)  # (S, H)
         x = self.attention_norm(x + self.dropout(self.attention_out(context)))
         return self.output_norm(x + self.dropout(self.down(F.gelu(self.up(x)))))
+
+    def attend(self, x: Tensor, rows: "Packing") -> Tensor:
+        return self_attention(self.qkv(x), rows, self.heads, self.dropout)
 
 
 def attention(qkv: Tensor, mask: Tensor | None, heads: int, dropout: "Dropout") -> Tensor:
@@ -160,8 +169,10 @@ class MaskedLM(nn.Module):
     def forward(
         self, ids: Tensor, mask: Tensor, segments: Tensor | None = None, scored: Tensor | None = None
     ) -> Tensor:
-        x = self.norm(F.gelu(self.transform(self.encoder(ids, mask, segments, scored))))
-        return F.linear(x, self.encoder.tokens.weight, self.bias)
+        return self.head(self.encoder(ids, mask, segments, scored))
+
+    def head(self, x: Tensor) -> Tensor:
+        return F.linear(self.norm(F.gelu(self.transform(x))), self.encoder.tokens.weight, self.bias)
 
 
 class SequenceClassifier(nn.Module):
@@ -211,6 +222,10 @@ class Packing(NamedTuple):
 
     def pack(self, padded: Any) -> Tensor:
         return padded.flatten(0, 1).index_select(0, self.real)
+
+    def places(self) -> Tensor:
+        """Each token's position in its row, from 0."""
+        return self.pack(self.mask.cumsum(1)) - 1
 
     def pad(self, packed: Tensor) -> Tensor:
         blank = packed.new_zeros(self.mask.numel(), packed.size(1))

@@ -28,6 +28,7 @@ __all__ = [
     "random",
     "shuffle",
     "shuffle_random",
+    "stop_word",
     "token_type",
 ]
 
@@ -97,6 +98,15 @@ def first_char(ids: Tensor, vocab: "Vocabulary", rng: Generator, rate: float = 0
     return ids.masked_fill(chosen, vocab.mask_id), vocab.first_char[ids].masked_fill(~chosen, IGNORE)
 
 
+def stop_word(ids: Tensor, vocab: "Vocabulary", rng: Generator, rate: float = 0.15) -> tuple[Tensor, Tensor]:
+    """Masked Stop Word Detection, which the paper tried and found too easy (section 5).
+
+    the cat sat down -> <mask> cat <mask> down; labels: 1 . 0 .
+    """
+    corrupted, types = token_type(ids, vocab, rng, rate)
+    return corrupted, (types == TOKEN_TYPES.index("stop word")).long().masked_fill(types == IGNORE, IGNORE)
+
+
 @dataclass(frozen=True)
 class Objective:
     corrupt: Callable[..., tuple[Tensor, Tensor]]
@@ -123,6 +133,7 @@ OBJECTIVES = {
     ),
     "token_type": Objective(token_type, TOKEN_TYPES, lr_base=1e-4, lr=1e-4),
     "first_char": Objective(first_char, FIRST_CHARS, lr_base=5e-5, lr=1e-4),
+    "stop_word": Objective(stop_word, ("other", "stop word"), lr_base=1e-4, lr=1e-4),  # our rates: token_type's
 }
 
 

@@ -17,14 +17,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 import data
-from extras import ENCODERS
+from extras.bart import CORRUPTIONS
+from extras.encoders import ENCODERS
 from extras.muon import Muon
+from extras.system import Outputs, System
+from extras.systems import OWN_FLAGS, SYSTEMS
 from model import SIZES, Config, Encoder, MaskedLM, TokenClassifier
-from objectives import IGNORE, OBJECTIVES, Objective, Vocabulary, loss_sum, predict
+from objectives import IGNORE, OBJECTIVES, Objective, Vocabulary, loss_sum
 from support import checkpoint, cli, pretrained
+from support.checkpoint import Checkpoint
 from support.cli import UserError, option, show_duration
 from support.files import digest
 from support.optimizer import Optimizer
@@ -32,6 +36,7 @@ from support.progress import Display
 from support.run_folder import RunFolder
 from support.runtime import PRECISIONS, Clock, Runtime, device_name, keep_freed_memory, seed_of
 from support.stop_words import read_stop_words
+from support.tally import Tally
 from support.tokenizer import Tokenizer
 
 __all__ = ["Settings", "main"]
@@ -55,7 +60,7 @@ size_name = cli.checked(str, lambda size: Config.of_size(size, 1), f"{', '.join(
 class Settings:
     """A default of 0 is filled in by `settle`."""
 
-    objective: str = option("shuffle_random", "what the encoder learns to predict", list(OBJECTIVES))
+    objective: str = option("shuffle_random", "what the encoder learns to predict", [*OBJECTIVES, *SYSTEMS])
     size: str = option("small", f"{', '.join(SIZES)}, or layers, width and heads as in L4-H256-A4", size_name)
     data: str = option(WIKIBOOKS, "a corpus prepared by data.py, or sample for a rehearsal", cli.path)
     out: str = option("", "the run folder (default: runs/OBJECTIVE-SIZE-CORPUS-seedSEED)", cli.path)
@@ -70,12 +75,15 @@ class Settings:
     rows: str = option("doc", "rows stay within a document, or run on across documents", ["doc", "full"])
     lr: float = option(0, "the peak learning rate (default: the paper's for the objective and size)", cli.positive)
     dropout: float = option(0.1, "on hidden states and attention", cli.probability)
-    rate: float | None = option(None, "of each corruption (default: 0.15; 0.1 for shuffle_random)", cli.fraction)
-    stop_words: str = option("english", "for token_type: a file of words, or one of NLTK's languages")
+    rate: float | None = option(None, "of each corruption (default: the objective's)", cli.fraction)
+    stop_words: str = option("english", "for token_type and stop_word: a file of words, or an NLTK language")
     seed: int = option(1, "of the weights, the order of rows, the corruption and dropout", cli.at_least(0))
     recipe: str = option("paper", "fast is Muon at a high rate, --arch modern and no dropout", ["paper", "fast"])
     arch: str = option("bert", "the kind of encoder", list(ENCODERS))
     init: str | None = option(None, "start from a checkpoint, or a Hugging Face folder or id", cli.path)
+    teacher: str | None = option(None, "for distill: an MLM checkpoint, or a Hugging Face folder or id", cli.path)
+    temperature: float = option(2.0, "for distill", cli.positive)
+    corruptions: tuple[str, ...] = option(("permute", "infill"), "for bart", CORRUPTIONS, nargs="+")
     precision: str = option("auto", "auto is native bf16, else fp16 on a GPU and fp32 elsewhere", list(PRECISIONS))
     device: str = option("auto", "cpu, mps, cuda or cuda:N", device_name)
     compile: bool = option(False, "compile the layers with torch.compile", bool, negatable=True)
@@ -85,7 +93,7 @@ class Settings:
     tensorboard: bool = option(False, "also write the log as TensorBoard events", bool)
 
 
-def settle(given: dict[str, Any], init: checkpoint.Checkpoint | None) -> Settings:
+def settle(given: dict[str, Any], init: Checkpoint | None) -> Settings:
     """The user's flags, laid over the paper's values or a rehearsal's."""
     if "data" not in given and not Path(WIKIBOOKS).exists():
         if given.keys() & {"days", "day_length", "epochs", "steps"}:
@@ -102,11 +110,19 @@ def settle(given: dict[str, Any], init: checkpoint.Checkpoint | None) -> Setting
     size = next((name for name, shape in SIZES.items() if shape == size), size)
 
     name = given.get("objective", Settings.objective)
+    objective = OBJECTIVES.get(name) or SYSTEMS[name]
+    if given.get("rate", 0) > objective.max_rate:
+        raise UserError(f"--rate is at most {objective.max_rate} for {name}")
+    for key in given.keys() & OWN_FLAGS.keys():
+        if OWN_FLAGS[key] != name:
+            raise UserError(f"{cli.flag(key)} goes with --objective {OWN_FLAGS[key]}")
+
     defaults: dict[str, Any] = {
         "day_length": 24 * 3600.0,
         "epochs": EPOCHS.get(size, EPOCHS["other"]),
         "batch_size": BATCH_SIZE.get(size, BATCH_SIZE["other"]),
-        "lr": OBJECTIVES[name].lr_base if size == "base" else OBJECTIVES[name].lr,
+        "lr": objective.lr_base if size == "base" else objective.lr,
+        "arch": "bert",
         **(REHEARSAL if given.get("data") == "sample" else {}),
     }
     if given.get("recipe") == "fast":
@@ -114,13 +130,10 @@ def settle(given: dict[str, Any], init: checkpoint.Checkpoint | None) -> Setting
     if "steps" in given:
         defaults |= {"epochs": None, "day_length": defaults["day_length"] if "days" in given else None}
     settings = Settings(**{**defaults, **given, "size": size})
-    if (settings.rate or 0) > OBJECTIVES[name].max_rate:
-        raise UserError(f"--rate is at most {OBJECTIVES[name].max_rate} for {name}")
-    folder = f"runs/{name}-{size}-{Path(settings.data).resolve().name}-seed{settings.seed}"
-    folder += "-fast" * (settings.recipe == "fast") + f"-{settings.arch}" * (
-        settings.arch != defaults.get("arch", "bert")
-    )
-    return dataclasses.replace(settings, out=settings.out or folder + "-init" * bool(init))
+    words = [name, size, Path(settings.data).resolve().name, f"seed{settings.seed}"]
+    unusual = {"fast": settings.recipe == "fast", settings.arch: settings.arch != defaults["arch"], "init": bool(init)}
+    words += [word for word, applies in unusual.items() if applies]
+    return dataclasses.replace(settings, out=settings.out or f"runs/{'-'.join(words)}")
 
 
 # The budget and the schedule.
@@ -174,72 +187,74 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Task:
-    """An objective, set up for one tokenizer."""
+    """One of the paper's objectives, set up for a tokenizer. The systems in extras/ answer the same calls."""
 
     objective: Objective
     vocab: Vocabulary
     pad_id: int
     rate: float | None = None
+    segments, added_tokens = 1, 0
+
+    @property
+    def heads(self) -> dict[str, tuple[str, ...]]:
+        return {"": self.objective.classes}
 
     def network(self, encoder: Encoder) -> nn.Module:
         return TokenClassifier(encoder, self.objective.outputs) if self.objective.classes else MaskedLM(encoder)
 
-    def batch(self, ids: Tensor, seed: int) -> Batch:
+    def batch(self, rows: data.Rows, numbers: Sequence[int], rng: Generator) -> Batch:
+        return self.corrupt(torch.from_numpy(rows.batch(numbers)), rng)
+
+    def corrupt(self, ids: Tensor, rng: Generator) -> Batch:
         rate = () if self.rate is None else (self.rate,)
-        corrupted, labels = self.objective.corrupt(ids, self.vocab, torch.Generator().manual_seed(seed), *rate)
+        corrupted, labels = self.objective.corrupt(ids, self.vocab, rng, *rate)
         return Batch(corrupted, ids != self.pad_id, labels)
+
+    def loss(self, network: nn.Module, part: Batch, whole: Batch, runtime: Runtime) -> tuple[Tensor, Outputs]:
+        """The share of the `whole` batch's mean loss that falls on `part` of its rows, and what was predicted."""
+        scored = part.labels != IGNORE
+        logits, labels = network(runtime.send(part.ids), part.mask, scored=scored), runtime.send(part.labels[scored])
+        n = max(1, int((whole.labels != IGNORE).sum()))  # the N of equations 1 and 2, over all ranks
+        return loss_sum(logits, labels) / n, [(logits, labels)]
 
 
 def micro_batches(batch: Batch, size: int, runtime: Runtime) -> list[Batch]:
     """This rank's share of the rows. Dealing them out by length evens the ranks' work and keeps padding short."""
     lengths = batch.mask.sum(1)
     mine = lengths.argsort(descending=True, stable=True)[runtime.rank :: runtime.ranks]
-    return [Batch(*(field[rows, : lengths[rows[0]]] for field in batch)) for rows in mine.split(size) if len(rows)]
-
-
-def forward(network: nn.Module, batch: Batch, runtime: Runtime) -> tuple[Tensor, Tensor]:
-    """Logits and labels of the scored tokens alone."""
-    scored = batch.labels != IGNORE
-    with runtime.autocast():
-        logits = network(runtime.send(batch.ids), batch.mask, scored=scored)
-    return logits, runtime.send(batch.labels[scored])
+    groups = [rows for rows in mine.split(size) if len(rows)]
+    return [type(batch)(*(field[rows, : lengths[rows[0]]] for field in batch)) for rows in groups]
 
 
 def train_step(
-    network: nn.Module, optimizer: Optimizer, batch: Batch, lr: float, micro_batch_size: int, runtime: Runtime
+    network: nn.Module, optimizer: Optimizer, task: Task | System, batch: Batch, lr: float, micro: int, runtime: Runtime
 ) -> tuple[Tensor, Tensor]:
-    """One update from the whole step's batch. Returns this rank's part of the mean loss, and the gradient's norm."""
-    scored_tokens = max(1, int((batch.labels != IGNORE).sum()))  # the N of equations 1 and 2, over all ranks
-    parts, total = micro_batches(batch, micro_batch_size, runtime), torch.zeros((), device=runtime.device)
+    """One update, `micro` rows at a time. Returns this rank's part of the mean loss, and the gradient's norm."""
+    parts, total = micro_batches(batch, micro, runtime), torch.zeros((), device=runtime.device)
     for part in parts:
         with runtime.accumulating(network, is_last=part is parts[-1]):
-            loss = loss_sum(*forward(network, part, runtime)) / scored_tokens
+            with runtime.autocast():
+                loss = task.loss(network, part, batch, runtime)[0]
             optimizer.backward(loss * runtime.ranks)  # DDP averages over ranks, where we want the sum
         total += loss.detach()
     return total, optimizer.step(lr)
 
 
 @torch.no_grad()
-def evaluate(network: nn.Module, batch: Batch, classes: int, micro_batch_size: int, runtime: Runtime) -> dict[str, Any]:
-    """Loss, accuracy and each class's recall on held-out rows. `classes` is 0 for the whole vocabulary."""
+def evaluate(network: nn.Module, task: Task | System, batch: Batch, micro: int, runtime: Runtime) -> dict[str, Any]:
+    """The loss on held-out rows, with the accuracy of each head and the recall of each class."""
     network.eval()
-    loss, rows, hits = torch.zeros(()), torch.zeros(()), torch.zeros(classes or 1)
-    for part in micro_batches(batch, micro_batch_size, runtime):
-        logits, labels = forward(network, part, runtime)
-        right = labels[predict(logits) == labels].cpu()
-        loss, rows = loss + loss_sum(logits, labels).cpu(), rows + len(part.ids)
-        hits += right.bincount(minlength=classes) if classes else len(right)
+    total, rows = torch.zeros(()), torch.zeros(())
+    tallies = {head: Tally(len(classes)) for head, classes in task.heads.items()}
+    for part in micro_batches(batch, micro, runtime):
+        with runtime.autocast():
+            loss, outputs = task.loss(network, part, batch, runtime)
+        total, rows = total + loss.cpu(), rows + len(part.ids)
+        for tally, (logits, labels) in zip(tallies.values(), outputs, strict=True):
+            tally.add(logits, labels)
     network.train()
-
-    loss, rows, hits = runtime.sum(loss), runtime.sum(rows), runtime.sum(hits)
-    labels = batch.labels[batch.labels != IGNORE]
-    scored = max(1, len(labels))
-    line: dict[str, Any] = {"val_loss": float(loss / scored), "val_accuracy": float(hits.sum() / scored)}
-    if classes:
-        counts = labels.bincount(minlength=classes)
-        line["val_recall"] = [float(hit / count) if count else None for hit, count in zip(hits, counts, strict=True)]
-        line["val_prior_loss"] = float(torch.special.entr(counts / scored).sum())  # of a model that ignores its input
-    return {**line, "val_rows": int(rows)}
+    line = {f"val_{head}{name}": x for head, tally in tallies.items() for name, x in tally.figures(runtime).items()}
+    return line | {"val_loss": float(runtime.sum(total)), "val_rows": int(runtime.sum(rows))}
 
 
 # The run.
@@ -248,7 +263,7 @@ def evaluate(network: nn.Module, batch: Batch, classes: int, micro_batch_size: i
 @dataclass(frozen=True)
 class Run:
     settings: Settings
-    task: Task
+    task: Task | System
     network: nn.Module
     rows: data.Rows
     held_out: Batch
@@ -256,43 +271,31 @@ class Run:
 
 
 def pretrain(run: Run, folder: RunFolder, runtime: Runtime, display: Display) -> None:
-    settings, network, rows = run.settings, run.network.to(runtime.device), run.rows
+    settings, task, network, rows = run.settings, run.task, run.network.to(runtime.device), run.rows
     optimizer = (Muon if settings.recipe == "fast" else Optimizer)(network, WEIGHT_DECAY, runtime.precision)
-    budget = Budget.of(settings, len(rows))
-    step, tokens, seconds = 0, 0, 0.0
-    if last := folder.begin(run.record):
-        checkpoint.load_weights(network, last["model"])
-        optimizer.load_state_dict(last["resume"]["optimizer"])
-        step, tokens, seconds = last["step"], last["tokens"], last["seconds"]
-        display.say(f"found step {step:,} in {folder.path}")
-    day = last["day"] if last else 0
-    del last
-    if settings.tensorboard:
-        display.open_tensorboard(folder.path, step)
-
-    parallel, first_step = runtime.parallel(network), step
+    step, tokens, seconds, day = folder.resume(run.record, network, optimizer)
+    budget, clock = Budget.of(settings, len(rows)), Clock(runtime, seconds, settings.exit_after)
     micro = settings.micro_batch_size or (32 if runtime.device.type == "cuda" else max(1, 4096 // settings.seq_len))
-    clock = Clock(runtime, seconds, settings.exit_after)
-    logged_tokens, logged_at, saved_at = tokens, seconds, seconds
+    parallel = runtime.parallel(network)
+    display.begin(folder.path, step, settings.tensorboard)
+
+    first_step, logged_tokens, logged_at, saved_at = step, tokens, seconds, seconds
     with clock.catching_signals():
         while day < budget.days and not clock.stop:
-            ids = torch.from_numpy(rows.for_step(step, settings.batch_size, settings.seed))
-            batch = run.task.batch(ids, seed_of(settings.seed, "corruption", step))
-            lr = settings.lr * schedule(step, clock.seconds, budget)
+            rng = Generator().manual_seed(seed_of(settings.seed, "corruption", step))
+            batch = task.batch(rows, rows.for_step(step, settings.batch_size, settings.seed), rng)
+            lr = settings.lr * schedule(step, seconds, budget)
             torch.manual_seed(seed_of(settings.seed, "dropout", step, runtime.rank))
-            loss, grad_norm = train_step(parallel, optimizer, batch, lr, micro, runtime)
-            step, tokens = step + 1, tokens + int(batch.mask.sum())
-            clock.tick()
+            loss, grad_norm = train_step(parallel, optimizer, task, batch, lr, micro, runtime)
+            step, tokens, seconds = step + 1, tokens + int(batch.mask.sum()), clock.tick()
 
-            seconds, new_days = clock.seconds, range(day + 1, budget.days_done(step, clock.seconds) + 1)
-            state = {
-                "step": step,
-                "epoch": step * settings.batch_size / len(rows),
-                "tokens": tokens,
-                "seconds": seconds,
-            }
-            finished = budget.days in new_days
-            line: dict[str, Any] = {}
+            # Log and evaluate.
+            epoch, new_days = (
+                step * settings.batch_size / len(rows),
+                range(day + 1, budget.days_done(step, seconds) + 1),
+            )
+            state = {"step": step, "epoch": epoch, "tokens": tokens, "seconds": seconds}
+            finished, line = budget.days in new_days, dict[str, Any]()
             if finished or step % settings.log_every == 0:
                 speed = (tokens - logged_tokens) / max(seconds - logged_at, 1e-9)
                 line |= {"loss": float(runtime.sum(loss)), "lr": lr, "grad_norm": float(grad_norm)}
@@ -301,18 +304,18 @@ def pretrain(run: Run, folder: RunFolder, runtime: Runtime, display: Display) ->
                 optimizer.check()
             if finished or step % (settings.eval_every or 5000) == 0 or (new_days and not settings.eval_every):
                 with clock.paused():
-                    line |= evaluate(network, run.held_out, len(run.task.objective.classes), micro, runtime)
+                    line |= evaluate(network, task, run.held_out, micro, runtime)
             if line:
                 folder.log(state | line)
-            progress = budget.progress(step, seconds)
-            display.update(step, progress, seconds * (1 - progress) / progress, line)
+            display.update(step, budget.progress(step, seconds), seconds, line)
             if step == first_step + 10 and not finished:
                 display.say(budget.forecast(step, seconds))
 
+            # Save. Weights that give non-finite gradients replace no checkpoint.
             leaving, due = finished or clock.stop, new_days or seconds - saved_at >= settings.save_every
             if leaving:
                 optimizer.check(limit=2)
-            if leaving or (due and not optimizer.bad):  # weights that give non-finite gradients replace no checkpoint
+            if leaving or (due and not optimizer.bad):
                 day, saved_at = day + len(new_days), seconds
                 with clock.paused():
                     if folder.writes:
@@ -325,57 +328,72 @@ def pretrain(run: Run, folder: RunFolder, runtime: Runtime, display: Display) ->
         display.say(f"stopped and saved at step {step:,}; the same command resumes")
 
 
-def snapshot(run: Run, **state: Any) -> checkpoint.Checkpoint:
+def snapshot(run: Run, **state: Any) -> Checkpoint:
     head = {"kind": run.settings.objective}
     return checkpoint.contents(run.network, run.rows.corpus.tokenizer.definition(), head, **run.record, **state)
 
 
-def compile_layers(encoder: Encoder) -> None:
+def compile_layers(network: Any) -> None:
     """In place, so that no weight is renamed, and for any number of rows and tokens."""
-    for layer in encoder.layers:
+    for layer in network.encoder.layers:
         layer.compile(dynamic=True)
 
 
-def set_up(settings: Settings, corpus: data.Corpus, init: checkpoint.Checkpoint | None, runtime: Runtime) -> Run:
-    """Check that the settings, the corpus and the ranks fit together, and build what the loop needs."""
-    tokenizer, stop_words = corpus.tokenizer, read_stop_words(settings.stop_words)
-    if init and Tokenizer(init["tokenizer"]).fingerprint() != tokenizer.fingerprint():
+def task_of(settings: Settings, tokenizer: Tokenizer, teacher: Checkpoint | None = None) -> Task | System:
+    vocab = Vocabulary.from_texts(tokenizer.texts(), tokenizer.mask_id, read_stop_words(settings.stop_words))
+    if settings.objective in SYSTEMS:
+        return SYSTEMS[settings.objective](tokenizer, vocab, settings, teacher)
+    return Task(OBJECTIVES[settings.objective], vocab, tokenizer.pad_id, settings.rate)
+
+
+def network_of(settings: Settings, task: Task | System, tokenizer: Tokenizer, init: Checkpoint | None) -> nn.Module:
+    """Fresh weights, or those of --init with its head if that fits the task."""
+    torch.manual_seed(seed_of(settings.seed, "weights"))
+    if not init:
+        positions = max(Config.positions, settings.seq_len + Config.first_position)
+        config = Config.of_size(settings.size, tokenizer.size, positions=positions, segments=task.segments)
+        return task.network(ENCODERS[settings.arch](dataclasses.replace(config, dropout=settings.dropout)))
+    if Tokenizer(init["tokenizer"]).fingerprint() != tokenizer.fingerprint():
         raise UserError(f"--init has another tokenizer than the corpus: prepare it with --tokenizer {settings.init}")
+    if settings.seq_len > (limit := checkpoint.config_of(init).max_length):
+        raise UserError(f"--init has {limit} positions: lower --seq-len to that")
+    network = task.network(checkpoint.encoder_of(init, dropout=settings.dropout))
+    if init["head"]["kind"] == settings.objective:
+        checkpoint.load_weights(network, init["model"])
+    elif isinstance(network, MaskedLM) and checkpoint.has_mlm_head(init):
+        checkpoint.load_weights(network, network.state_dict() | init["model"])
+    return network
+
+
+def set_up(settings: Settings, corpus: data.Corpus, init: Checkpoint | None, runtime: Runtime) -> Run:
+    """Check that the settings, the corpus and the ranks fit together, and build what the loop needs."""
     if settings.batch_size < runtime.ranks:
         raise UserError(f"--batch-size {settings.batch_size} leaves some of the {runtime.ranks} ranks without a row")
-    vocab = Vocabulary.from_texts(tokenizer.texts(), tokenizer.mask_id, stop_words)
-    task = Task(OBJECTIVES[settings.objective], vocab, tokenizer.pad_id, settings.rate)
-
-    torch.manual_seed(seed_of(settings.seed, "weights"))
-    if init:
-        encoder = checkpoint.encoder_of(init, dropout=settings.dropout)
-    else:
-        positions = max(Config.positions, settings.seq_len + Config.first_position)
-        config = Config.of_size(settings.size, tokenizer.size, dropout=settings.dropout, positions=positions)
-        encoder = ENCODERS[settings.arch](config)
-    if settings.seq_len > encoder.config.max_length:
-        raise UserError(f"--init has {encoder.config.max_length} positions: lower --seq-len to that")
-    network = task.network(encoder)
-    if init and init["head"]["kind"] == settings.objective:
-        checkpoint.load_weights(network, init["model"])
-    if settings.compile:
-        compile_layers(encoder)
-
-    rows, held_out = (corpus.rows(settings.seq_len, settings.rows, held_out=flag) for flag in (False, True))
+    teacher = pretrained.load(settings.teacher) if settings.teacher else None
+    task = task_of(settings, corpus.tokenizer, teacher)
+    if (length := settings.seq_len - task.added_tokens) < 4:
+        raise UserError(f"--seq-len is at least {4 + task.added_tokens} for {settings.objective}")
+    rows, held_out = (corpus.rows(length, settings.rows, held_out=flag) for flag in (False, True))
     if len(rows) < settings.batch_size:
         raise UserError(f"the corpus has {len(rows)} row(s), too few for a step: lower --batch-size or --seq-len")
+    if isinstance(task, System):
+        task.check(rows)
     stride = math.ceil(len(held_out) * settings.seq_len / EVALUATION_TOKENS)
-    held_out_ids = torch.from_numpy(held_out.batch(range(0, len(held_out), stride)))
+    held_out_batch = task.batch(held_out, range(0, len(held_out), stride), Generator().manual_seed(0))
 
+    network = network_of(settings, task, corpus.tokenizer, init)
+    if settings.compile:
+        compile_layers(network)
     inputs = {
         "corpus (--data)": corpus.meta["fingerprint"],
-        "tokenizer": tokenizer.fingerprint(),
-        "--stop-words": digest(sorted(stop_words)),
+        "tokenizer": corpus.tokenizer.fingerprint(),
+        "--stop-words": digest(sorted(read_stop_words(settings.stop_words))),
         "--init": init and init["hash"],
+        "--teacher": teacher and teacher["hash"],
     }
     record = {"settings": dataclasses.asdict(settings), "inputs": inputs, "hardware": runtime.hardware()}
     record |= {"corpus": corpus.meta["sources"], "rehearsal": corpus.meta["sources"] == ["sample"]}
-    return Run(settings, task, network, rows, task.batch(held_out_ids, seed=0), record)
+    return Run(settings, task, network, rows, held_out_batch, record)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -15,41 +15,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import Config, Dropout, Packing, initialise, self_attention, true_positions
+from model import Config, Dropout, Encoder, Packing, self_attention
 
 WIDTH = 5  # tokens under the convolution
 ROTARY_BASE = 10_000
 
 
-class ModernEncoder(nn.Module):
+class ModernEncoder(Encoder):
     def __init__(self, config: Config) -> None:
-        super().__init__()
-        self.config = config = dataclasses.replace(config, segments=2)
-        self.tokens = nn.Embedding(config.vocab_size, config.hidden)
-        self.segments = nn.Embedding(config.segments, config.hidden)
-        self.norm = nn.LayerNorm(config.hidden, config.norm_eps)
-        self.dropout = Dropout(config.dropout)
-        self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
+        super().__init__(dataclasses.replace(config, segments=2), Layer)
+        self.positions = None
         self.final_norm = nn.LayerNorm(config.hidden, config.norm_eps)
-        initialise(self)
+        assert self.segments is not None
         self.segments.weight.data[0] = 0
 
-    def forward(
-        self, ids: Tensor, mask: Tensor, segments: Tensor | None = None, scored: Tensor | None = None
-    ) -> Tensor:
-        mask = mask.bool()
-        rows = Packing.of(mask, ids.device)
-        x = self.tokens(rows.pack(ids))  # (N, H)
-        x = x + (self.segments.weight[0] if segments is None else self.segments(rows.pack(segments)))
-        x = self.dropout(self.norm(x))
-        angles = rotary_angles(rows.pack(rows.mask.cumsum(1)), self.config.hidden // self.config.heads)
-
+    def encode(self, x: Tensor, rows: Packing, keep: Tensor | None = None) -> Tensor:
+        angles = rotary_angles(rows.places(), self.config.hidden // self.config.heads)
         *lower, last = self.layers
         for layer in lower:
             x = layer(x, rows, angles)
-        if scored is None:
-            return rows.pad(self.final_norm(last(x, rows, angles)))
-        return self.final_norm(last(x, rows, angles, keep=true_positions(scored[mask], ids.device)))
+        return self.final_norm(last(x, rows, angles, keep))
 
 
 class Layer(nn.Module):

@@ -8,7 +8,7 @@ without waiting for the GPU.
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from support.optimizer import Optimizer
 
@@ -30,8 +30,8 @@ def orthogonalise(matrix: Tensor) -> Tensor:
 
 
 class Muon(Optimizer):
-    def __init__(self, network: Any, weight_decay: float, precision: str) -> None:
-        self.matrices = [p for p in network.encoder.layers.parameters() if p.ndim == 2]
+    def __init__(self, network: nn.Module, weight_decay: float, precision: str) -> None:
+        self.matrices = [p for name, p in network.named_parameters() if "layers." in name and p.ndim == 2]
         super().__init__(network, weight_decay, precision, not_adam=self.matrices)
         self.momenta = [torch.zeros_like(matrix) for matrix in self.matrices]
         self.weight_decay = weight_decay

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from extras import ENCODERS
+from extras.encoders import ENCODERS
 from model import Config, Encoder
 from support.cli import UserError, first_line
 from support.files import check_format, replacing
@@ -76,6 +76,10 @@ def encoder_of(checkpoint: Checkpoint, fresh: bool = False, dropout: float | Non
     if not fresh:
         load_weights(encoder, checkpoint["model"], "encoder.")
     return encoder
+
+
+def has_mlm_head(checkpoint: Checkpoint) -> bool:
+    return "transform.weight" in checkpoint["model"]
 
 
 def load_weights(module: nn.Module, weights: Mapping[str, Tensor], prefix: str = "") -> None:

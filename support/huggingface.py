@@ -57,6 +57,10 @@ HEADS = {  # for each kind of head: the ending of its class, and its parts in th
     "span": ("ForQuestionAnswering", {"output": ("qa_outputs",) * 3}),
 }
 MLM_BIAS = {"bert": "cls.predictions.bias", "roberta": "lm_head.bias", "distilbert": "vocab_projector.bias"}
+NO_STOCK_CLASS = {
+    "modern": "no stock transformers class has its convolutions",
+    "convbert": "transformers' ConvBertModel convolves over padding and would give other outputs",
+}
 
 Names = dict[str, list[str]]  # each of our weights, and theirs that are stacked to make it
 
@@ -179,13 +183,12 @@ def read_weights(path: Path, family: str) -> dict[str, Tensor]:
 def write(source: Checkpoint, folder: Path, with_head: bool = True) -> str:
     """Fill `folder` with a stock model, and return the name of its class."""
     if source["arch"] != "bert":
-        raise UserError(
-            f"--arch {source['arch']} cannot be exported: no stock transformers class has its convolutions. "
-            "--recipe fast --arch bert can"
-        )
+        reason = NO_STOCK_CLASS.get(source["arch"], "no stock transformers class has its layers")
+        raise UserError(f"--arch {source['arch']} cannot be exported, as {reason}; --arch bert can, under any recipe")
     config, tokenizer = checkpoint.encoder_of(source).config, Tokenizer(source["tokenizer"])
     weights, head = dict(source["model"]), source["head"]
-    kind = head["kind"] if with_head and head["kind"] in HEADS else None
+    kind = "mlm" if checkpoint.has_mlm_head(source) else head["kind"]
+    kind = kind if with_head and kind in HEADS else None
     if kind and head.get("pooling") == "mean":
         raise UserError("no stock classifier pools by the mean: export with --encoder-only, or fine-tune with cls")
 
@@ -227,6 +230,8 @@ def write(source: Checkpoint, folder: Path, with_head: bool = True) -> str:
 
 
 def write_tokenizer(tokenizer: Tokenizer, config: Config, folder: Path) -> None:
+    if config.segments > 1:
+        tokenizer.mark_segments()
     write_text(folder / "tokenizer.json", tokenizer.definition())
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",  # takes tokenizer.json as it is

@@ -22,6 +22,12 @@ class Display:
             with contextlib.suppress(OSError):  # a closed terminal or pipe must not cost the run its last save
                 tqdm.write(message)
 
+    def begin(self, folder: Path, step: int, tensorboard: bool) -> None:
+        if step:
+            self.say(f"found step {step:,} in {folder}")
+        if tensorboard:
+            self.open_tensorboard(folder, step)
+
     def open_tensorboard(self, folder: Path, step: int) -> None:
         try:
             from torch.utils.tensorboard import SummaryWriter
@@ -30,14 +36,13 @@ class Display:
         if self.shown:
             self.board = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
 
-    def update(self, step: int, progress: float, seconds_left: float, line: dict[str, Any] | None) -> None:
-        """Call after each step, with its log line if it has one."""
+    def update(self, step: int, progress: float, seconds: float, line: dict[str, Any]) -> None:
+        """Call after each step, with its log line, which may be empty."""
         if not self.shown:
             return
-        line = line or {}
         if "loss" in line:
             self.figures = f"loss {line['loss']:.4f}, {line['tokens_per_second']:,.0f} tokens/s, "
-        status = f"step {step:,}: {self.figures}{show_duration(seconds_left)} left"
+        status = f"step {step:,}: {self.figures}{show_duration(seconds * (1 - progress) / progress)} left"
         if sys.stderr.isatty():
             if self.bar is None:
                 self.bar = tqdm(
@@ -49,9 +54,8 @@ class Display:
             self.say(f"{progress:4.0%} {status}")
         if "val_loss" in line:
             prior = f" (class frequencies alone: {line['val_prior_loss']:.4f})" if "val_prior_loss" in line else ""
-            self.say(
-                f"     step {step:,}: held-out loss {line['val_loss']:.4f}{prior}, accuracy {line['val_accuracy']:.1%}"
-            )
+            rates = [f"{key[4:].replace('_', ' ')} {line[key]:.1%}" for key in line if key.endswith("accuracy")]
+            self.say(f"     step {step:,}: held-out loss {line['val_loss']:.4f}{prior}, {', '.join(rates)}")
         if self.board:
             for name, value in line.items():
                 if name != "step" and isinstance(value, int | float):

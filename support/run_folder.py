@@ -7,17 +7,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from support import checkpoint
 from support.checkpoint import Checkpoint
 from support.cli import UserError, flag, note
 from support.files import digest, lock, make_folder, read_json, remove_drafts, write_json
+from support.optimizer import Optimizer
 from support.runtime import Runtime
 
 FORMAT = 1
 # Settings that may change between the launches of one run. Files count by their content, under "inputs".
 FREE = {"out", "exit_after", "micro_batch_size", "precision", "device", "compile", "tensorboard"}
-FREE |= {"log_every", "eval_every", "save_every", "data", "init", "stop_words"}
+FREE |= {"log_every", "eval_every", "save_every", "data", "init", "teacher", "stop_words"}
 CODE = digest(*(Path(__file__).parents[1] / name for name in ("model.py", "objectives.py")))
 
 
@@ -33,6 +35,15 @@ class RunFolder:
     def close(self) -> None:
         if self.writes:
             self.lock.close()
+
+    def resume(self, config: dict[str, Any], network: nn.Module, optimizer: Optimizer) -> tuple[int, int, float, int]:
+        """Load what was last saved, if anything. Returns the steps, tokens, seconds and days done."""
+        last = self.begin(config)
+        if not last:
+            return 0, 0, 0.0, 0
+        checkpoint.load_weights(network, last["model"])
+        optimizer.load_state_dict(last["resume"]["optimizer"])
+        return last["step"], last["tokens"], last["seconds"], last["day"]
 
     def begin(self, config: dict[str, Any]) -> Checkpoint | None:
         """Start the run that `config` describes, or return its last checkpoint if it has begun."""
@@ -89,7 +100,7 @@ class RunFolder:
 def check_same_run(path: Path, last: Checkpoint, config: dict[str, Any]) -> None:
     if "resume" not in last:
         raise UserError(f"{path} holds weights only: start a new run from it with --init")
-    was, now = last["settings"], config["settings"]
+    was, now = json.loads(json.dumps([last["settings"], config["settings"]]))  # tuples become lists on both sides
     changes = [f"{flag(key)} {now[key]} (was {was[key]})" for key in was if key not in FREE and was[key] != now[key]]
     changes += [f"another {name}" for name, value in last["inputs"].items() if config["inputs"][name] != value]
     if changes:

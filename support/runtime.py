@@ -160,8 +160,8 @@ class Clock:
         else:
             self.signalled = True
 
-    def tick(self) -> None:
-        """Call after each step."""
+    def tick(self) -> float:
+        """Call after each step. Returns the training time so far."""
         now = time.monotonic()
         orphaned = "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != LAUNCHER
         is_first = self.runtime.rank == 0
@@ -171,6 +171,7 @@ class Clock:
         self.last_step = self.last_step if suspended else step  # a step that was suspended counts like the one before
         self.seconds += self.last_step
         self.last_tick, self.stop, self.suspended = now, bool(stop), False
+        return self.seconds
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

@@ -22,6 +22,7 @@ ROLES = {  # RoBERTa's name and BERT's
     "mask": ("<mask>", "[MASK]"),
 }
 UNUSED = re.compile(r"\[unused\d+\]|madeupword\d{4}|<\|endoftext\|>")  # rows of BERT and RoBERTa that no text reaches
+SPACE = "\u2581"  # as SentencePiece writes it
 MIN_VOCAB_SIZE = 256 + len(ROLES)
 
 
@@ -81,13 +82,24 @@ class Tokenizer:
         head = [self.cls_id, *first, *self.pair_separator]
         return [*head, *second, self.sep_id], len(head)
 
+    def mark_segments(self) -> None:
+        """Make the definition give the segment ids that `join` implies. RoBERTa's gives 0 throughout."""
+        cls, sep = self.specials["cls"], self.specials["sep"]
+        self.backend.post_processor = processors.TemplateProcessing(
+            single=[cls, "$A", sep],
+            pair=[cls, "$A", *[sep] * len(self.pair_separator), "$B:1", f"{sep}:1"],
+            special_tokens=[(cls, self.cls_id), (sep, self.sep_id)],
+        )
+
     def texts(self) -> list[str | None]:
-        """What each id decodes to, or None for a special or unused one."""
+        """What each id decodes to in the middle of a text, its space included; None for a special or unused one."""
         special, prefix = self.special_names(), getattr(self.backend.model, "continuing_subword_prefix", None) or ""
         texts: list[str | None] = [None] * self.size
         for token, index in self.backend.get_vocab().items():
             if token not in special and not UNUSED.fullmatch(token):
-                texts[index] = self.decode([index]).removeprefix(prefix)
+                text = self.decode([index]).removeprefix(prefix)
+                has_space = not token.startswith(prefix) if prefix else token.startswith(SPACE)
+                texts[index] = " " + text.removeprefix(" ") if has_space else text
         return texts
 
 
@@ -110,9 +122,34 @@ def train(texts: Iterable[str], vocab_size: int) -> Tokenizer:
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    # The trainer's time grows with the square of a word's length.
-    backend.train_from_iterator((re.sub(r"(\S{100})(?=\S)", r"\1 ", text) for text in texts), trainer)
+    backend.train_from_iterator(map(with_short_words, texts), trainer)
     return finish_roberta(backend)
+
+
+def train_unigram(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+    """A unigram model of SentencePiece's kind. Characters that it lacks are spelt in bytes, so none is lost."""
+    backend = tokenizers.Tokenizer(models.Unigram())
+    signs = pre_tokenizers.Split(tokenizers.Regex(rf"{SPACE}?[^\p{{L}}\p{{M}}\p{{N}}{SPACE}]+"), "isolated")
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Metaspace(), signs])
+    reserved = [names[0] for names in ROLES.values()] + [f"<0x{byte:02X}>" for byte in range(256)]
+    trainer = trainers.UnigramTrainer(vocab_size=vocab_size - len(reserved), show_progress=False)
+    try:
+        backend.train_from_iterator(map(with_short_words, texts), trainer)
+    except Exception as error:  # the library raises nothing narrower
+        raise UserError(f"no unigram tokenizer fits this text ({first_line(error)}): raise --vocab-size") from None
+    # The reserved names mix signs and letters, so the split above keeps any text from spelling one.
+    learnt = sorted(map(tuple, json.loads(backend.to_str())["model"]["vocab"]))
+    backend.model = models.Unigram([(name, 0.0) for name in reserved] + learnt, reserved.index("<unk>"), True)
+    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Metaspace()])
+    return finish_roberta(backend)
+
+
+TRAINERS = {"train": train, "train-unigram": train_unigram}
+
+
+def with_short_words(text: str) -> str:
+    """A trainer's time grows with the square of a word's length."""
+    return re.sub(r"(\S{100})(?=\S)", r"\1 ", text)
 
 
 def byte_level(model: models.BPE) -> tokenizers.Tokenizer:

@@ -26,7 +26,9 @@ def test_our_step_does_the_useful_flops_and_no_others(objective):
     step = contenders.our_pretraining(config, Runtime("cpu", "fp32"), objective, compiled=False)
     with FlopCounterMode(display=False) as counter:
         step(ids)
-    useful = bench.useful_flops(config, contenders.task_for(objective).batch(ids, 0), objective == "mlm")
+    useful = bench.useful_flops(
+        config, contenders.task_for(objective).corrupt(ids, torch.Generator()), objective == "mlm"
+    )
     assert counter.get_total_flops() == pytest.approx(useful, rel=0.01)
 
 

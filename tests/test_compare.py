@@ -15,6 +15,7 @@ from helpers import ROOT, load, read_json, refused, run, words
 import finetune
 import train
 from support.cli import UserError
+from tools import _pareto as pareto
 from tools import _report as report
 from tools import compare
 from tools._study import Row
@@ -108,6 +109,21 @@ def test_a_report_on_runs_made_by_hand_says_what_differs(corpus, glue):
     for caution in ("in code", "in corpora", "in hardware", "data for stsb", "Different limits", "c has not finished"):
         assert caution in text
     assert "| small | shuffle_random, as published | 84.6 |" in text and table("report")["mlm"]["Ended by"] == "time"
+
+
+def test_sizes_are_marked_on_the_pareto_front_and_flags_go_to_their_objective(corpus, glue, checkpoints, in_process):
+    arguments = study(corpus, glue, "study", "--objectives mlm distill --sizes L1-H16-A2 L3-H32-A2 --steps 2 --seeds 1")
+    compare.main([*arguments, "--train-args", f"{TRAIN} --teacher {checkpoints['mlm']}"])
+    lines = Path("study/report.md").read_text().partition("## Sizes")[2].splitlines()
+    cells = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if line.startswith("| L")]
+    assert [row[:2] for row in cells] == [
+        [size, name] for size in ("L1-H16-A2", "L3-H32-A2") for name in ("mlm", "distill")
+    ]
+    (small,) = Path("study/runs").glob("mlm-L1*/day2.pt")
+    weights = sum(weight.numel() for name, weight in load(small)["model"].items() if name.startswith("encoder."))
+    assert cells[0][3] == f"{weights:,}" and cells[0][4] == cells[1][4] and "yes" in (cells[0][5], cells[1][5])
+    points = [(-80, 10, 1), (-90, 20, 2), (-85, 20, 3), (-80, 10, 1), (-70, 30, 0.5), (-80, 10, 1.5)]
+    assert pareto.on_front(points) == [True, True, False, True, True, False]
 
 
 def test_differences_within_the_spread_are_marked():

@@ -343,8 +343,7 @@ def test_shuffled_is_a_permutation(count, key):
     assert sorted(data.shuffled(place, count, key) for place in range(count)) == list(range(count))
 
 
-def test_each_epoch_has_every_row_once_in_a_new_order(corpus, monkeypatch):
-    monkeypatch.setattr(data.Rows, "batch", lambda self, numbers: list(numbers))
+def test_each_epoch_has_every_row_once_in_a_new_order(corpus):
     rows = data.Rows(data.Corpus(corpus), np.zeros((100, 2)))
     stream = [number for step in range(29) for number in rows.for_step(step, 7, seed=1)]
     assert sorted(stream[:100]) == sorted(stream[100:200]) == list(range(100))
@@ -355,5 +354,5 @@ def test_each_epoch_has_every_row_once_in_a_new_order(corpus, monkeypatch):
 def test_a_late_step_reads_only_its_own_rows(corpus, monkeypatch):
     rows, read, row = data.Corpus(corpus).rows(32), [], data.Rows.row
     monkeypatch.setattr(data.Rows, "row", lambda self, number: read.append(number) or row(self, number))
-    rows.for_step(1_000_000, 8, seed=1)
+    rows.batch(rows.for_step(1_000_000, 8, seed=1))
     assert len(read) == 8

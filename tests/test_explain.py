@@ -3,6 +3,7 @@ import sys
 import pytest
 from helpers import PATTERNS, refused, run
 
+import train
 from objectives import OBJECTIVES
 from tools import explain
 
@@ -12,6 +13,7 @@ def shown(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "1000")
 
     def shown(sentence, *flags):
+        capsys.readouterr()
         explain.main([sentence, *map(str, flags)])
         blocks = [block.splitlines() for block in capsys.readouterr().out.split("\n\n")[:-1]]
         return {title.split(":")[0]: {row.split()[0]: row.split()[1:] for row in rows} for title, *rows in blocks}
@@ -40,6 +42,23 @@ def test_a_checkpoint_adds_its_predictions(shown, checkpoints):
     }
     assert "\x1b" not in "".join(rows["tokens"]) and "<mask>" not in rows["tokens"]
     assert "no head for shuffle" in refused(explain.main, "cat --objective shuffle --ckpt", checkpoints["mlm"])
+
+
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [
+        ("mlm_nsp", "tokens corrupted labels predicted pair guessed"),
+        ("mlm_span", "tokens corrupted labels predicted"),
+        ("electra", "tokens masked corrupted labels predicted"),
+        ("bart", "tokens corrupted rebuilt"),
+    ],
+)
+def test_other_systems_with_and_without_a_checkpoint(shown, corpus, name, lines):
+    run(train.main, f"--objective {name} --size L1-H16-A2 --seq-len 32 --steps 1 --out run --data", corpus)
+    trained = shown(" ".join(PATTERNS[:2]), "--ckpt", "run/day5.pt")[name]
+    plain = shown(" ".join(PATTERNS[:2]), "--objective", name, "--tokenizer", corpus)[name]
+    assert list(trained) == lines.split() and set(trained) - set(plain) <= {"predicted", "guessed", "rebuilt"}
+    assert plain["tokens"] == trained["tokens"] != plain["corrupted"]
 
 
 def test_colour_on_a_terminal(corpus, capsys, monkeypatch):

@@ -24,7 +24,7 @@ def expected():
 def test_a_format_1_corpus(expected):
     corpus = data.Corpus("corpus")
     rows = corpus.rows(16, "full")
-    assert rows.for_step(3, 2, seed=1).tolist() == expected["batch"]
+    assert rows.batch(rows.for_step(3, 2, seed=1)).tolist() == expected["batch"]
     assert corpus.tokenizer.decode(rows.row(0).tolist()) == expected["text"]
 
 

@@ -137,13 +137,16 @@ def test_pretraining_with_berts_tokenizer_from_scratch_and_from_its_weights(corp
     run(train.main, flags, "--out fresh --size L1-H16-A2")
     run(export.main, "fresh/day5.pt exported")
     assert_same_outputs(load("fresh/day5.pt"), "exported", "MaskedLM")
-    assert Tokenizer(load("fresh/day5.pt")["tokenizer"]).texts()[:11] == [None] * 6 + [
-        "the",
-        "cat",
-        "had",
-        "kitten",
-        "s",
-    ]
+    texts = Tokenizer(load("fresh/day5.pt")["tokenizer"]).texts()
+    assert texts[:11] == [None] * 6 + [" the", " cat", " had", " kitten", "s"]
+
+
+@pytest.mark.parametrize(("objective", "head"), [("mlm_nsp", "MaskedLM"), ("electra", ""), ("bart", "")])
+def test_other_systems_export_their_encoder_with_its_segments(corpus, objective, head):
+    run(train.main, f"--objective {objective} --size L1-H16-A2 --seq-len 32 --steps 1 --out run --data", corpus)
+    run(export.main, "run/day5.pt exported")
+    assert_same_outputs(load("run/day5.pt"), "exported", head)
+    assert read_json("exported/config.json")["architectures"] == ["RobertaForMaskedLM" if head else "RobertaModel"]
 
 
 def test_old_names_load_and_a_missing_weight_does_not(corpus):

@@ -13,7 +13,7 @@ from support import tokenizer as tokenizers
 
 PAD, SEP, UNUSED, MASK = 1, 2, 300, 999  # as in RoBERTa, the mask is the last id
 TEXTS = [None] * 3 + [f"{'abc7!'[i % 5]}{i}" for i in range(3, 999)] + [None]
-TEXTS[UNUSED] = None
+TEXTS[UNUSED], TEXTS[7] = None, " the"
 VOCAB = Vocabulary.from_texts(TEXTS, MASK)
 
 each_objective = pytest.mark.parametrize("name", OBJECTIVES)
@@ -61,7 +61,8 @@ def test_labels_say_what_happened(name, rows, seed, share):
         assert torch.equal(labels[scored], ids[scored]) and not changed[~scored].any()
     else:
         assert torch.equal(scored, corrupted == MASK) and torch.equal(scored, changed)
-        assert torch.equal(labels[scored], getattr(VOCAB, name)[ids[scored]])
+        classes = (VOCAB.token_type == 0).long() if name == "stop_word" else getattr(VOCAB, name)
+        assert torch.equal(labels[scored], classes[ids[scored]])
 
 
 @given(token_rows, seeds, st.floats(0.01, 1))
@@ -133,13 +134,13 @@ def test_the_loss_of_a_row_is_the_papers_equation(name):
     logits = torch.randn(*labels.shape, OBJECTIVES[name].outputs or 1000, generator=torch.Generator().manual_seed(0))
     terms = []
     for x, y in zip(logits[0].tolist(), labels[0].tolist(), strict=True):
-        if y != IGNORE and name in ("shuffle", "random"):  # equation 1
+        if y != IGNORE and name in ("shuffle", "random", "stop_word"):  # equation 1
             p = 1 / (1 + math.exp(-x[0]))
             terms.append(y * math.log(p) + (1 - y) * math.log(1 - p))
         elif y != IGNORE:  # equation 2
             total = sum(map(math.exp, x))
             terms.append(sum((j == y) * math.log(math.exp(x_j) / total) for j, x_j in enumerate(x)))
-    assert len(terms) == (6 if name in ("mlm", "token_type", "first_char") else 40)
+    assert len(terms) == (6 if name in ("mlm", "token_type", "first_char", "stop_word") else 40)
     assert loss_sum(logits, labels) / len(terms) == pytest.approx(-sum(terms) / len(terms), rel=1e-5)
 
 

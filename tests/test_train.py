@@ -25,6 +25,8 @@ from helpers import (
 
 import data
 import train
+from extras.encoders import ENCODERS
+from extras.systems import SYSTEMS
 from objectives import IGNORE, OBJECTIVES
 from support import checkpoint, run_folder, runtime
 from support.cli import UserError
@@ -95,7 +97,7 @@ def test_every_objective_learns_to_use_context(pretrain, cycles, name):
     # The floor for any model that sees a token and its position but not its neighbours, measured on many corruptions.
     settings = train.Settings(**read_json(folder / "config.json")["settings"])
     session = train.set_up(settings, data.Corpus(cycles), None, Runtime("cpu"))
-    batch = session.task.batch(torch.from_numpy(session.rows.for_step(0, 4000, seed=0)), seed=0)
+    batch = session.task.batch(session.rows, session.rows.for_step(0, 4000, seed=0), torch.Generator())
     scored = batch.labels != IGNORE
 
     def entropy(values):
@@ -105,7 +107,7 @@ def test_every_objective_learns_to_use_context(pretrain, cycles, name):
     floor = entropy(10_000 * seen + batch.labels[scored]) - entropy(seen)
     network = session.network
     network.load_state_dict(load(folder / "day5.pt")["model"])
-    assert train.evaluate(network, batch, 0, 500, Runtime("cpu", "fp32"))["val_loss"] < 0.7 * floor
+    assert train.evaluate(network, session.task, batch, 500, Runtime("cpu", "fp32"))["val_loss"] < 0.7 * floor
 
 
 # Ranks and micro-batches.
@@ -143,12 +145,14 @@ def test_seven_rows_on_two_ranks_and_steps_with_nothing_to_score(pretrain, corpu
     assert all(weight.isfinite().all() for weight in load("run/day5.pt")["model"].values())
 
 
-@pytest.mark.parametrize("name", OBJECTIVES)
+@pytest.mark.parametrize("name", [*OBJECTIVES, *SYSTEMS])
+@pytest.mark.parametrize("arch", ENCODERS)
 @pytest.mark.parametrize("rate", [1e-9, 0.5])
-def test_every_parameter_gets_a_gradient(corpus, name, rate):
-    settings = train.Settings(name, "L2-H32-A2", batch_size=4, seq_len=32, rate=rate)
+def test_every_parameter_gets_a_gradient(corpus, checkpoints, name, arch, rate):
+    teacher = str(checkpoints["mlm"]) if name == "distill" else None
+    settings = train.Settings(name, "L2-H32-A2", batch_size=4, seq_len=32, rate=rate, arch=arch, teacher=teacher)
     session = train.set_up(settings, data.Corpus(corpus), None, Runtime("cpu"))
-    train.loss_sum(*train.forward(session.network, session.held_out, Runtime("cpu"))).backward()
+    session.task.loss(session.network, session.held_out, session.held_out, Runtime("cpu"))[0].backward()
     assert all(p.grad is not None and p.grad.isfinite().all() for p in session.network.parameters())
 
 
@@ -428,15 +432,16 @@ def test_a_gpu_run_follows_the_cpus(pretrain, objective, flags):
 
 
 @pytest.mark.gpu
-def test_a_step_never_waits_for_the_gpu(corpus):
+@pytest.mark.parametrize("name", ["mlm", "shuffle", "mlm_nsp", "electra", "bart"])
+def test_a_step_never_waits_for_the_gpu(corpus, name):
     gpu = Runtime("cuda")
-    session = train.set_up(train.Settings("mlm", "tiny", batch_size=4, seq_len=32), data.Corpus(corpus), None, gpu)
+    session = train.set_up(train.Settings(name, "tiny", batch_size=4, seq_len=32), data.Corpus(corpus), None, gpu)
     network = session.network.cuda()
     optimizer = Optimizer(network, 0.01, gpu.precision)
-    train.train_step(network, optimizer, session.held_out, 1e-4, 4, gpu)
+    train.train_step(network, optimizer, session.task, session.held_out, 1e-4, 4, gpu)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        loss, _ = train.train_step(network, optimizer, session.held_out, 1e-4, 4, gpu)
+        loss, _ = train.train_step(network, optimizer, session.task, session.held_out, 1e-4, 4, gpu)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert loss.isfinite()

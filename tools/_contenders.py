@@ -40,12 +40,12 @@ def task_for(objective: str) -> train.Task:
 
 def our_pretraining(config: Config, runtime: Runtime, objective: str, compiled: bool) -> Step:
     keep_freed_memory()
-    task, encoder = task_for(objective), Encoder(config)
+    task, rng = task_for(objective), torch.Generator()
+    network = task.network(Encoder(config)).to(runtime.device)
     if compiled:
-        train.compile_layers(encoder)
-    network = task.network(encoder).to(runtime.device)
+        train.compile_layers(network)
     optimizer = Optimizer(network, train.WEIGHT_DECAY, runtime.precision)
-    return lambda ids: train.train_step(network, optimizer, task.batch(ids, 0), LR, len(ids), runtime)
+    return lambda ids: train.train_step(network, optimizer, task, task.corrupt(ids, rng), LR, len(ids), runtime)
 
 
 def our_fine_tuning(config: Config, runtime: Runtime) -> Step:
@@ -56,10 +56,10 @@ def our_fine_tuning(config: Config, runtime: Runtime) -> Step:
 
 
 def their_pretraining(config: Config, runtime: Runtime, objective: str, compiled: bool) -> Step:
-    task = task_for(objective)
+    task, rng = task_for(objective), torch.Generator()
     head = "MaskedLM" if objective == "mlm" else "TokenClassification"
     step = their_step(head, config, runtime, len(task.objective.classes) or 2, train.WEIGHT_DECAY, compiled)
-    return lambda ids: step(task.batch(ids, 0))
+    return lambda ids: step(task.corrupt(ids, rng))
 
 
 def their_fine_tuning(config: Config, runtime: Runtime, width: int | None) -> Step:

@@ -14,6 +14,7 @@ from support.cli import UserError, note, show_duration
 from support.files import make_folder, write_text
 from support.results import GLUE, deviation
 from tools import _figures as figures
+from tools import _pareto as pareto
 from tools._study import Row, gather, scores
 
 ORDER = ("mnli", "qnli", "qqp", "rte", "sst2", "mrpc", "cola", "stsb")  # the paper's
@@ -157,7 +158,10 @@ def write(out: Path, folders: Sequence[Path]) -> str:
         "than the deviation of either."
     )
     notes = "\n".join(f"- {line}" for line in [*cautions(rows), *left_out])
+    overall = [heading for heading in columns if len(columns[heading]) > 1] or list(columns)
+    sizes, caption = pareto.table(rows, overall[0], columns[overall[0]]) if overall else ([], "")
+    by_size = f"## Sizes\n\n{as_markdown(sizes)}\n{caption}" if sizes else ""
     images = "\n".join(f"![{name}]({name})" for name in pictures)
-    text = "\n\n".join(filter(None, ["# Results", as_markdown(lines).rstrip(), legend, notes]))
+    text = "\n\n".join(filter(None, ["# Results", as_markdown(lines).rstrip(), legend, notes, by_size]))
     write_text(out / "report.md", f"{text}\n\n{images}\n")
     return f"\n{text}\n\nIn {out}: {', '.join(['report.md', 'table1.csv', 'table1.tex', *pictures])}"

@@ -2,10 +2,12 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import train
+from extras.systems import OWN_FLAGS
 from support import pretrained, results, run_folder
 from support.cli import flag
 from support.files import read_json
@@ -118,13 +120,18 @@ def name_of(run: Run, peers: Sequence[Run]) -> str:
     """The objective, and whatever else but the seed sets the run apart from the others of its size."""
 
     def settings_of(run: Run) -> dict[str, Any]:
-        settings = {**run.config["settings"], "data": run.config["inputs"]["corpus (--data)"][:6]}
-        ignored = (run_folder.FREE | {"seed", "objective"}) - {"data", "init", "stop_words"}
+        settings = asdict(train.Settings()) | run.config["settings"]  # an older run lacks the newer settings
+        settings |= {
+            "data": run.config["inputs"]["corpus (--data)"][:6],
+            "corruptions": " ".join(settings["corruptions"]),
+        }
+        ignored = (run_folder.FREE | {"seed", "objective"}) - {"data", "init", "teacher", "stop_words"}
         return {name: value for name, value in settings.items() if name not in ignored}
 
     own, objective = settings_of(run), run.config["settings"]["objective"]
     same_recipe = [peer for peer in peers if peer.config["settings"]["recipe"] == own["recipe"]]
     same_objective = [peer for peer in same_recipe if peer.config["settings"]["objective"] == objective]
-    among = {"recipe": peers, "lr": same_objective}  # a recipe has its own defaults, and an objective its own rate
+    # A recipe has its own defaults, and an objective its own learning rate and flags.
+    among = {"recipe": peers} | dict.fromkeys(["lr", *OWN_FLAGS], same_objective)
     apart = [name for name in own if any(settings_of(peer)[name] != own[name] for peer in among.get(name, same_recipe))]
     return ", ".join([objective, *(f"{flag(name)} {own[name]}" for name in apart)])

@@ -111,7 +111,7 @@ def pretraining(case: str, settings: Settings, runtime: Runtime, rounds: int, pe
             "transformers": contenders.their_pretraining,
         }.items()
     }
-    batch = contenders.task_for(objective).batch(ids, seed=0)
+    batch = contenders.task_for(objective).corrupt(ids, torch.Generator())
     flops = steps * useful_flops(config, batch, objective == "mlm")
     rows = race(entrants, rounds, steps * int(batch.mask.sum()), "tokens/s")
     return [row | {"share_of_matrix_rate": flops / row["seconds"] / peak} for row in rows]
@@ -134,8 +134,8 @@ def fine_tuning(settings: Settings, runtime: Runtime, rounds: int) -> list[dict[
 
 
 def corruption() -> list[dict[str, Any]]:
-    ids, cpu = contenders.random_rows(32, 1.0), Runtime("cpu")
-    times = {name: seconds_of(partial(contenders.task_for(name).batch, ids, 0), cpu, 50) for name in OBJECTIVES}
+    ids, cpu, rng = contenders.random_rows(32, 1.0), Runtime("cpu"), torch.Generator()
+    times = {name: seconds_of(partial(contenders.task_for(name).corrupt, ids, rng), cpu, 50) for name in OBJECTIVES}
     return [{"contender": n, "rate": 1000 * statistics.median(t), "unit": "ms, 32 x 512"} for n, t in times.items()]
 
 

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import data
 import finetune
 import train
+from extras.systems import OWN_FLAGS, SYSTEMS
 from objectives import OBJECTIVES
 from support import checkpoint, cli, pretrained, run_folder
 from support.cli import UserError, option
@@ -42,7 +43,7 @@ arguments = cli.checked(shlex.split, lambda words: True, "flags in quotes")
 @dataclass(frozen=True)
 class Settings:
     out: str = option(cli.REQUIRED, "the study's folder", cli.path)
-    objectives: tuple[str, ...] = option(("mlm", "shuffle_random"), "to compare", list(OBJECTIVES), nargs="+")
+    objectives: tuple[str, ...] = option(("mlm", "shuffle_random"), "to compare", [*OBJECTIVES, *SYSTEMS], nargs="+")
     sizes: tuple[str, ...] = option(("small",), "to pretrain each at", train.size_name, nargs="+")
     data: str = option(train.WIKIBOOKS, "a prepared corpus, or sample", cli.path)
     days: int | None = option(None, "as for train.py", cli.count)
@@ -82,6 +83,16 @@ def refuse_owned(name: str, words: Sequence[str], owned: Sequence[str]) -> None:
             raise UserError(f"{name} may not hold {word}: the study sets that itself (see --help)")
 
 
+def for_objective(objective: str, words: Sequence[str]) -> list[str]:
+    """Without the flags that belong to other objectives, such as --teacher."""
+    kept, is_wanted = [], True
+    for word in words:
+        if word.startswith("--"):
+            is_wanted = OWN_FLAGS.get(word[2:].partition("=")[0], objective) == objective
+        kept += [word] * is_wanted
+    return kept
+
+
 def settle(flags: Sequence[str]) -> tuple[train.Settings, checkpoint.Checkpoint | None]:
     given = cli.parse(train.Settings, None, flags)
     init = pretrained.load(given["init"]) if "init" in given else None
@@ -107,7 +118,7 @@ def plan(settings: Settings) -> tuple[list[Job], list[Job]]:
     pretrainings, tunings, untrained = dict[Path, Job](), list[Job](), dict[str, Job]()
     grid = itertools.product(settings.sizes, settings.objectives, settings.lrs or [None], settings.pretrain_seeds)
     for size, objective, lr, seed in grid:
-        flags = ["--objective", objective, "--size", size, "--seed", str(seed), *shared]
+        flags = ["--objective", objective, "--size", size, "--seed", str(seed), *for_objective(objective, shared)]
         flags += ["--lr", str(lr)] if lr else []
         run, _ = settle(flags)
         folder = Path(settings.out, "runs", Path(run.out).name + (f"-lr{lr:g}" if lr else ""))

@@ -1,0 +1,11 @@
+"""What --arch can name. Each is a model.Encoder: built from a model.Config, and called in the same way."""
+
+from extras.convbert import ConvEncoder
+from extras.modern import ModernEncoder
+from model import Encoder
+
+ENCODERS: dict[str, type[Encoder]] = {"bert": Encoder, "modern": ModernEncoder, "convbert": ConvEncoder}
+LEFT_BEHIND = {  # what fine-tuning says of the objectives that train a second network
+    "bart": "only its encoder is fine-tuned, not its decoder",
+    "electra": "only its discriminator is fine-tuned, not its generator",
+}

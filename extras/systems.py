@@ -1,0 +1,19 @@
+"""What --objective can name beside objectives.OBJECTIVES. Each is a system.System."""
+
+from extras.bart import Bart
+from extras.distill import Distillation
+from extras.electra import Electra
+from extras.pairs import NextSentence, SentenceOrder
+from extras.system import System
+from extras.words import SpanMasking, WholeWordMasking
+
+SYSTEMS: dict[str, type[System]] = {
+    "mlm_nsp": NextSentence,
+    "mlm_sop": SentenceOrder,
+    "mlm_whole_word": WholeWordMasking,
+    "mlm_span": SpanMasking,
+    "electra": Electra,
+    "bart": Bart,
+    "distill": Distillation,
+}
+OWN_FLAGS = {"teacher": "distill", "temperature": "distill", "corruptions": "bart"}  # settings that one system reads
