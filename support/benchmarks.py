@@ -120,9 +120,17 @@ def read_examples(task: str, files: Sequence[Path], encoding: str | None, need_l
             label = values.pop(len(layout.texts))
             if task == "custom" and values[1] is None:
                 values.pop()
-            first, *rest = (unicodedata.normalize("NFC", as_text(value, where)).strip() for value in values)
+            first, *rest = texts = [tidy(as_text(value, where)) for value in values]
+            if task != "custom" and any(re.search(r"\n.*\t", text) for text in texts):
+                raise UserError(f"{where}: a spreadsheet has joined rows at a stray quote; use GLUE's own file")
             examples.append(Example(where, first, rest[0] if rest else None, label))
+    if examples and not any(example.text for example in examples):
+        raise UserError(f"{files[0]}: the column {layout.texts[0][0]!r} is empty in every row")
     return examples
+
+
+def tidy(text: str) -> str:
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ").strip()
 
 
 def as_text(value: object, where: str) -> str:
@@ -136,13 +144,15 @@ def as_text(value: object, where: str) -> str:
 
 
 def label_name(label: object) -> str:
-    """As written, but for what spreadsheets and data frames do to labels: padding, and 1.0 for 1."""
+    """As written, but for what spreadsheets and data frames do to labels: padding, and 1.0 or 1E+00 for 1."""
     name = "" if label is None or label != label else unicodedata.normalize("NFC", str(label)).strip()
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", name.replace("\u2212", "-"))
+    return re.sub(r"^(-?\d+)([.,]0+)?([Ee]\+0+)?$", r"\1", name.replace("\u2212", "-"))
 
 
 def label_key(name: str) -> str:
-    return re.sub(r"(?<=\w)[\s_-]+(?=\w)", "_", name.casefold())
+    """Equal for labels that differ only in case, character width, spacing or a closing full stop."""
+    name = re.sub(r"(?<=\w)\.$", "", unicodedata.normalize("NFKC", name).casefold())
+    return re.sub(r"(?<=\w)[\s_-]+(?=\w)", "_", name)
 
 
 def infer_classes(examples: Sequence[Example]) -> tuple[str, ...]:
@@ -194,17 +204,24 @@ def read_questions(files: Sequence[Path], encoding: str | None, for_training: bo
                     raise UserError(f"{where} has no answer, as in SQuAD 2.0; only SQuAD v1.1 is supported")
                 if str(id) in questions:
                     raise UserError(f"{where}: another question has the same id")
-                example = Example(str(id), as_text(question, where).strip(), as_text(context, where), answers)
-                questions[example.id] = example
+                if not all(is_at(as_text(context, where), *answer) for answer in answers or ()):
+                    # Accents may have been decomposed since the offsets were counted.
+                    context = unicodedata.normalize("NFC", context)
+                    answers = [(start, unicodedata.normalize("NFC", text)) for start, text in answers]
+                questions[str(id)] = Example(str(id), tidy(as_text(question, where)), as_text(context, where), answers)
                 for start, text in answers or ():
-                    if start < 0 or not text.strip() or context[start : start + len(text)] != text:
+                    if not is_at(context, start, text):
                         fault = f"{where}: the answer {text[:40]!r} is not at answer_start {start}"
                         if for_training:
                             raise UserError(fault)
                         note(f"{fault}; it is scored by its text")
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
+        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             raise UserError(f"{path} is not in SQuAD v1.1's format ({type(error).__name__}: {error})") from None
     return list(questions.values())
+
+
+def is_at(context: str, start: int, text: str) -> bool:
+    return start >= 0 and bool(text.strip()) and context.startswith(text, start)
 
 
 def squad_rows(path: Path, encoding: str | None) -> Iterator[tuple[Any, Any, Any, Any]]:

@@ -9,14 +9,15 @@ import unicodedata
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
-from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from support.sources import Passage
 from support.tokenizer import Tokenizer
+from support.word_cache import WordCache
 
 BATCH = 200_000  # characters handed to a worker at once
 FIRST_ROW = 510  # tokens in a row of the paper's, without its two special ones
@@ -54,7 +55,7 @@ class Splitter:
         """Whether the full stop after `word` does. For a plain word Punkt always says yes, and asking it is slow."""
         if len(word) > 1 and word.isalpha() and word.lower() not in self.doubtful:
             return True
-        return self.punkt.text_contains_sentbreak(f"{word}. {following}")
+        return has_break(self.punkt, f"{word}. {following}")
 
     def split(self, paragraph: str) -> Iterator[str]:
         """Pieces that join to the paragraph."""
@@ -68,6 +69,11 @@ class Splitter:
         yield paragraph[start:]
 
 
+@lru_cache(maxsize=2**14)
+def has_break(punkt: Any, two_words: str) -> bool:
+    return punkt.text_contains_sentbreak(two_words)
+
+
 class Encoded(NamedTuple):
     tokens: np.ndarray
     sentence_lengths: np.ndarray
@@ -76,28 +82,26 @@ class Encoded(NamedTuple):
     characters: int
 
 
-@dataclass(frozen=True)
 class SentenceEncoder:
-    tokenizer: Tokenizer
-    splitter: Splitter
-    keep_newlines: bool
+    def __init__(self, tokenizer: Tokenizer, splitter: Splitter, keep_newlines: bool) -> None:
+        self.cache, self.splitter, self.keep_newlines = WordCache(tokenizer), splitter, keep_newlines
 
     def __call__(self, passages: list[Passage]) -> Encoded:
-        sentences: list[list[int]] = []
+        sentences: list[bytes] = []  # four to a token
         starts: list[bool] = []
         words = 0
         for passage in passages:
             texts = [s for text in paragraphs(passage, self.keep_newlines) for s in self.splitter.split(text)]
-            encoded = self.tokenizer.encode(texts)
+            encoded = self.cache.encode(texts, is_tidy=not self.keep_newlines)
             if passage.first_row_only:
-                fitting = np.searchsorted(np.cumsum([len(ids) for ids in encoded]), FIRST_ROW, side="right")
-                encoded = encoded[:fitting] or [encoded[0][:FIRST_ROW]]
+                fitting = np.searchsorted(np.cumsum([len(ids) for ids in encoded]), 4 * FIRST_ROW, side="right")
+                encoded = encoded[:fitting] or [encoded[0][: 4 * FIRST_ROW]]
             words += len("".join(texts[: len(encoded)]).split())
             encoded = [ids for ids in encoded if ids]  # WordPiece drops control characters
             sentences += encoded
             starts += [passage.starts_document and i == 0 for i in range(len(encoded))]
-        tokens = np.fromiter(chain.from_iterable(sentences), np.uint32)
-        lengths = np.array([len(ids) for ids in sentences], np.int64)
+        tokens = np.frombuffer(b"".join(sentences), np.uint32)
+        lengths = np.array([len(ids) // 4 for ids in sentences], np.int64)
         return Encoded(tokens, lengths, np.array(starts, bool), words, sum(len(p.text) for p in passages))
 
 

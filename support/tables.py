@@ -69,7 +69,7 @@ class MissingColumn(UserError):
 def json_objects(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
     """The values of a JSON Lines file, or of a file that is one JSON array."""
     for number, line in read_lines(path, encoding):
-        if line.lstrip().startswith("[") and format_of(path) == "json":
+        if line.lstrip().startswith("["):
             if path.stat().st_size > MAX_RECORD:
                 raise UserError(f"{path} is one JSON array of over {MAX_RECORD:,} bytes: save it as JSON Lines")
             yield from ((f"{path}, item {i}", item) for i, item in enumerate(read_json_text(path, encoding), 1))
@@ -194,7 +194,10 @@ def split_quoted(path: Path, lines: Iterable[str], separator: str, skip: int) ->
 
 def uses_quotes(path: Path, encoding: str | None, skip: int, width: int, expected: bool) -> bool:
     """In GLUE's TSVs a quote is text; spreadsheets and QQP use it as CSV does. The first 20,000 lines decide."""
-    text = "".join(line for _, line in islice(read_lines(path, encoding), skip, skip + 20_000))
+    lines = [line for _, line in islice(read_lines(path, encoding), skip + 20_000)]
+    if skip and lines[skip - 1].startswith('"'):  # the header is quoted too
+        return True
+    text = "".join(lines[skip:])
     quoted_field = re.compile(r'(?<![^\t\n])"(?:[^"]++|"")*+"(?![^\t\n])')
     fields = quoted_field.findall(text)
     rest = quoted_field.sub("", text)

@@ -94,6 +94,8 @@ CUSTOM = 'text,label\n"Caf\u00e9, ""nice""",Good\nbad,-1\n'
         CUSTOM.replace("\n", ",,\n"),
         CUSTOM.replace("-1", " -1.0 "),
         CUSTOM.replace("\u00e9", "e\u0301"),
+        CUSTOM.replace("-1", "-1.00E+00").replace(", ", ",\xa0"),
+        '"text"\t"label"\n"Caf\u00e9, ""nice"""\t"Good"\n"bad"\t"-1"\n',
         "Reviews, 2020\n\n" + CUSTOM,
         'sep=;\ntext;label\n"Caf\u00e9, ""nice""";Good\nbad;-1',
         'label\tid\ttext\nGood\t1\t"Caf\u00e9, ""nice"""\n-1\t2\tbad\n',
@@ -116,6 +118,10 @@ def test_saved_forms_of_a_custom_csv(content):
         ("custom", "train.csv", 'text,label\n"a,b\nc,d\n', "line 2: unbalanced quotes"),
         ("custom", "train.csv", "text,label\na,x\nb,X\n", "at least two different labels"),
         ("custom", "train.csv", "text,label\ncaf\u00e9,x\n".encode("cp1252"), "line 2.*--encoding"),
+        ("custom", "train.csv", "text,label\na,Good\nb,good.\nc,\uff27ood\n", "at least two different labels"),
+        ("custom", "train.csv", "text,label\n,x\n,y\n", "'text' is empty in every row"),
+        ("sst2", "train.csv", 'sentence,label\n"a\t1\nb\t0\nc",1\n', "line 2: a spreadsheet has joined rows"),
+        ("squad", "train.json", squad_file([("q1", "Who?", "A cat.", "cat", 1e999)]), "not in SQuAD v1.1's format"),
         ("custom", "train.xlsx", b"PK\x03\x04", "not a text file"),
         ("custom", "train.jsonl", '{"text": null, "label": 1}', "line 1: expected text"),
         ("custom", "train-00000-of-00002.jsonl", "", "expected 2 train file"),
@@ -134,6 +140,11 @@ def test_saved_forms_of_a_custom_csv(content):
 def test_bad_files_are_named(task, name, content, message):
     with pytest.raises(UserError, match=message):
         rows(task, content, name)
+
+
+def test_squad_offsets_survive_decomposed_accents():
+    text = squad_file([("q1", "Ou\u0300?", "Cafe\u0301 a\u0300 Nice", "a\u0300 Nice", 5)])
+    assert rows("squad", text, "train.json") == [("O\u00f9?", "Caf\u00e9 \u00e0 Nice", [(5, "\u00e0 Nice")])]
 
 
 def test_another_tasks_folder_is_refused():

@@ -22,7 +22,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import data
-from support import hub, sentences, sources, text
+from support import hub, sentences, sources, text, word_cache
 from support import tokenizer as tokenizers
 from support.cli import UserError
 
@@ -356,3 +356,28 @@ def test_a_late_step_reads_only_its_own_rows(corpus, monkeypatch):
     monkeypatch.setattr(data.Rows, "row", lambda self, number: read.append(number) or row(self, number))
     rows.batch(rows.for_step(1_000_000, 8, seed=1))
     assert len(read) == 8
+
+
+@pytest.fixture(scope="module")
+def cached_tokenizers(tmp_path_factory):
+    vocab = tmp_path_factory.mktemp("vocab") / "vocab.txt"
+    vocab.write_text("\n".join("[PAD] [UNK] [CLS] [SEP] [MASK] a ##a s ##s ' . 1 ##1 e".split()))
+    return tokenizers.train(["a's as. 's aa 11 1a \u00e9 a.a ... ' s"] * 9, 300), tokenizers.word_piece(vocab, {})
+
+
+@given(st.lists(st.text(st.sampled_from("as'.1 \u00e9\u0301\u4e2d\x00\u200b<>") | st.characters(codec="utf-8"))))
+def test_remembering_words_changes_no_id(cached_tokenizers, texts):
+    texts = [" " * (len(text) % 2) + " ".join(text.split()) for text in texts if text.strip()] + ["a <mask> [SEP]"]
+    for tokenizer in cached_tokenizers:
+        cache = word_cache.WordCache(tokenizer)
+        for _ in range(2):
+            assert [np.frombuffer(ids, np.uint32).tolist() for ids in cache.encode(texts, True)] == tokenizer.encode(
+                texts
+            )
+        assert cache.known
+
+
+def test_a_tokenizer_whose_tokens_may_cross_spaces_is_not_cached():
+    tokenizer = tokenizers.train(["New York"], 300)
+    tokenizer.backend.add_tokens(["New York"])
+    assert word_cache.WordCache(tokenizer).encode(["New York"], True) == [np.uint32(tokenizer.size).tobytes()]
