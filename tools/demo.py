@@ -24,7 +24,7 @@ __all__ = ["main"]
 @dataclass(frozen=True)
 class Settings:
     out: str = option("demo", "the folder for all that it writes", cli.path)
-    steps: int = option(1500, "of pretraining", cli.count)
+    steps: int = option(300, "of pretraining", cli.count)
 
 
 def write_word_order_task(corpus: data.Corpus, folder: Path) -> None:
@@ -46,14 +46,14 @@ def write_word_order_task(corpus: data.Corpus, folder: Path) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     settings = Settings(**cli.parse(Settings, __doc__, argv))
     run, task = Path(settings.out, "run"), Path(settings.out, "word-order")
-    recipe = "--objective shuffle_random --size tiny --data sample --seq-len 32 --batch-size 32 --lr 2e-3 --dropout 0"
-    train.main([*recipe.split(), "--log-every", "250", "--steps", str(settings.steps), "--out", str(run)])
+    recipe = "--objective shuffle_random --recipe fast --size tiny --data sample --seq-len 32 --batch-size 32"
+    train.main([*recipe.split(), "--log-every", "50", "--steps", str(settings.steps), "--out", str(run)])
 
     write_word_order_task(data.Corpus(run / "sample"), task)
     scores = {}
     for name, extra in {"pretrained": [], "not pretrained": ["--from-scratch"]}.items():
         out = Path(settings.out, name.replace(" ", "-"))
-        recipe = "--task custom --seeds 1 --epochs 3 --lr 5e-4 --max-train 4000 --max-eval 400 --eval-every 50"
+        recipe = "--task custom --seeds 1 --epochs 2 --lr 5e-4 --max-train 4000 --max-eval 400 --eval-every 50"
         finetune.main([*recipe.split(), *extra, "--ckpt", str(run / "day5.pt"), "--data", str(task), "--out", str(out)])
         scores[name] = read_json(out / "results.json")["tasks"]["custom"]["mean"]
 
