@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import model
+from extras.convolution import RowConvolution
 from model import Config, Encoder, Packing, self_attention
 
 SPAN = 9
@@ -20,7 +21,7 @@ class Layer(model.Layer):
         hidden, self.heads = config.hidden, max(1, config.heads // 2)
         half = self.heads * max(1, hidden // self.heads // 2)
         self.qkv = nn.Linear(hidden, 3 * half)
-        self.span_mix = nn.Conv2d(hidden, hidden, (1, SPAN), padding=(0, SPAN // 2), groups=hidden, bias=False)
+        self.span_mix = RowConvolution(hidden, SPAN)
         nn.init.normal_(self.span_mix.weight, std=0.02)
         self.span_key = nn.Linear(hidden, half)
         self.span_value = nn.Linear(hidden, half)
@@ -28,10 +29,7 @@ class Layer(model.Layer):
         self.attention_out = nn.Linear(2 * half, hidden)
 
     def attend(self, x: Tensor, rows: Packing) -> Tensor:
-        # Rows are convolved apart, with zeros as padding and as border, so neither padding nor another row is seen.
-        image = rows.pad(x)[:, None].permute(0, 3, 1, 2)  # (B, H, 1, T), channels last in memory
-        key = self.span_key(rows.pack(self.span_mix(image).permute(0, 2, 3, 1).squeeze(1)))
-        qkv = self.qkv(x)
+        qkv, key = self.qkv(x), self.span_key(self.span_mix(x, rows))
         weights = self.kernel(qkv.chunk(3, dim=1)[0] * key).unflatten(1, (self.heads, SPAN)).softmax(-1)  # (N, A, K)
 
         values = F.pad(rows.pad(self.span_value(x)), (0, 0, SPAN // 2, SPAN // 2))  # (B, T + K - 1, A D)

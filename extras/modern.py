@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from extras.convolution import RowConvolution
 from model import Config, Dropout, Encoder, Packing, self_attention
 
 WIDTH = 5  # tokens under the convolution
@@ -43,7 +44,7 @@ class Layer(nn.Module):
         hidden = config.hidden
         self.heads = config.heads
         self.mix_norm = nn.LayerNorm(hidden, config.norm_eps)
-        self.mix = nn.Conv2d(hidden, hidden, (1, WIDTH), padding=(0, WIDTH // 2), groups=hidden, bias=False)
+        self.mix = RowConvolution(hidden, WIDTH)
         self.attention_norm = nn.LayerNorm(hidden, config.norm_eps)
         self.qkv = nn.Linear(hidden, 3 * hidden)
         self.attention_out = nn.Linear(hidden, hidden)
@@ -53,10 +54,7 @@ class Layer(nn.Module):
         self.dropout = Dropout(config.dropout)
 
     def forward(self, x: Tensor, rows: Packing, angles: Tensor, keep: Tensor | None = None) -> Tensor:
-        # Padding is zero, as is the convolution's own border, so neither it nor another row is ever seen.
-        image = rows.pad(self.mix_norm(x))[:, None].permute(0, 3, 1, 2)  # (B, H, 1, T), channels last in memory
-        x = x + self.dropout(rows.pack(self.mix(image).permute(0, 2, 3, 1).squeeze(1)))
-
+        x = x + self.dropout(self.mix(self.mix_norm(x), rows))
         qk, v = self.qkv(self.attention_norm(x)).split([2 * x.size(1), x.size(1)], dim=1)
         qk = rotate(qk.unflatten(1, (2 * self.heads, -1)), angles).flatten(1)
         context = self_attention(torch.cat([qk, v], dim=1), rows, self.heads, self.dropout)

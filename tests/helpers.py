@@ -65,7 +65,7 @@ def torchrun_command(ranks, *arguments, script=ROOT / "train.py", launcher=""):
 
 def torchrun(ranks, *arguments, **options):
     done = subprocess.run(torchrun_command(ranks, *arguments, **options), capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0 and "UserWarning" not in done.stderr, done.stderr
     return done.stdout
 
 
