@@ -22,7 +22,6 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from extras.encoders import LEFT_BEHIND
 from model import SequenceClassifier, TokenClassifier
 from support import benchmarks, checkpoint, cli, pretrained, results, squad
 from support.benchmarks import Example
@@ -406,8 +405,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError("fine-tuning uses one device: run it with python, one process for each task or seed")
     keep_freed_memory()
     source = pretrained.load(common.ckpt)
-    if source["head"]["kind"] in LEFT_BEHIND:
-        note(f"{source['head']['kind']}: {LEFT_BEHIND[source['head']['kind']]}")
+    pretrained.advise(source, has_lr="lr" in given or common.from_scratch)
     jobs = [read_job(name, settle(given, name, source), source) for name in names]
     out = Path(common.out or results.default_folder(common.ckpt, source["path"], common.from_scratch))
 

@@ -5,7 +5,3 @@ from extras.modern import ModernEncoder
 from model import Encoder
 
 ENCODERS: dict[str, type[Encoder]] = {"bert": Encoder, "modern": ModernEncoder, "convbert": ConvEncoder}
-LEFT_BEHIND = {  # what fine-tuning says of the objectives that train a second network
-    "bart": "only its encoder is fine-tuned, not its decoder",
-    "electra": "only its discriminator is fine-tuned, not its generator",
-}

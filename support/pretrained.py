@@ -11,6 +11,11 @@ from support.checkpoint import Checkpoint
 from support.cli import UserError, note
 from support.files import digest
 
+LEFT_BEHIND = {  # of the objectives that train a second network
+    "bart": "only its encoder is fine-tuned, not its decoder",
+    "electra": "only its discriminator is fine-tuned, not its generator",
+}
+
 
 def find(name: str) -> Path | None:
     """A file, a Hugging Face folder, or a bare name that one folder under runs/ holds. None means a Hub id."""
@@ -42,6 +47,14 @@ def load(name: str) -> Checkpoint:
     if not files:
         raise UserError(f"{name} is not a model folder: it needs config.json, weights and a tokenizer")
     return {**huggingface.read(folder, files), "path": path, "hash": digest(*(folder / file for file in files))}
+
+
+def advise(source: Checkpoint, has_lr: bool) -> None:
+    """Say what is unusual about fine-tuning this checkpoint."""
+    if (kind := source["head"]["kind"]) in LEFT_BEHIND:
+        note(f"{kind}: {LEFT_BEHIND[kind]}")
+    if source.get("settings", {}).get("recipe") == "fast" and not has_lr:
+        note("--recipe fast leaves large weights, which the paper's --lr hardly moves: try 1e-3 at size tiny")
 
 
 def weights_for(source: Checkpoint, task: str, classes: Sequence[str], aloud: bool = False) -> dict[str, Tensor]:
