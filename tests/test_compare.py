@@ -117,11 +117,11 @@ def test_sizes_are_marked_on_the_pareto_front_and_flags_go_to_their_objective(co
     lines = Path("study/report.md").read_text().partition("## Sizes")[2].splitlines()
     cells = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if line.startswith("| L")]
     assert [row[:2] for row in cells] == [
-        [size, name] for size in ("L1-H16-A2", "L3-H32-A2") for name in ("mlm", "distill")
+        [size, name] for size in ("L3-H32-A2", "L1-H16-A2") for name in ("mlm", "distill")
     ]
     (small,) = Path("study/runs").glob("mlm-L1*/day2.pt")
     weights = sum(weight.numel() for name, weight in load(small)["model"].items() if name.startswith("encoder."))
-    assert cells[0][3] == f"{weights:,}" and cells[0][4] == cells[1][4] and "yes" in (cells[0][5], cells[1][5])
+    assert cells[2][3] == f"{weights:,}" and cells[2][4] == cells[3][4] and "yes" in (cells[2][5], cells[3][5])
     points = [(-80, 10, 1), (-90, 20, 2), (-85, 20, 3), (-80, 10, 1), (-70, 30, 0.5), (-80, 10, 1.5)]
     assert pareto.on_front(points) == [True, True, False, True, True, False]
 

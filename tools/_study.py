@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import train
-from extras.systems import OWN_FLAGS
+from extras.systems import OWN_FLAGS, SYSTEMS
+from objectives import OBJECTIVES
 from support import pretrained, results, run_folder
 from support.cli import flag
 from support.files import read_json
@@ -98,6 +99,7 @@ def gather(folders: Sequence[Path]) -> tuple[list[Row], list[str]]:
             job = next(iter(jobs.values()))
             others.append(Row(job["checkpoint"] + ", no pretraining" * job["model"]["from_scratch"], "other", [jobs]))
 
+    runs.sort(key=place_in_table)
     rows: dict[tuple[str, str], Row] = {}
     for run in runs:
         size = run.config["settings"]["size"]
@@ -114,6 +116,12 @@ def gather(folders: Sequence[Path]) -> tuple[list[Row], list[str]]:
                 rows.setdefault((size, name), Row(name, size, [record["untrained_jobs"]]))
     sizes = list(dict.fromkeys(row.size for row in rows.values()))
     return sorted(rows.values(), key=lambda row: sizes.index(row.size)) + others, warnings
+
+
+def place_in_table(run: Run) -> tuple[int, int]:
+    """As in the paper: the largest size first, and within it MLM first."""
+    shape, objective = (run.final or {})["architecture"], run.config["settings"]["objective"]
+    return -shape["layers"] * shape["hidden"] ** 2, [*OBJECTIVES, *SYSTEMS, objective].index(objective)
 
 
 def name_of(run: Run, peers: Sequence[Run]) -> str:
