@@ -8,6 +8,7 @@ import re
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from support.benchmarks import LAYOUTS
 from support.cli import UserError, note, show_duration
@@ -75,6 +76,10 @@ def table(rows: Sequence[Row], columns: Columns) -> list[list[str]]:
     return lines
 
 
+def is_capped(job: dict[str, Any]) -> bool:
+    return job["train_rows"] == job["settings"]["max_train"] or job["dev_rows"] == job["settings"]["max_eval"]
+
+
 def cautions(rows: Sequence[Row]) -> list[str]:
     """Why the rows may not be comparable, with each other or with published scores."""
     runs = [run for row in rows for run in row.runs]
@@ -95,7 +100,7 @@ def cautions(rows: Sequence[Row]) -> list[str]:
         kinds[f"fine-tuning settings or data for {task}"] = [json.dumps([j["settings"], j["data"]]) for j in same_task]
     found = [f"Not comparable: the rows differ in {kind}." for kind, values in kinds.items() if len(set(values)) > 1]
 
-    if capped := sorted({job["task"] for job in jobs if job["settings"]["max_train"] or job["settings"]["max_eval"]}):
+    if capped := sorted({job["task"] for job in jobs if is_capped(job)}):
         found.append(f"Not comparable with published scores: the data of {', '.join(capped)} was capped.")
     if any(record["rehearsal"] for record in records):
         found.append("Some runs are rehearsals on the built-in sample.")
