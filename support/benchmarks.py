@@ -204,7 +204,7 @@ def read_questions(files: Sequence[Path], encoding: str | None, for_training: bo
                     raise UserError(f"{where} has no answer, as in SQuAD 2.0; only SQuAD v1.1 is supported")
                 if str(id) in questions:
                     raise UserError(f"{where}: another question has the same id")
-                if not all(is_at(as_text(context, where), *answer) for answer in answers or ()):
+                if answers and not all(is_at(as_text(context, where), *answer) for answer in answers):
                     # Accents may have been decomposed since the offsets were counted.
                     context = unicodedata.normalize("NFC", context)
                     answers = [(start, unicodedata.normalize("NFC", text)) for start, text in answers]
