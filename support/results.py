@@ -112,7 +112,7 @@ def table(merged: dict[str, Any], tasks: Sequence[str]) -> str:
         rows.append(
             (task, job["metric"], show(job), str(len(runs)), f"{job['train_rows']:,}", f"{job['dev_rows']:,}", beside)
         )
-    if "glue_average" in merged:
+    if "glue_average" in merged and set(tasks) & set(GLUE):
         rows.append(("GLUE", "average", show(merged["glue_average"]), "", "", "", ""))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
