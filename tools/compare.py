@@ -1,19 +1,19 @@
 """Pretrain several objectives for one budget, fine-tune each, and report which wins: python -m tools.compare
 
-Every job is a real train.py or finetune.py command, and those resume by themselves, so the same command continues an
-interrupted study. The report covers all runs under --out, so several commands can add to one study.
+Every job is a real data.py, train.py or finetune.py command, and the same command continues an interrupted study.
+The report covers all runs under --out, so several commands can add to one study.
 """
 
+import dataclasses
 import itertools
+import re
 import shlex
-import signal
-import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import data
 import finetune
@@ -22,9 +22,10 @@ from extras.systems import OWN_FLAGS, SYSTEMS
 from objectives import OBJECTIVES
 from support import checkpoint, cli, pretrained, run_folder
 from support.cli import UserError, option
-from support.files import make_folder
+from support.files import digest, make_folder
 from support.runtime import Runtime, choose_device
 from tools import _report as report
+from tools._jobs import Job, execute
 
 __all__ = ["main"]
 
@@ -38,14 +39,17 @@ PAPER: dict[str, Any] = {
 PASSED_TO_TRAIN = ("data", "days", "day_length", "epochs", "steps")
 
 arguments = cli.checked(shlex.split, lambda words: True, "flags in quotes")
+row = cli.checked(shlex.split, lambda words: words[0] in {*OBJECTIVES, *SYSTEMS}, "an objective and flags, in quotes")
 
 
 @dataclass(frozen=True)
 class Settings:
     out: str = option(cli.REQUIRED, "the study's folder", cli.path)
     objectives: tuple[str, ...] = option(("mlm", "shuffle_random"), "to compare", [*OBJECTIVES, *SYSTEMS], nargs="+")
+    also: tuple[list[str], ...] = option((), 'rows with flags of their own, as "mlm --recipe paper"', row, nargs="+")
     sizes: tuple[str, ...] = option(("small",), "to pretrain each at", train.size_name, nargs="+")
     data: str = option(train.WIKIBOOKS, "a prepared corpus, or sample", cli.path)
+    prepare: tuple[str, ...] = option((), 'make --data if it is missing: "my_text/ --tokenizer train"', arguments)
     days: int | None = option(None, "as for train.py", cli.count)
     day_length: float | None = option(None, "as for train.py", cli.duration)
     epochs: float | None = option(None, "as for train.py", cli.positive)
@@ -56,6 +60,7 @@ class Settings:
     tasks: tuple[str, ...] = option(("glue",), "to fine-tune on", [*finetune.TASKS, "glue"], nargs="+")
     task_data: str | None = option(None, "finetune.py's --data (default: the Hub)", cli.path)
     seeds: tuple[int, ...] = option((), "of fine-tuning (default: finetune.py's)", cli.at_least(0), nargs="+")
+    jobs: int = option(1, "fine-tunings at a time, which share out the cores or GPUs", cli.count)
     every_day: bool = option(False, "fine-tune every day's checkpoint, not only the last", bool)
     baseline: tuple[str, ...] = option((), "other models to fine-tune, as for --ckpt", cli.path, nargs="+")
     train_args: tuple[str, ...] = option((), 'more flags for train.py, as in "--recipe fast"', arguments)
@@ -64,17 +69,6 @@ class Settings:
     dry_run: bool = option(False, "print the jobs by stage, and run nothing", bool)
     report_only: bool = option(False, "train nothing; report on what is there", bool)
     runs: tuple[str, ...] = option((), "more run or results folders to report on", cli.path, nargs="+")
-
-
-class Job(NamedTuple):
-    script: str
-    flags: list[str]
-    ranks: int = 1
-    final: Path | None = None  # the file that says a pretraining is complete
-
-    def command(self) -> list[str]:
-        torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node", str(self.ranks)]
-        return [sys.executable, *(torchrun if self.ranks > 1 else []), self.script, *self.flags]
 
 
 def refuse_owned(name: str, words: Sequence[str], owned: Sequence[str]) -> None:
@@ -99,40 +93,63 @@ def settle(flags: Sequence[str]) -> tuple[train.Settings, checkpoint.Checkpoint 
     return train.settle(given, init), init
 
 
-def plan(settings: Settings) -> tuple[list[Job], list[Job]]:
-    """The pretraining jobs and the fine-tuning jobs. Within a stage, jobs can run in any order or side by side."""
-    owned = ["--objective", "--size", "--seed", "--data", "--out", *["--lr"] * bool(settings.lrs)]
-    refuse_owned("--train-args", settings.train_args, owned)
-    refuse_owned("--finetune-args", settings.finetune_args, ["--task", "--ckpt", "--out", "--from-scratch"])
+def plan_corpus(settings: Settings) -> list[Job]:
+    if not settings.prepare:
+        return []
+    if settings.data == "sample":
+        raise UserError("--prepare needs a folder for the corpus: give --data another name than sample")
+    refuse_owned("--prepare", settings.prepare, ["--out", "--overwrite"])
+    cli.parse(data.Settings, None, settings.prepare)
+    return [Job(data.__file__, [*settings.prepare, "--out", settings.data], final=Path(settings.data, "meta.json"))]
+
+
+def plan_pretraining(settings: Settings) -> list[tuple[Job, train.Settings]]:
+    owned = ["--objective", "--size", "--seed", "--data", "--out"]
+    refuse_owned("--train-args", settings.train_args, [*owned, *["--lr"] * bool(settings.lrs)])
+    refuse_owned("--also", [word for words in settings.also for word in words], owned)
     shared = list(settings.train_args)
     for name in PASSED_TO_TRAIN:
         if (value := getattr(settings, name)) is not None:
             shared += [cli.flag(name), f"{value}s" if name == "day_length" else str(value)]
-    tuning = ["--task", *settings.tasks, *settings.finetune_args]
-    tuning += ["--data", settings.task_data] if settings.task_data else []
-    tuning += ["--seeds", *map(str, settings.seeds)] if settings.seeds else []
 
-    def tune(*flags: object) -> Job:
-        return Job(finetune.__file__, [*tuning, "--ckpt", *map(str, flags)])
-
-    pretrainings, tunings, untrained = dict[Path, Job](), list[Job](), dict[str, Job]()
-    grid = itertools.product(settings.sizes, settings.objectives, settings.lrs or [None], settings.pretrain_seeds)
-    for size, objective, lr, seed in grid:
-        flags = ["--objective", objective, "--size", size, "--seed", str(seed), *for_objective(objective, shared)]
-        flags += ["--lr", str(lr)] if lr else []
+    # A row is an objective, its own flags, and what those add to its folder's name.
+    rates = [(["--lr", str(lr)], f"-lr{lr:g}") for lr in settings.lrs] or [([], "")]
+    rows = [(objective, *rate) for objective in settings.objectives for rate in rates]
+    rows += [(objective, own, folder_ending(own)) for objective, *own in settings.also]
+    planned = {}
+    for size, (objective, own, ending), seed in itertools.product(settings.sizes, rows, settings.pretrain_seeds):
+        flags = ["--objective", objective, "--size", size, "--seed", str(seed), *for_objective(objective, shared), *own]
         run, _ = settle(flags)
-        folder = Path(settings.out, "runs", Path(run.out).name + (f"-lr{lr:g}" if lr else ""))
-        if folder not in pretrainings:
-            final = folder / f"day{run.days}.pt"
-            pretrainings[folder] = Job(train.__file__, [*flags, "--out", str(folder)], settings.ranks, final)
-            tunings += [
-                tune(folder / f"day{day}.pt") for day in range(1 if settings.every_day else run.days, run.days + 1)
-            ]
-            untrained.setdefault(run.size, tune(final, "--from-scratch"))
-    folders = {name: Path(settings.out, "baselines", name.strip("./").replace("/", "--")) for name in settings.baseline}
-    baselines = [tune(name, "--out", folder) for name, folder in folders.items()]
-    cli.parse(finetune.Settings, None, tunings[0].flags)
-    return list(pretrainings.values()), [*tunings, *untrained.values(), *baselines]
+        folder = Path(settings.out, "runs", Path(run.out).name + ending)
+        job = Job(train.__file__, [*flags, "--out", str(folder)], settings.ranks, folder / f"day{run.days}.pt")
+        planned[folder] = job, dataclasses.replace(run, out=str(folder))
+    return list(planned.values())
+
+
+def folder_ending(flags: Sequence[str]) -> str:
+    """The flags' words, kept short. The digest tells apart what reads alike, such as 1e-3 and 1e+3."""
+    words = re.findall(r"[\w.]+", " ".join(flags), re.ASCII)
+    return f"-{'-'.join(words)[:60]}-{digest(list(flags))[:6]}" if flags else ""
+
+
+def plan_fine_tuning(settings: Settings, runs: Sequence[train.Settings]) -> list[Job]:
+    """For each run's last day or all its days, each size and architecture with no pretraining, and each baseline."""
+    refuse_owned("--finetune-args", settings.finetune_args, ["--task", "--ckpt", "--out", "--from-scratch"])
+    shared = [*settings.finetune_args, *(["--data", settings.task_data] if settings.task_data else [])]
+    shared += ["--seeds", *map(str, settings.seeds)] if settings.seeds else []
+    models, untrained = list[list[str]](), dict[tuple[str, str], list[str]]()
+    for run in runs:
+        days = range(1 if settings.every_day else run.days, run.days + 1)
+        models += [[str(Path(run.out, f"day{day}.pt"))] for day in days]
+        untrained.setdefault((run.size, run.arch), [*models[-1], "--from-scratch"])
+    models += untrained.values()
+    for name in dict.fromkeys(settings.baseline):
+        models.append([name, "--out", str(Path(settings.out, "baselines", name.strip("./").replace("/", "--")))])
+    # Side by side, a job for each task keeps every slot busy to the end.
+    groups = [(task,) for task in finetune.task_names(settings.tasks)] if settings.jobs > 1 else [settings.tasks]
+    jobs = [Job(finetune.__file__, ["--task", *tasks, *shared, "--ckpt", *own]) for own in models for tasks in groups]
+    cli.parse(finetune.Settings, None, jobs[0].flags)
+    return jobs
 
 
 def check(settings: Settings, pretrainings: Sequence[Job], tunings: Sequence[Job]) -> None:
@@ -147,7 +164,7 @@ def check(settings: Settings, pretrainings: Sequence[Job], tunings: Sequence[Job
             run = train.set_up(run_settings, corpus, init, runtime)
             if (last := Path(run_settings.out, "last.pt")).exists():
                 run_folder.check_same_run(last, checkpoint.read(last), run.record)
-    given: dict[str, Any] = cli.parse(finetune.Settings, None, tunings[0].flags)
+    given: dict[str, Any] = cli.parse(finetune.Settings, None, tunings[0].flags) | {"task": settings.tasks}
     choose_device(given.get("device", "auto"))
     source = train.snapshot(run)
     for task in finetune.task_names(settings.tasks):
@@ -157,26 +174,10 @@ def check(settings: Settings, pretrainings: Sequence[Job], tunings: Sequence[Job
     make_folder(Path(settings.out))
 
 
-def execute(job: Job) -> None:
-    """Run the job, passing on a request to stop so that it saves first."""
-    process, stopping = subprocess.Popen(job.command()), []
-
-    def forward(number: int, frame: object) -> None:
-        stopping.append(number)
-        process.send_signal(number)
-
-    before = {number: signal.signal(number, forward) for number in (signal.SIGTERM, signal.SIGINT)}
-    status = process.wait()
-    for number, handler in before.items():
-        signal.signal(number, handler)
-    if stopping or status or (job.final and not job.final.exists()):
-        raise UserError("the study stopped in the job above; the same command continues it")
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if argv is None else argv)
     for at in reversed(range(len(words) - 1)):  # argparse would take a value such as "--compile" for a flag of ours
-        if words[at] in ("--train-args", "--finetune-args"):
+        if words[at] in ("--prepare", "--train-args", "--finetune-args"):
             words[at : at + 2] = ["=".join(words[at : at + 2])]
     given = cli.parse(Settings, __doc__, words)
     settings = Settings(**(PAPER if given.get("paper") else {}) | given)
@@ -185,19 +186,24 @@ def main(argv: Sequence[str] | None = None) -> None:
         if not (folder / "config.json").exists() and not (folder / "results.json").exists():
             raise UserError(f"--runs {folder} holds neither a run's config.json nor a results.json")
     if not settings.report_only:
-        pretrainings, tunings = plan(settings)
+        preparing, planned = plan_corpus(settings), plan_pretraining(settings)
+        pretrainings, tunings = [job for job, _ in planned], plan_fine_tuning(settings, [run for _, run in planned])
         if settings.dry_run:
-            for stage, jobs in {"1, pretraining": pretrainings, "2, fine-tuning": tunings}.items():
-                print(f"# stage {stage}: {len(jobs)} job(s), which can run side by side")
-                print("\n".join(shlex.join(job.command()) for job in jobs))
+            for stage, jobs in {
+                "0, the corpus": preparing,
+                "1, pretraining": pretrainings,
+                "2, fine-tuning": tunings,
+            }.items():
+                if jobs:
+                    print(f"# stage {stage}: {len(jobs)} job(s), which can run side by side")
+                    print("\n".join(shlex.join(job.command()) for job in jobs))
             closing = ["--report-only", "--out", settings.out, *(["--runs", *settings.runs] if more else [])]
             print(f"# stage 3, the report\n{shlex.join(['python', '-m', 'tools.compare', *closing])}")
             return
+        execute("preparing", preparing)
         check(settings, pretrainings, tunings)
-        for number, job in enumerate(jobs := [*pretrainings, *tunings], 1):
-            print(f"\n# job {number} of {len(jobs)}: {Path(job.script).name} {shlex.join(job.flags)}")
-            if not (job.final and job.final.exists()):
-                execute(job)
+        execute("pretraining", pretrainings)  # never side by side: each is to have the whole machine for its time
+        execute("fine-tuning", tunings, settings.jobs)
     print(report.write(out, [*sorted(out.glob("runs/*")), *sorted(out.glob("baselines/*")), *more]))
 
 
