@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, load, read_json, refused, run, words
 
+import data
 import finetune
 import train
 from support.cli import UserError
@@ -32,8 +33,14 @@ def study(corpus, glue, out, *more):
 @pytest.fixture
 def in_process(monkeypatch):
     """Jobs skip the seconds that a new process spends on imports."""
-    mains = {train.__file__: train.main, finetune.__file__: finetune.main}
-    monkeypatch.setattr(compare, "execute", lambda job: mains[job.script](job.flags))
+    mains = {data.__file__: data.main, train.__file__: train.main, finetune.__file__: finetune.main}
+
+    def execute(stage, jobs, slots=1):
+        for job in jobs:
+            if not (job.final and job.final.exists()):
+                mains[job.script](job.flags)
+
+    monkeypatch.setattr(compare, "execute", execute)
 
 
 def table(out):
@@ -73,7 +80,7 @@ def test_an_interrupted_study_finishes_and_its_report_matches_the_results(corpus
     assert [rows["mlm"][key] for key in ("Seeds", "Steps", "Ended by")] == ["1 x 2", "200", "steps"]
     assert int(rows["shuffle_random"]["Tokens"]) == load(stopped)["tokens"]
     assert "was capped" in text and "rows differ" not in text and "as published" not in text
-    assert sorted(path.name for path in out.glob("*.png")) == ["loss-L1-H16-A2.png", "scores-glue.png"]
+    assert sorted(path.name for path in out.glob("*.png")) == ["loss-L1-H16-A2.png", "scores-glue.png", "seeds.png"]
 
 
 def test_seeds_rates_days_and_baselines(corpus, glue, checkpoints, in_process):
@@ -88,6 +95,36 @@ def test_seeds_rates_days_and_baselines(corpus, glue, checkpoints, in_process):
     assert r"=a\&b.pt" in Path("study/table1.tex").read_text()
     with pytest.raises(UserError, match=r"--steps 5 \(was 4\)"):
         compare.main(study(corpus, glue, "study", more, "--steps 5"))
+
+
+def test_one_command_prepares_the_corpus_and_compares_two_recipes(glue, in_process):
+    Path("my text.txt").write_text("\n\n".join(f"The cat number {n} sat down. Then it left." for n in range(200)))
+    command = study("mine", glue, "study", "--objectives random --steps 4 --jobs 2")
+    command += ["--prepare", "'my text.txt' --tokenizer train --vocab-size 300", "--also", "random --recipe fast"]
+    compare.main([*command, "--finetune-args", f"{TUNE} --pooling mean"])
+    assert read_json("mine/meta.json")["sources"] == ["my text.txt"]
+    rows, text = table("study"), Path("study/report.md").read_text()
+    assert "rows differ" not in text and len(rows) == 4
+
+    seeds = list(csv.DictReader(Path("study/seeds.csv").read_text().splitlines()))
+    assert len(seeds) == 4 * 2 * 2
+    for recipe, arch, folder in [("paper", "bert", "*seed1"), ("fast", "modern", "*fast*")]:
+        name = f"random, --recipe {recipe}"
+        own, untrained = (best_scores(f"study/runs/{folder}/day2{end}-results", "stsb") for end in ("", "-scratch"))
+        assert [float(line["Best"]) for line in seeds if (line["Pretraining"], line["Task"]) == (name, "stsb")] == own
+        assert float(rows[f"no pretraining, --arch {arch}"]["STS-B"]) == pytest.approx(statistics.mean(untrained))
+        (line,) = [line for line in text.partition("## Gain")[2].splitlines() if name in line]
+        gain = statistics.mean(own) - statistics.mean(untrained)
+        assert float(line.split("|")[4].strip(" ~")) == pytest.approx(gain, abs=0.051)
+
+
+def test_rows_with_flags_of_their_own_get_folders_of_their_own(capsys):
+    rows = ["mlm", "mlm --lr 1e-3", "mlm --lr 1e+3", "mlm --stop-words ../a/b", "mlm --lr 1e-3"]
+    compare.main([*words("--out study --objectives mlm --tasks rte cola --jobs 2 --dry-run --also"), *rows])
+    commands = [shlex.split(line) for line in capsys.readouterr().out.splitlines() if ".py " in line]
+    folders = [Path(command[-1]) for command in commands if command[1] == train.__file__]
+    assert len(set(folders)) == len(folders) == 4 and {folder.parent for folder in folders} == {Path("study/runs")}
+    assert [command[3] for command in commands[4:]] == ["rte", "cola"] * 5
 
 
 def test_a_report_on_runs_made_by_hand_says_what_differs(corpus, glue):
@@ -126,12 +163,22 @@ def test_sizes_are_marked_on_the_pareto_front_and_flags_go_to_their_objective(co
     assert pareto.on_front(points) == [True, True, False, True, True, False]
 
 
-def test_differences_within_the_spread_are_marked():
-    def row(*scores):
-        return Row("", "tiny", [{"rte": {"mean": 0, "runs": [{"seed": i, "best": s} for i, s in enumerate(scores)]}}])
+def row_of(*scores, **facts):
+    runs = [{"seed": seed, "best": score} for seed, score in enumerate(scores)]
+    return Row("", "tiny", [{"rte": {"mean": 0, "runs": runs}}], **facts)
 
-    rows = [row(60, 62), row(60, 60), row(50, 51)]
+
+def test_differences_within_the_spread_are_marked():
+    rows = [row_of(60, 62), row_of(60, 60), row_of(50, 51)]
     assert [report.cell(one, ["rte"], rows) for one in rows] == ["61.0 (1.4) *", "60.0 (0.0) ~", "50.5 (0.7)"]
+
+
+def test_a_gain_is_over_the_untrained_encoder_of_the_same_architecture():
+    pretrained = [("a", 60, 62), ("b", 60, 62), ("b", 40, 41), ("a", 55), ("c", 70, 71)]
+    rows = [row_of(*scores, arch=arch, runs=[None]) for arch, *scores in pretrained]
+    rows += [row_of(50, 51, arch="a"), row_of(58, 62, arch="b")]
+    assert [line[2] for line in report.gains(rows, {"RTE": ["rte"]})] == ["RTE", "+10.5", "+1.0 ~", "-19.5", "+4.5 ?"]
+    assert report.gains(rows[:5], {"RTE": ["rte"]}) == []
 
 
 @pytest.mark.parametrize(
@@ -143,6 +190,9 @@ def test_differences_within_the_spread_are_marked():
         ("--train-args --seed=3", "may not hold --seed"),
         ("--train-args --batch-size=9999", "too few for a step"),
         ("--finetune-args --epoch", "unrecognized"),
+        ("--also shufle", "an objective and flags"),
+        ("--prepare --out=elsewhere", "may not hold --out"),
+        ("--prepare sample --data sample", "another name than sample"),
         ("--ranks 9", "without a row"),
     ],
 )

@@ -1,4 +1,4 @@
-"""A study's pictures: scores by epoch and by day (the paper's Figures 2 and 6), and loss curves (Figures 3 to 5)."""
+"""A study's pictures: each seed's score, scores by epoch and day (the paper's Figures 2 and 6), and losses (3 to 5)."""
 
 import statistics
 from collections.abc import Sequence
@@ -22,25 +22,52 @@ def draw(out: Path, rows: Sequence[Row], columns: dict[str, list[str]]) -> list[
     }  # the mean is last
     for kind, heading in kinds.items() if sizes else ():
         pictures[f"scores-{kind}.png"] = score_curves(rows, sizes, heading, columns[heading])
+    if columns:
+        pictures["seeds.png"] = seed_dots(rows, columns)
     for name, figure in pictures.items():
         with replacing(out / name) as file:
             figure.savefig(file, format="png", dpi=110)
     return list(pictures)
 
 
-def panels(down: int, across: int, **sharing: Any) -> tuple[Any, Any]:
+def panels(down: int, across: int, used: int, **sharing: Any) -> tuple[Any, Any]:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(max(6.5, 4.4 * across), 3.4 * down + 0.4), layout="constrained")
-    return figure, figure.subplots(down, across, squeeze=False, **sharing)
+    axes = figure.subplots(down, across, squeeze=False, **sharing)
+    for panel in axes.flat[used:]:
+        panel.set_visible(False)
+    return figure, axes
 
 
 def label(row: Row) -> str:
     return row.name.replace("$", r"\$")
 
 
+def seed_dots(rows: Sequence[Row], columns: dict[str, list[str]]) -> Any:
+    """A panel for each column of the table, and in it a line for each row."""
+    across = min(5, len(columns))
+    down = -(-len(columns) // across)
+    figure, axes = panels(down, across, len(columns), sharey=True)
+    figure.set_size_inches(3.2 + 2 * max(2, across), 0.5 + down * (0.8 + 0.28 * len(rows)))
+    figure.suptitle("Best dev scores: a dot for each seed, a bar for their mean", fontsize="medium")
+    for panel, (heading, tasks) in zip(axes.flat, columns.items(), strict=False):
+        for place, row in enumerate(rows):
+            if values := scores(row.jobs, tasks):
+                colour = "C0" if row.runs else "C1" if row.size == "other" else "C7"
+                panel.plot(values, [place] * len(values), "o", color=colour, alpha=0.55, markersize=5)
+                panel.plot(statistics.fmean(values), place, "|", color="black", markersize=11)
+        panel.set_title(heading)
+        panel.grid(alpha=0.25)
+    has_several = len({row.size for row in rows if row.runs}) > 1
+    names = [f"{row.size}: " * (has_several and row.size != "other") + label(row) for row in rows]
+    axes[0, 0].set_yticks(range(len(rows)), names)
+    axes[0, 0].set_ylim(len(rows) - 0.5, -0.5)
+    return figure
+
+
 def score_curves(rows: Sequence[Row], sizes: Sequence[str], heading: str, tasks: Sequence[str]) -> Any:
-    figure, axes = panels(2, len(sizes), sharey=True)
+    figure, axes = panels(2, len(sizes), 2 * len(sizes), sharey=True)
     names = list(dict.fromkeys(row.name for row in rows))
     for (by_epoch, by_day), size in zip(axes.T, sizes, strict=True):
         for row in (row for row in rows if row.size in (size, "other")):
@@ -70,10 +97,8 @@ def loss_curves(rows: Sequence[Row]) -> Any:
     """A panel for each objective, since their losses are on different scales."""
     objectives = list(dict.fromkeys(row.runs[0].config["settings"]["objective"] for row in rows))
     across = min(3, len(objectives))
-    figure, axes = panels(-(-len(objectives) // across), across)
+    figure, axes = panels(-(-len(objectives) // across), across, len(objectives))
     figure.suptitle(f"Size {rows[0].size}: training loss (faint) and held-out loss; x marks a day", fontsize="medium")
-    for panel in axes.flat[len(objectives) :]:
-        panel.set_visible(False)
     for panel, objective in zip(axes.flat, objectives, strict=False):
         for number, row in enumerate(row for row in rows if row.runs[0].config["settings"]["objective"] == objective):
             colour = f"C{number % 10}"

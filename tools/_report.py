@@ -20,6 +20,15 @@ from tools._study import Row, gather, scores
 
 ORDER = ("mnli", "qnli", "qqp", "rte", "sst2", "mrpc", "cola", "stsb")  # the paper's
 ABOUT = ["Seeds", "Steps", "Tokens", "Time", "Ended by", "Hardware"]
+LEGEND = (
+    "Best dev scores: the mean (and standard deviation) over all seeds, which are counted as pretraining x "
+    "fine-tuning. `*` is the best of its size. `~` is within the seeds' spread of the best: the gap is no larger "
+    "than the deviation of either."
+)
+GAINS_LEGEND = (
+    "Points above the same size and architecture with no pretraining. `~` is within the seeds' spread of that, and "
+    "`?` rests on one seed."
+)
 Columns = dict[str, list[str]]  # a heading, and the tasks that it averages
 
 
@@ -44,16 +53,42 @@ def about(row: Row) -> list[str]:
     return [f"{len(finals)} x {tuning}", *totals, " and ".join(ended), "; ".join(hardware)]
 
 
+def is_within_spread(one: Sequence[float], other: Sequence[float]) -> bool:
+    """Whether the gap between the means is no larger than the deviation of either."""
+    return abs(statistics.fmean(one) - statistics.fmean(other)) <= max(deviation(one) or 0, deviation(other) or 0)
+
+
 def cell(row: Row, tasks: Sequence[str], rows: Sequence[Row]) -> str:
-    """Mean (deviation), with * on the best of its size, and ~ if the gap to that is within either's deviation."""
+    """Mean (deviation), with * on the best of its size, and ~ if it is within the spread of that."""
     own = scores(row.jobs, tasks)
     if not own:
         return ""
     rivals = [values for other in rows if other.size == row.size and (values := scores(other.jobs, tasks))]
-    best, spread = max(rivals, key=statistics.fmean), deviation(own)
-    gap = statistics.fmean(best) - statistics.fmean(own)
-    mark = " *" if gap == 0 else " ~" if gap <= max(spread or 0, deviation(best) or 0) else ""
-    return f"{statistics.fmean(own):.1f}" + ("" if spread is None else f" ({spread:.1f})") + mark * (len(rivals) > 1)
+    best, mean, spread = max(rivals, key=statistics.fmean), statistics.fmean(own), deviation(own)
+    mark = " *" if mean == statistics.fmean(best) else " ~" * is_within_spread(own, best)
+    return f"{mean:.1f}" + ("" if spread is None else f" ({spread:.1f})") + mark * (len(rivals) > 1)
+
+
+def gains(rows: Sequence[Row], columns: Columns) -> list[list[str]]:
+    """Each pretrained row's lead over the same encoder with no pretraining; no lines if there is no such pair."""
+
+    def gain(own: Sequence[float], untrained: Sequence[float]) -> str:
+        if not own or not untrained:
+            return ""
+        mark = " ?" if min(len(own), len(untrained)) == 1 else " ~" * is_within_spread(own, untrained)
+        return f"{statistics.fmean(own) - statistics.fmean(untrained):+z.1f}{mark}"
+
+    controls = {(row.size, row.arch): row for row in rows if not row.runs}
+    lines = [
+        [
+            row.size,
+            row.name,
+            *(gain(scores(row.jobs, tasks), scores(control.jobs, tasks)) for tasks in columns.values()),
+        ]
+        for row in rows
+        if row.runs and (control := controls.get((row.size, row.arch)))
+    ]
+    return [["Size", "Pretraining", *columns], *lines] if lines else []
 
 
 def published(row: Row, columns: Columns) -> list[str] | None:
@@ -130,17 +165,35 @@ def as_latex(lines: Sequence[Sequence[str]]) -> str:
     return "\n".join([start, r"\hline", header, r"\hline", *body, r"\hline", r"\end{tabular}", ""])
 
 
-def as_csv(rows: Sequence[Row], columns: Columns) -> str:
-    """Unrounded, with the mean and the deviation in columns of their own."""
+def as_csv(lines: Sequence[Sequence[Any]]) -> str:
     text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["Size", "Pretraining", *(name + end for name in columns for end in ("", " std")), *ABOUT])
+    guarded = ([size, "'" * name.startswith(("=", "+", "-", "@")) + name, *rest] for size, name, *rest in lines)
+    csv.writer(text, lineterminator="\n").writerows(guarded)  # or a spreadsheet would run such a name
+    return text.getvalue()
+
+
+def unrounded(rows: Sequence[Row], columns: Columns) -> list[list[Any]]:
+    """The table with the mean and the deviation in columns of their own."""
+    lines: list[list[Any]] = [
+        ["Size", "Pretraining", *(name + end for name in columns for end in ("", " std")), *ABOUT]
+    ]
     for row in rows:
         values = [scores(row.jobs, tasks) for tasks in columns.values()]
         numbers = [number for own in values for number in (statistics.fmean(own) if own else None, deviation(own))]
-        name = "'" * row.name.startswith(("=", "+", "-", "@")) + row.name  # or a spreadsheet would run it
-        writer.writerow([row.size, name, *numbers, *(re.sub(r"(?<=\d),(?=\d)", "", fact) for fact in about(row))])
-    return text.getvalue()
+        lines.append([row.size, row.name, *numbers, *(re.sub(r"(?<=\d),(?=\d)", "", fact) for fact in about(row))])
+    return lines
+
+
+def every_seed(rows: Sequence[Row]) -> list[list[Any]]:
+    """The scores behind the table, each with the last dev score beside the best."""
+    lines: list[list[Any]] = [["Size", "Pretraining", "Pretraining seed", "Task", "Seed", "Best", "Last"]]
+    for row in rows:
+        for jobs, seed in zip(row.jobs, [run.config["settings"]["seed"] for run in row.runs] or [None], strict=True):
+            for task, job in sorted(jobs.items()):
+                lines += [
+                    [row.size, row.name, seed, task, run["seed"], run["best"], run["last"]] for run in job["runs"]
+                ]
+    return lines
 
 
 def write(out: Path, folders: Sequence[Path]) -> str:
@@ -151,22 +204,20 @@ def write(out: Path, folders: Sequence[Path]) -> str:
     make_folder(out)
     columns = columns_of(rows)
     lines = table(rows, columns)
-    write_text(out / "table1.csv", as_csv(rows, columns))
+    write_text(out / "table1.csv", as_csv(unrounded(rows, columns)))
+    write_text(out / "seeds.csv", as_csv(every_seed(rows)))
     write_text(out / "table1.tex", as_latex(lines))
 
     pictures = figures.draw(out, rows, columns) if importlib.util.find_spec("matplotlib") else []
     if not importlib.util.find_spec("matplotlib"):
         note("the figures need an extra: pip install matplotlib, then repeat with --report-only")
-    legend = (
-        "Best dev scores: the mean (and standard deviation) over all seeds, which are counted as pretraining x "
-        "fine-tuning. `*` is the best of its size. `~` is within the seeds' spread of the best: the gap is no larger "
-        "than the deviation of either."
-    )
     notes = "\n".join(f"- {line}" for line in [*cautions(rows), *left_out])
     overall = [heading for heading in columns if len(columns[heading]) > 1] or list(columns)
     sizes, caption = pareto.table(rows, overall[0], columns[overall[0]]) if overall else ([], "")
     by_size = f"## Sizes\n\n{as_markdown(sizes)}\n{caption}" if sizes else ""
+    leads = gains(rows, columns)
+    bought = f"## Gain from pretraining\n\n{as_markdown(leads)}\n{GAINS_LEGEND}" if leads else ""
     images = "\n".join(f"![{name}]({name})" for name in pictures)
-    text = "\n\n".join(filter(None, ["# Results", as_markdown(lines).rstrip(), legend, notes, by_size]))
+    text = "\n\n".join(filter(None, ["# Results", as_markdown(lines).rstrip(), LEGEND, notes, bought, by_size]))
     write_text(out / "report.md", f"{text}\n\n{images}\n")
-    return f"\n{text}\n\nIn {out}: {', '.join(['report.md', 'table1.csv', 'table1.tex', *pictures])}"
+    return f"\n{text}\n\nIn {out}: {', '.join(['report.md', 'table1.csv', 'table1.tex', 'seeds.csv', *pictures])}"

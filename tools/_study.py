@@ -44,6 +44,7 @@ class Row:
     size: str
     jobs: list[Jobs] = field(default_factory=list)
     runs: list[Run] = field(default_factory=list)
+    arch: str = ""
 
     @property
     def is_the_papers(self) -> bool:
@@ -104,7 +105,7 @@ def gather(folders: Sequence[Path]) -> tuple[list[Row], list[str]]:
     for run in runs:
         size = run.config["settings"]["size"]
         name = name_of(run, [other for other in runs if other.config["settings"]["size"] == size])
-        row = rows.setdefault((size, name), Row(name, size))
+        row = rows.setdefault((size, name), Row(name, size, arch=run.config["settings"]["arch"]))
         row.runs.append(run)
         row.jobs.append((run.final or {})["jobs"])
     for run in runs:
@@ -113,7 +114,7 @@ def gather(folders: Sequence[Path]) -> tuple[list[Row], list[str]]:
                 size = run.config["settings"]["size"]
                 has_several = len({other.config["settings"]["arch"] for other in runs}) > 1
                 name = "no pretraining" + f", --arch {record['arch']}" * has_several
-                rows.setdefault((size, name), Row(name, size, [record["untrained_jobs"]]))
+                rows.setdefault((size, name), Row(name, size, [record["untrained_jobs"]], arch=record["arch"]))
     sizes = list(dict.fromkeys(row.size for row in rows.values()))
     return sorted(rows.values(), key=lambda row: sizes.index(row.size)) + others, warnings
 
