@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import shlex
 import shutil
 import signal
@@ -19,7 +20,7 @@ from support.cli import UserError
 from tools import _pareto as pareto
 from tools import _report as report
 from tools import compare
-from tools._study import Row
+from tools._study import Row, Run
 
 TRAIN = "--seq-len 32 --batch-size 8 --log-every 5 --precision fp32"
 TUNE = "--epochs 2 --lr 1e-2 --max-train 16 --precision fp32"
@@ -116,6 +117,29 @@ def test_one_command_prepares_the_corpus_and_compares_two_recipes(glue, in_proce
         (line,) = [line for line in text.partition("## Gain")[2].splitlines() if name in line]
         gain = statistics.mean(own) - statistics.mean(untrained)
         assert float(line.split("|")[4].strip(" ~")) == pytest.approx(gain, abs=0.051)
+
+
+def test_pretrainings_take_turns_and_end_as_they_would_without(corpus, glue, in_process, capsys):
+    more = "--steps 3 --tasks cola --seeds 1"
+    compare.main(study(corpus, glue, "turns", more, "--turns 0.001s"))
+    assert re.findall(r"^(\w+), [\d,]+ parameters", capsys.readouterr().out, re.M) == ["mlm", "shuffle_random"] * 3
+    compare.main(study(corpus, glue, "whole", more))
+    for name in ("mlm", "shuffle_random"):
+        one, other = (load(next(Path(out).glob(f"runs/{name}*/day2.pt")))["model"] for out in ("turns", "whole"))
+        assert all(one[key].equal(other[key]) for key in one)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "day_length", "is_cautioned"),
+    [((100, 210, 310), 10, False), ((100, 250, 360), 10, True), ((100, 250, 360), None, False)],
+)
+def test_a_drifting_machine_is_named_when_the_budget_is_time(tokens, day_length, is_cautioned):
+    facts = {"code": "", "inputs": {"corpus (--data)": ""}, "hardware": "", "rehearsal": False}
+    settings = {"size": "tiny", "days": 3, "day_length": day_length, "epochs": None, "steps": 9}
+    days = {day: facts | {"tokens": n, "seconds": 10 * day, "step": 3 * day} for day, n in enumerate(tokens, 1)}
+    row = Row("", "tiny", runs=[Run(Path(), facts | {"settings": settings}, days)])
+    cautions = " ".join(report.cautions([row]))
+    assert ("not steady" in cautions) == ("1.5 times as fast" in cautions) == is_cautioned
 
 
 def test_rows_with_flags_of_their_own_get_folders_of_their_own(capsys):

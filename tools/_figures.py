@@ -67,30 +67,41 @@ def seed_dots(rows: Sequence[Row], columns: dict[str, list[str]]) -> Any:
 
 
 def score_curves(rows: Sequence[Row], sizes: Sequence[str], heading: str, tasks: Sequence[str]) -> Any:
-    figure, axes = panels(2, len(sizes), 2 * len(sizes), sharey=True)
-    names = list(dict.fromkeys(row.name for row in rows))
-    for (by_epoch, by_day), size in zip(axes.T, sizes, strict=True):
-        for row in (row for row in rows if row.size in (size, "other")):
-            style = {"color": f"C{names.index(row.name) % 10}", "label": label(row)}
-            if not row.runs and (values := scores(row.jobs, tasks)):
-                for panel in (by_epoch, by_day):
-                    panel.axhline(statistics.fmean(values), linestyle="--", linewidth=1, **style)
-            points = []
-            for day in sorted({day for run in row.runs for day in run.days}):
-                records = [run.days[day] for run in row.runs if day in run.days]
-                if values := scores([record["jobs"] for record in records], tasks):
-                    epoch = statistics.fmean(record["epoch"] for record in records)
-                    points.append((epoch, day, statistics.fmean(values), deviation(values) or 0))
-            if points:
-                epochs, days, means, spreads = zip(*points, strict=True)
-                by_epoch.errorbar(epochs, means, spreads, marker="o", capsize=3, **style)
-                by_day.errorbar(days, means, spreads, marker="o", capsize=3, **style)
-        by_epoch.set(title=size, xlabel="epochs of pretraining", ylabel=heading, xlim=(0, None))
-        by_day.set(xlabel="day", ylabel=heading, xlim=(0, None))
-        by_day.locator_params(axis="x", integer=True)
+    """Scores by epoch, and below them by day if several were fine-tuned. Rows we did not pretrain are level lines."""
+    curves = [points_of(row, tasks) for row in rows]
+    down = 2 if any(len(points) > 1 for points in curves) else 1
+    figure, axes = panels(down, len(sizes), down * len(sizes), sharey=True)
+    figure.set_figheight(figure.get_figheight() + 1.2)  # for the legend
+    pretrained, level = (list(dict.fromkeys(r.name for r in rows if bool(r.runs) == has)) for has in (True, False))
+    for column, size in zip(axes.T, sizes, strict=True):
+        for row, points in zip(rows, curves, strict=True):
+            for axis, panel in enumerate(column if row.size in (size, "other") else ()):
+                if points:
+                    *places, means, spreads = zip(*points, strict=True)
+                    number = pretrained.index(row.name)
+                    style = {"color": f"C{number % 10}", "marker": "os^D"[number // 10 % 4], "capsize": 3}
+                    panel.errorbar(places[axis], means, spreads, label=label(row), **style)
+                elif values := scores(row.jobs, tasks):
+                    dashes = ("--", ":", "-.", "-")[level.index(row.name) % 4]
+                    panel.axhline(statistics.fmean(values), color="0.3", ls=dashes, linewidth=1, label=label(row))
+        column[0].set(title=size, xlabel="epochs of pretraining", ylabel=heading, xlim=(0, None))
+        for by_day in column[1:]:
+            by_day.set(xlabel="day", ylabel=heading, xlim=(0, None))
+            by_day.locator_params(axis="x", integer=True)
     entries = {name: line for panel in axes[0] for line, name in zip(*panel.get_legend_handles_labels(), strict=True)}
     figure.legend(entries.values(), entries, loc="outside lower center", ncols=2, fontsize="small", frameon=False)
     return figure
+
+
+def points_of(row: Row, tasks: Sequence[str]) -> list[tuple[float, int, float, float]]:
+    """The epoch, day, mean and deviation of each day that was fine-tuned."""
+    points = []
+    for day in sorted({day for run in row.runs for day in run.days}):
+        records = [run.days[day] for run in row.runs if day in run.days]
+        if values := scores([record["jobs"] for record in records], tasks):
+            epoch = statistics.fmean(record["epoch"] for record in records)
+            points.append((epoch, day, statistics.fmean(values), deviation(values) or 0))
+    return points
 
 
 def loss_curves(rows: Sequence[Row]) -> Any:

@@ -20,6 +20,7 @@ from tools._study import Row, gather, scores
 
 ORDER = ("mnli", "qnli", "qqp", "rte", "sst2", "mrpc", "cola", "stsb")  # the paper's
 ABOUT = ["Seeds", "Steps", "Tokens", "Time", "Ended by", "Hardware"]
+STEADY = 1.2  # the most that a run's speed may differ between days without a caution
 LEGEND = (
     "Best dev scores: the mean (and standard deviation) over all seeds, which are counted as pretraining x "
     "fine-tuning. `*` is the best of its size. `~` is within the seeds' spread of the best: the gap is no larger "
@@ -141,6 +142,11 @@ def cautions(rows: Sequence[Row]) -> list[str]:
         found.append("Some runs are rehearsals on the built-in sample.")
     if len({run.ended_by for run in runs}) > 1:
         found.append("Different limits ended the runs, so they had neither equal time nor equal steps.")
+    if (drift := max((run.drift for run in runs if run.ended_by == "time"), default=1)) > STEADY:
+        found.append(
+            f"The machine was not steady: one run went {drift:.1f} times as fast on one day as on another. "
+            "Equal time is then unequal compute, unless the runs took short turns (`--turns`)."
+        )
     if any(len(job["runs"]) == 1 for job in jobs):
         found.append("Some scores rest on one fine-tuning seed, so their spread is unknown.")
     if any(len(row.runs) == 1 for row in rows):

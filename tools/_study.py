@@ -1,5 +1,6 @@
 """What a study's folders hold, gathered into the rows of its report."""
 
+import itertools
 import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -34,6 +35,13 @@ class Run:
         if settings["day_length"] and final["seconds"] >= settings["days"] * settings["day_length"]:
             return "time"
         return "steps" if final["step"] == settings["steps"] else "epochs"
+
+    @property
+    def drift(self) -> float:
+        """Tokens a second on its fastest day, over those on its slowest. The work a token is the same on all."""
+        marks = [(0, 0.0), *((record["tokens"], record["seconds"]) for record in self.days.values())]
+        speeds = [(b[0] - a[0]) / (b[1] - a[1]) for a, b in itertools.pairwise(marks) if b[1] > a[1]]
+        return max(speeds) / min(speeds)
 
 
 @dataclass

@@ -57,6 +57,7 @@ class Settings:
     pretrain_seeds: tuple[int, ...] = option((1,), "repeat each pretraining with these", cli.at_least(0), nargs="+")
     lrs: tuple[float, ...] = option((), "peak pretraining rates to try, a row each", cli.positive, nargs="+")
     ranks: int = option(1, "processes for each pretraining, through torchrun", cli.count)
+    turns: float | None = option(None, "pretrainings take turns this long, to share a machine's drift", cli.duration)
     tasks: tuple[str, ...] = option(("glue",), "to fine-tune on", [*finetune.TASKS, "glue"], nargs="+")
     task_data: str | None = option(None, "finetune.py's --data (default: the Hub)", cli.path)
     seeds: tuple[int, ...] = option((), "of fine-tuning (default: finetune.py's)", cli.at_least(0), nargs="+")
@@ -174,6 +175,15 @@ def check(settings: Settings, pretrainings: Sequence[Job], tunings: Sequence[Job
     make_folder(Path(settings.out))
 
 
+def pretrain(jobs: Sequence[Job], turn: float | None) -> None:
+    """Never side by side: each run is to have the whole machine for its time."""
+    if turn is None:
+        return execute("pretraining", jobs)
+    while unfinished := [job for job in jobs if job.final and not job.final.exists()]:
+        leaving = [job._replace(flags=[*job.flags, "--exit-after", f"{turn}s"], final=None) for job in unfinished]
+        execute("pretraining turn", leaving)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if argv is None else argv)
     for at in reversed(range(len(words) - 1)):  # argparse would take a value such as "--compile" for a flag of ours
@@ -202,7 +212,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             return
         execute("preparing", preparing)
         check(settings, pretrainings, tunings)
-        execute("pretraining", pretrainings)  # never side by side: each is to have the whole machine for its time
+        pretrain(pretrainings, settings.turns)
         execute("fine-tuning", tunings, settings.jobs)
     print(report.write(out, [*sorted(out.glob("runs/*")), *sorted(out.glob("baselines/*")), *more]))
 
