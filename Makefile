@@ -1,7 +1,8 @@
 PYTHON ?= python3
+JSON ?= gpu-check.json
 BIN := .venv/bin
 
-.PHONY: setup demo test crash-test
+.PHONY: setup demo test crash-test gpu-check
 
 setup: .venv/.product
 
@@ -16,6 +17,10 @@ test: .venv/.tests
 
 crash-test: .venv/.tests
 	CRASH_ROUNDS=50 $(BIN)/pytest -s tests/test_crashes.py -k random_moments
+
+# With the Python at hand: it installs nothing and needs no network.
+gpu-check:
+	$(PYTHON) tests/gpu_check.py $(JSON)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -22,14 +22,16 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from model import SequenceClassifier, TokenClassifier
-from support import benchmarks, checkpoint, cli, pretrained, results, squad
+from model import Packing, SequenceClassifier, TokenClassifier
+from support import benchmarks, checkpoint, cli, feed, pretrained, results, squad
 from support.benchmarks import Example
 from support.checkpoint import Checkpoint
 from support.cli import UserError, note, option
+from support.devices import PRECISIONS, avoid_cudnn_attention, device_name, keep_freed_memory
 from support.files import digest, lock, make_folder, read_json, write_json
+from support.flash import flash_works
 from support.optimizer import Optimizer
-from support.runtime import PRECISIONS, Runtime, device_name, keep_freed_memory, seed_of
+from support.runtime import Runtime, seed_of
 from support.tokenizer import Tokenizer
 
 __all__ = ["Settings", "main"]
@@ -178,18 +180,34 @@ def encode(examples: Sequence[Example], tokenizer: Tokenizer, max_length: int) -
     return rows
 
 
-def forward(network: nn.Module, features: Sequence[Feature], runtime: Runtime) -> Tensor:
-    """Logits (B, C), or (B, T, 2) for the start and end of a span. Rows are padded to the longest."""
+class Batch(NamedTuple):
+    ids: Tensor  # (B, T), padded to the longest row
+    segments: Tensor  # (B, T)
+    rows: Packing
+    targets: Tensor | None = None
+
+
+def pad(features: Sequence[Feature]) -> Batch:
     lengths = torch.tensor([len(feature.ids) for feature in features])
     positions = torch.arange(int(lengths.max()))
     mask = positions < lengths[:, None]
-    ids = torch.zeros_like(mask, dtype=torch.int64).masked_scatter(
-        mask, torch.tensor([i for f in features for i in f.ids])
-    )
-    segments = (positions >= torch.tensor([feature.second for feature in features])[:, None]).long()
+    ids = torch.zeros_like(mask, dtype=torch.int64)
+    ids[mask] = torch.tensor([token for feature in features for token in feature.ids])
+    segments = positions >= torch.tensor([feature.second for feature in features])[:, None]
+    return Batch(ids, segments.long(), Packing.of(mask))
+
+
+def training_batch(features: Sequence[Feature]) -> Batch:
+    """With the longest rows first, which changes no mean and lets rows of one length attend together."""
+    features = sorted(features, key=lambda feature: -len(feature.ids))
+    return pad(features)._replace(targets=torch.tensor([feature.target for feature in features]))
+
+
+def forward(network: nn.Module, batch: Batch, runtime: Runtime) -> Tensor:
+    """Logits (B, C), or (B, T, 2) for the start and end of a span."""
     with runtime.autocast():
-        logits = network(runtime.send(ids), mask, runtime.send(segments)).float()
-    return logits.masked_fill(~runtime.send(mask)[..., None], -math.inf) if logits.ndim == 3 else logits
+        logits = network(batch.ids, batch.rows, batch.segments).float()
+    return logits.masked_fill(~batch.rows.mask[..., None], -math.inf) if logits.ndim == 3 else logits
 
 
 def mean_loss(logits: Tensor, targets: Tensor) -> Tensor:
@@ -217,8 +235,8 @@ def predict(network: nn.Module, job: Job, split: str, runtime: Runtime) -> list[
     logits: list[Any] = [None] * len(features)
     order = torch.tensor([len(feature.ids) for feature in features]).argsort(descending=True, stable=True)
     for numbers in order.split(2 * job.settings.batch_size):
-        batch = forward(network, [features[number] for number in numbers.tolist()], runtime)
-        for number, row in zip(numbers.tolist(), batch.cpu().numpy(), strict=True):
+        batch = feed.deliver(pad([features[number] for number in numbers.tolist()]), runtime)
+        for number, row in zip(numbers.tolist(), forward(network, batch, runtime).cpu().numpy(), strict=True):
             logits[number] = row
     network.train()
     if any(np.isnan(row).any() for row in logits):
@@ -245,9 +263,9 @@ def shuffled_batches(features: Sequence[Feature], size: int, seed: int) -> Itera
         yield from (order[start : start + size] for start in range(0, len(order), size))
 
 
-def train_step(network: nn.Module, optimizer: Optimizer, batch: Sequence[Feature], lr: float, runtime: Runtime) -> None:
-    targets = runtime.send(torch.tensor([feature.target for feature in batch]))
-    optimizer.backward(mean_loss(forward(network, batch, runtime), targets))
+def train_step(network: nn.Module, optimizer: Optimizer, batch: Batch, lr: float, runtime: Runtime) -> None:
+    assert batch.targets is not None
+    optimizer.backward(mean_loss(forward(network, batch, runtime), batch.targets))
     optimizer.step(lr)
 
 
@@ -258,10 +276,13 @@ def finetune(network: nn.Module, job: Job, seed: int, runtime: Runtime) -> list[
     warm_up = math.ceil(WARM_UP_SHARE * steps)
     eval_every = settings.eval_every or max(MIN_EVAL_STEPS, round(task.eval_share * steps))
     optimizer = Optimizer(network, weight_decay=0.0, precision=runtime.precision)
-    batches = shuffled_batches(train, settings.batch_size, seed_of(seed, "order"))
+    stream = map(training_batch, shuffled_batches(train, settings.batch_size, seed_of(seed, "order")))
 
     history, best, best_weights, stale = [], -math.inf, {}, 0
-    with tqdm(range(1, steps + 1), desc=f"{job.name}, seed {seed}", leave=False, disable=None) as bar:
+    with (
+        feed.ahead([stream], runtime) as batches,
+        tqdm(range(1, steps + 1), desc=f"{job.name}, seed {seed}", leave=False, disable=None) as bar,
+    ):
         for step in bar:
             share = min(step / warm_up, (steps - step + 1) / (steps - warm_up + 1))
             train_step(network, optimizer, next(batches), settings.lr * share, runtime)
@@ -404,7 +425,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if runtime.ranks > 1:
         raise UserError("fine-tuning uses one device: run it with python, one process for each task or seed")
     keep_freed_memory()
+    avoid_cudnn_attention()
     source = pretrained.load(common.ckpt)
+    runtime.flash = flash_works(checkpoint.config_of(source), runtime)
     pretrained.advise(source, has_lr="lr" in given or common.from_scratch)
     jobs = [read_job(name, settle(given, name, source), source) for name in names]
     out = Path(common.out or results.default_folder(common.ckpt, source["path"], common.from_scratch))

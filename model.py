@@ -1,11 +1,15 @@
 """The BERT encoder, its sizes and its heads (the paper's section 3 and appendix C.1).
 
 Post-LayerNorm, learned positions, GELU. Callers pass padded ids and a mask. Inside, the real tokens of all
-rows are packed into one matrix, so no linear layer works on padding. Masks may stay on the CPU while the
-model is on a GPU, which spares a wait for the GPU.
+rows are packed into one matrix, so no linear layer works on padding. Finding those tokens would make a GPU wait,
+so the mask may stay on the CPU, or its `Packing` may be made ahead and passed in its place.
+
+The model comes first, then its heads and parts. The last section holds faster ways to the same numbers.
 
 Shapes: B rows, T tokens a padded row, N real tokens in the batch, S scored tokens, H hidden, A heads, D = H / A.
 """
+
+from __future__ import annotations
 
 import re
 from collections.abc import Callable
@@ -38,7 +42,7 @@ class Config:
     norm_eps: float = 1e-5
 
     @classmethod
-    def of_size(cls, size: str, vocab_size: int, **settings: Any) -> "Config":
+    def of_size(cls, size: str, vocab_size: int, **settings: Any) -> Config:
         """`size` is a name from SIZES, or layers, width and heads as in L4-H256-A4."""
         shape = re.fullmatch(r"L([1-9]\d*)-H([1-9]\d*)-A([1-9]\d*)", SIZES.get(size, size))
         if not shape:
@@ -65,17 +69,20 @@ class Encoder(nn.Module):
         self.layers = nn.ModuleList((layer or Layer)(config) for _ in range(config.layers))
         initialise(self)
 
-    def forward(
-        self, ids: Tensor, mask: Tensor, segments: Tensor | None = None, scored: Tensor | None = None
-    ) -> Tensor:
-        """Hidden states (B, T, H), zero on padding; or (S, H) where `scored` is true. All inputs are (B, T)."""
-        rows = Packing.of(mask.bool(), ids.device)
+    def forward(self, ids: Tensor, mask: Mask, segments: Tensor | None = None, scored: Tensor | None = None) -> Tensor:
+        """Hidden states (B, T, H), zero on padding; or (S, H) where `scored` is true. All inputs are (B, T).
+
+        Beside a Packing, `scored` lists those S tokens instead, by their index among the N.
+        """
+        rows = Packing.of(mask, ids.device)
         x = self.embed(ids, rows, segments)  # (N, H)
         if scored is None:
             return rows.pad(self.encode(x, rows))
-        return self.encode(x, rows, keep=true_positions(scored[mask.bool()], ids.device))
+        if not isinstance(mask, Packing):
+            scored = true_positions(scored[mask.bool()], ids.device)
+        return self.encode(x, rows, keep=scored)
 
-    def embed(self, ids: Tensor, rows: "Packing", segments: Tensor | None = None) -> Tensor:
+    def embed(self, ids: Tensor, rows: Packing, segments: Tensor | None = None) -> Tensor:
         x = self.tokens(rows.pack(ids))
         if self.positions is not None:
             x = x + self.positions(rows.places() + self.config.first_position)
@@ -84,7 +91,7 @@ class Encoder(nn.Module):
             x = x + (self.segments.weight[0] if one_segment else self.segments(rows.pack(segments)))
         return self.dropout(self.norm(x))
 
-    def encode(self, x: Tensor, rows: "Packing", keep: Tensor | None = None) -> Tensor:
+    def encode(self, x: Tensor, rows: Packing, keep: Tensor | None = None) -> Tensor:
         *lower, last = self.layers
         for layer in lower:
             x = layer(x, rows)
@@ -105,18 +112,18 @@ class Layer(nn.Module):
         self.output_norm = nn.LayerNorm(config.hidden, config.norm_eps)
         self.dropout = Dropout(config.dropout)
 
-    def forward(self, x: Tensor, rows: "Packing", keep: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, rows: Packing, keep: Tensor | None = None) -> Tensor:
         context = self.attend(x, rows)  # (N, H)
         if keep is not None:  # tokens never meet again after the last attention, so unscored ones can go
             x, context = x.index_select(0, keep), context.index_select(0, keep)  # (S, H)
         x = self.attention_norm(x + self.dropout(self.attention_out(context)))
         return self.output_norm(x + self.dropout(self.down(F.gelu(self.up(x)))))
 
-    def attend(self, x: Tensor, rows: "Packing") -> Tensor:
+    def attend(self, x: Tensor, rows: Packing) -> Tensor:
         return self_attention(self.qkv(x), rows, self.heads, self.dropout)
 
 
-def attention(qkv: Tensor, mask: Tensor | None, heads: int, dropout: "Dropout") -> Tensor:
+def attention(qkv: Tensor, mask: Tensor | None, heads: int, dropout: Dropout) -> Tensor:
     """softmax(q k^T / sqrt(D)) v, from (B, T, 3H) to (B, T, H). `mask` is (B, 1, 1, T), true on real keys."""
     q, k, v = (part.unflatten(2, (heads, -1)).transpose(1, 2) for part in qkv.chunk(3, dim=2))  # (B, A, T, D)
     if dropout.rate and is_eager_cpu(qkv):  # the CPU has no fused kernel with dropout
@@ -129,11 +136,12 @@ def attention(qkv: Tensor, mask: Tensor | None, heads: int, dropout: "Dropout") 
     return context.transpose(1, 2).flatten(2)
 
 
-def self_attention(qkv: Tensor, rows: "Packing", heads: int, dropout: "Dropout") -> Tensor:
-    """Attention within each row of packed tokens, from (N, 3H) to (N, H)."""
-    if is_eager_cpu(qkv) and rows.mask.size(1) > 100:  # long rows repay a call each: no padding, and they fit the cache
-        each_row = qkv.split(rows.mask.sum(1).tolist())
-        return torch.cat([attention(row[None], None, heads, dropout).squeeze(0) for row in each_row])
+def self_attention(qkv: Tensor, rows: Packing, heads: int, dropout: Dropout) -> Tensor:
+    """Attention within each row of packed tokens, from (N, 3H) to (N, H). All three ways give the last one's result."""
+    if rows.flash and suits_flash(qkv.dtype, head_size=qkv.size(1) // (3 * heads)):
+        return flash_attention(qkv, rows, heads, dropout)
+    if is_eager_cpu(qkv):
+        return attention_by_length(qkv, rows, heads, dropout)
     return rows.pack(attention(rows.pad(qkv), rows.mask[:, None, None, :], heads, dropout))
 
 
@@ -149,9 +157,7 @@ class TokenClassifier(nn.Module):
         self.dropout = Dropout(encoder.config.dropout)
         self.output = initialise(nn.Linear(encoder.config.hidden, outputs))
 
-    def forward(
-        self, ids: Tensor, mask: Tensor, segments: Tensor | None = None, scored: Tensor | None = None
-    ) -> Tensor:
+    def forward(self, ids: Tensor, mask: Mask, segments: Tensor | None = None, scored: Tensor | None = None) -> Tensor:
         return self.output(self.dropout(self.encoder(ids, mask, segments, scored)))
 
 
@@ -166,13 +172,16 @@ class MaskedLM(nn.Module):
         self.norm = nn.LayerNorm(config.hidden, config.norm_eps)
         self.bias = nn.Parameter(torch.zeros(config.vocab_size))
 
-    def forward(
-        self, ids: Tensor, mask: Tensor, segments: Tensor | None = None, scored: Tensor | None = None
-    ) -> Tensor:
-        return self.head(self.encoder(ids, mask, segments, scored))
+    def forward(self, ids: Tensor, mask: Mask, segments: Tensor | None = None, scored: Tensor | None = None) -> Tensor:
+        x = self.encoder(ids, mask, segments, scored)
+        return self.wide_head(x) if isinstance(mask, Packing) else self.head(x)
 
     def head(self, x: Tensor) -> Tensor:
-        return F.linear(self.norm(F.gelu(self.transform(x))), self.encoder.tokens.weight, self.bias)
+        return self.wide_head(x)[..., : len(self.bias)]
+
+    def wide_head(self, x: Tensor) -> Tensor:
+        """With the few masked logits that `vocabulary_logits` adds. They change no loss, and cutting them costs."""
+        return vocabulary_logits(self.norm(F.gelu(self.transform(x))), self.encoder.tokens.weight, self.bias)
 
 
 class SequenceClassifier(nn.Module):
@@ -190,11 +199,13 @@ class SequenceClassifier(nn.Module):
         self.dropout = Dropout(config.dropout)
         self.output = initialise(nn.Linear(config.hidden, outputs))
 
-    def forward(self, ids: Tensor, mask: Tensor, segments: Tensor | None = None) -> Tensor:
+    def forward(self, ids: Tensor, mask: Mask, segments: Tensor | None = None) -> Tensor:
         if self.pooling == "cls":
-            x = self.encoder(ids, mask, segments, scored=mask.cumsum(1) == 1)  # (B, H)
+            first = mask.starts[:-1] if isinstance(mask, Packing) else mask.cumsum(1) == 1
+            x = self.encoder(ids, mask, segments, scored=first)  # (B, H)
         else:
-            x = self.encoder(ids, mask, segments).sum(1) / mask.sum(1, keepdim=True).to(ids.device, non_blocking=True)
+            lengths = Packing.of(mask, ids.device).starts.diff()
+            x = self.encoder(ids, mask, segments).sum(1) / lengths[:, None]
         return self.output(self.dropout(self.activation(self.pooler(x))))
 
 
@@ -214,30 +225,101 @@ class Packing(NamedTuple):
     """Moves between padded rows (B, T, ...) and their real tokens (N, ...)."""
 
     mask: Tensor  # (B, T)
-    real: Tensor  # (N,) positions in the flattened batch
+    real: Tensor  # (N,) each token's position in the flattened batch
+    positions: Tensor  # (N,) and in its row, from 0
+    starts: Tensor  # (B + 1,) where each row starts among the N tokens, and then N
+    flash: bool = False  # whether the device has flash attention
 
     @classmethod
-    def of(cls, mask: Tensor, device: torch.device) -> "Packing":
-        return cls(mask.to(device, non_blocking=True), true_positions(mask, device))
+    def of(cls, mask: Mask, device: torch.device | str = "cpu") -> Packing:
+        if isinstance(mask, Packing):
+            return mask
+        mask = mask.bool()
+        real = true_positions(mask, mask.device)
+        positions = mask.cumsum(1).flatten()[real] - 1
+        starts = F.pad(mask.sum(1).cumsum(0), (1, 0)).int()
+        return cls(send(mask, device), send(real, device), send(positions, device), send(starts, device))
 
     def pack(self, padded: Any) -> Tensor:
         return padded.flatten(0, 1).index_select(0, self.real)
 
     def places(self) -> Tensor:
-        """Each token's position in its row, from 0."""
-        return self.pack(self.mask.cumsum(1)) - 1
+        return self.positions
 
     def pad(self, packed: Tensor) -> Tensor:
         blank = packed.new_zeros(self.mask.numel(), packed.size(1))
         return blank.index_copy_(0, self.real, packed).unflatten(0, self.mask.shape)
 
 
-def true_positions(mask: Tensor, device: torch.device) -> Tensor:
-    return mask.flatten().nonzero().squeeze(1).to(device, non_blocking=True)
+Mask = Tensor | Packing
+
+
+def true_positions(mask: Tensor, device: torch.device | str = "cpu") -> Tensor:
+    return send(mask.flatten().nonzero().squeeze(1), device)
+
+
+def send(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """Only a copy from pinned memory may run behind the program. On MPS any other could read memory that was freed."""
+    if tensor.is_cpu and torch.device(device).type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+# Faster ways to the same numbers. None of them is part of the method.
 
 
 def is_eager_cpu(x: Tensor) -> bool:
     return x.device.type == "cpu" and not torch.compiler.is_compiling()
+
+
+def suits_flash(dtype: torch.dtype, head_size: int) -> bool:
+    return dtype in (torch.float16, torch.bfloat16) and head_size % 8 == 0 and head_size <= 192
+
+
+def flash_attention(qkv: Tensor, rows: Packing, heads: int, dropout: Dropout) -> Tensor:
+    """For a GPU: one kernel, with no padding and no mask. Its public wrapper, varlen_attn, has no dropout."""
+    q, k, v = qkv.unflatten(1, (3, heads, -1)).unbind(1)  # (N, A, D)
+    longest = rows.mask.size(1)
+    context, *_ = torch.ops.aten._flash_attention_forward(
+        q, k, v, rows.starts, rows.starts, longest, longest, dropout.rate, is_causal=False, return_debug_mask=False
+    )
+    return context.flatten(1)
+
+
+def attention_by_length(qkv: Tensor, rows: Packing, heads: int, dropout: Dropout) -> Tensor:
+    """For a CPU: neighbouring rows of about one length attend together, so sorted rows need little padding."""
+    groups = length_groups(rows.starts.diff().tolist(), qkv.size(1), heads)
+    contexts = []
+    for lengths, tokens in zip(groups, qkv.split([sum(lengths) for lengths in groups]), strict=True):
+        if min(lengths) == max(lengths):
+            context = attention(tokens.unflatten(0, (len(lengths), -1)), None, heads, dropout).flatten(0, 1)
+        else:
+            group = Packing.of(torch.arange(max(lengths)) < torch.tensor(lengths)[:, None])
+            context = group.pack(attention(group.pad(tokens), group.mask[:, None, None, :], heads, dropout))
+        contexts.append(context)
+    return torch.cat(contexts) if len(contexts) > 1 else contexts[0]
+
+
+def length_groups(lengths: list[int], width: int, heads: int) -> list[list[int]]:
+    """A group grows while its padding costs less than another call would, and its scores fit the cache."""
+    groups = [lengths[:1]]
+    for length in lengths[1:]:
+        grown = [*groups[-1], length]
+        padding = len(grown) * max(grown) - sum(grown)
+        scores = len(grown) * heads * max(grown) ** 2
+        if padding * width <= 150_000 and scores <= 600_000:
+            groups[-1] = grown
+        else:
+            groups.append([length])
+    return groups
+
+
+def vocabulary_logits(x: Tensor, table: Tensor, bias: Tensor) -> Tensor:
+    """x table^T + bias, widened to a multiple of 64 by logits that never win. At 50,265 a GPU picks slow kernels."""
+    extra = -len(table) % 64
+    if not extra or is_eager_cpu(x):
+        return F.linear(x, table, bias)
+    return F.linear(x, F.pad(table, (0, 0, 0, extra)), F.pad(bias, (0, extra), value=-1e4))
 
 
 class Dropout(nn.Dropout):

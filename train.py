@@ -5,16 +5,18 @@ The recipe is the paper's (section 3 and Table 2). Read `train_step` first, then
 - A step's rows and their corruption depend on the seed and the step alone, and its dropout on those and the rank.
   So there is no random state to save, and a resumed run equals an unbroken one.
 - Every rank corrupts the whole batch and takes its share, which gives it the loss's divisor with no communication.
+  Other processes do that ahead of the step, so the time that an objective is given goes to its network.
 - A run has a time limit and a step limit. The learning rate and the day files follow whichever is further along.
 """
 
 import contextlib
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import torch
 from torch import Generator, Tensor, nn
@@ -23,20 +25,27 @@ import data
 from extras.bart import CORRUPTIONS
 from extras.encoders import ENCODERS
 from extras.muon import Muon
-from extras.system import Outputs, System
 from extras.systems import OWN_FLAGS, SYSTEMS
-from model import SIZES, Config, Encoder, MaskedLM, TokenClassifier
-from objectives import IGNORE, OBJECTIVES, Objective, Vocabulary, loss_sum
-from support import checkpoint, cli, pretrained
+from model import SIZES, Config, MaskedLM
+from objectives import OBJECTIVES, Vocabulary
+from support import checkpoint, cli, feed, pretrained
 from support.checkpoint import Checkpoint
-from support.cli import UserError, option, show_duration
+from support.cli import UserError, option
+from support.devices import PRECISIONS, avoid_cudnn_attention, device_name, keep_freed_memory
 from support.files import digest
+from support.flash import flash_works
 from support.optimizer import Optimizer
-from support.progress import Display
-from support.run_folder import RunFolder
-from support.runtime import PRECISIONS, Clock, Runtime, device_name, keep_freed_memory, seed_of
+from support.padded import OwnLoss, accepting_packings
+from support.pretraining.budget import Budget, Progress
+from support.pretraining.compiling import compile_step
+from support.pretraining.display import Display
+from support.pretraining.monitor import Monitor
+from support.pretraining.run import MicroBatch, Run, Step
+from support.pretraining.run_folder import RunFolder
+from support.pretraining.tally import Tally
+from support.runtime import Clock, Runtime, seed_of
 from support.stop_words import read_stop_words
-from support.tally import Tally
+from support.task import Task
 from support.tokenizer import Tokenizer
 
 __all__ = ["Settings", "main"]
@@ -86,7 +95,7 @@ class Settings:
     corruptions: tuple[str, ...] = option(("permute", "infill"), "for bart", CORRUPTIONS, nargs="+")
     precision: str = option("auto", "auto is native bf16, else fp16 on a GPU and fp32 elsewhere", list(PRECISIONS))
     device: str = option("auto", "cpu, mps, cuda or cuda:N", device_name)
-    compile: bool = option(False, "compile the layers with torch.compile", bool, negatable=True)
+    compile: bool = option(False, "compile the network and its loss; on a GPU, as CUDA graphs", bool, negatable=True)
     log_every: int = option(100, "steps between training lines", cli.count)
     eval_every: int | None = option(None, "steps between evaluations (default: 5,000, and each day)", cli.count)
     save_every: float = option(15 * 60, "training seconds between saves, given as 30s, 10m or 24h", cli.duration)
@@ -136,123 +145,90 @@ def settle(given: dict[str, Any], init: Checkpoint | None) -> Settings:
     return dataclasses.replace(settings, out=settings.out or f"runs/{'-'.join(words)}")
 
 
-# The budget and the schedule.
-
-
-@dataclass(frozen=True)
-class Budget:
-    steps: int
-    seconds: float  # may be infinite
-    days: int
-
-    @classmethod
-    def of(cls, settings: Settings, rows: int) -> "Budget":
-        epoch_steps = (settings.epochs or math.inf) * rows / settings.batch_size
-        steps = math.ceil(min(settings.steps or math.inf, epoch_steps))
-        return cls(steps, settings.days * (settings.day_length or math.inf), settings.days)
-
-    def progress(self, step: int, seconds: float) -> float:
-        return min(1.0, max(step / self.steps, seconds / self.seconds))
-
-    def days_done(self, step: int, seconds: float) -> int:
-        by_time = self.days if seconds >= self.seconds else int(self.days * seconds / self.seconds)
-        return max(self.days * step // self.steps, by_time)
-
-    def forecast(self, step: int, seconds: float) -> str:
-        needed = self.steps * seconds / step
-        if needed <= self.seconds:
-            return f"the step limit ({self.steps:,}) will end the run, after about {show_duration(needed)}"
-        reached = self.seconds * step / seconds
-        return f"the time limit ({show_duration(self.seconds)}) will end the run, at about step {reached:,.0f}"
-
-
-def schedule(step: int, seconds: float, budget: Budget) -> float:
-    """The share of the peak learning rate after `step` steps: a line up to 1, then a line down to 0."""
-    progress = budget.progress(step, seconds)
-    rising = max((step + 1) / WARM_UP_STEPS, budget.progress(step + 1, seconds) / WARM_UP_SHARE)
-    peak_at = min(WARM_UP_SHARE, progress * WARM_UP_STEPS / max(step, 1))  # as a share of the run
-    return min(1.0, rising, (1 - progress) / (1 - peak_at))
-
-
 # One step.
 
 
-class Batch(NamedTuple):
-    """Corrupted rows, each field (B, T) and on the CPU."""
-
-    ids: Tensor
-    mask: Tensor
-    labels: Tensor
-
-
-@dataclass(frozen=True)
-class Task:
-    """One of the paper's objectives, set up for a tokenizer. The systems in extras/ answer the same calls."""
-
-    objective: Objective
-    vocab: Vocabulary
-    pad_id: int
-    rate: float | None = None
-    segments, added_tokens = 1, 0
-
-    @property
-    def heads(self) -> dict[str, tuple[str, ...]]:
-        return {"": self.objective.classes}
-
-    def network(self, encoder: Encoder) -> nn.Module:
-        return TokenClassifier(encoder, self.objective.outputs) if self.objective.classes else MaskedLM(encoder)
-
-    def batch(self, rows: data.Rows, numbers: Sequence[int], rng: Generator) -> Batch:
-        return self.corrupt(torch.from_numpy(rows.batch(numbers)), rng)
-
-    def corrupt(self, ids: Tensor, rng: Generator) -> Batch:
-        rate = () if self.rate is None else (self.rate,)
-        corrupted, labels = self.objective.corrupt(ids, self.vocab, rng, *rate)
-        return Batch(corrupted, ids != self.pad_id, labels)
-
-    def loss(self, network: nn.Module, part: Batch, whole: Batch, runtime: Runtime) -> tuple[Tensor, Outputs]:
-        """The share of the `whole` batch's mean loss that falls on `part` of its rows, and what was predicted."""
-        scored = part.labels != IGNORE
-        logits, labels = network(runtime.send(part.ids), part.mask, scored=scored), runtime.send(part.labels[scored])
-        n = max(1, int((whole.labels != IGNORE).sum()))  # the N of equations 1 and 2, over all ranks
-        return loss_sum(logits, labels) / n, [(logits, labels)]
+def schedule(done: Progress, budget: Budget) -> float:
+    """The share of the peak learning rate for the next step: a line up to 1, then a line down to 0."""
+    spent = budget.share(done.step, done.seconds)
+    rising = max((done.step + 1) / WARM_UP_STEPS, budget.share(done.step + 1, done.seconds) / WARM_UP_SHARE)
+    peak_at = min(WARM_UP_SHARE, spent * WARM_UP_STEPS / max(done.step, 1))  # as a share of the run
+    return min(1.0, rising, (1 - spent) / (1 - peak_at))
 
 
-def micro_batches(batch: Batch, size: int, runtime: Runtime) -> list[Batch]:
+def build_step(run: Run, runtime: Runtime, step: int) -> Step:
+    """Draw a step's rows and corrupt them."""
+    settings = run.settings
+    numbers = run.rows.for_step(step, settings.batch_size, settings.seed)
+    rng = Generator().manual_seed(seed_of(settings.seed, "corruption", step))
+    batch = run.task.batch(run.rows, numbers, rng)
+    epoch = (step + 1) * settings.batch_size / len(run.rows)
+    return Step(micro_batches(run, batch, runtime), int(batch.mask.sum()), epoch)
+
+
+def micro_batches(run: Run, batch: Any, runtime: Runtime) -> list[MicroBatch]:
     """This rank's share of the rows. Dealing them out by length evens the ranks' work and keeps padding short."""
     lengths = batch.mask.sum(1)
     mine = lengths.argsort(descending=True, stable=True)[runtime.rank :: runtime.ranks]
-    groups = [rows for rows in mine.split(size) if len(rows)]
-    return [type(batch)(*(field[rows, : lengths[rows[0]]] for field in batch)) for rows in groups]
+    size = run.settings.micro_batch_size
+    if not size:
+        size = 32 if runtime.device.type == "cuda" else max(1, 4096 // run.settings.seq_len)
+    count = math.ceil(len(mine) / size)
+    counts = torch.tensor(run.task.counts(batch))
+    parts = []
+    for number in range(count):
+        if run.settings.compile:  # dealt out again, so that they are alike and a few shapes hold them all
+            rows = mine[number::count]
+        else:
+            rows = mine[number * size : (number + 1) * size]
+        part = type(batch)(*(field[rows, : lengths[rows[0]]] for field in batch))
+        parts.append(MicroBatch(run.task.pack(part, batch), counts, len(rows)))
+    return parts
+
+
+class Loss(nn.Module):
+    """The network together with its loss. This is what DDP wraps and what --compile compiles."""
+
+    def __init__(self, network: nn.Module, task: Task) -> None:
+        super().__init__()
+        self.network = network
+        self.task = task
+
+    def forward(self, part: MicroBatch) -> Tensor:
+        """The micro-batch's share of the step's mean loss. The paper's objectives have one term."""
+        sums, _ = self.task.loss_sums(self.network, part.inputs)
+        return (torch.stack(sums) / part.counts).sum()  # the 1 / N of equations 1 and 2
 
 
 def train_step(
-    network: nn.Module, optimizer: Optimizer, task: Task | System, batch: Batch, lr: float, micro: int, runtime: Runtime
+    loss_of: nn.Module, optimizer: Optimizer, parts: Sequence[MicroBatch], lr: float, runtime: Runtime
 ) -> tuple[Tensor, Tensor]:
-    """One update, `micro` rows at a time. Returns this rank's part of the mean loss, and the gradient's norm."""
-    parts, total = micro_batches(batch, micro, runtime), torch.zeros((), device=runtime.device)
+    """One update. Returns this rank's share of the mean loss, and the gradient's norm."""
+    total = torch.zeros((), device=runtime.device)
     for part in parts:
-        with runtime.accumulating(network, is_last=part is parts[-1]):
+        with runtime.accumulating(loss_of, is_last=part is parts[-1]):
             with runtime.autocast():
-                loss = task.loss(network, part, batch, runtime)[0]
+                loss = loss_of(part)
             optimizer.backward(loss * runtime.ranks)  # DDP averages over ranks, where we want the sum
         total += loss.detach()
     return total, optimizer.step(lr)
 
 
 @torch.no_grad()
-def evaluate(network: nn.Module, task: Task | System, batch: Batch, micro: int, runtime: Runtime) -> dict[str, Any]:
+def evaluate(run: Run, runtime: Runtime) -> dict[str, Any]:
     """The loss on held-out rows, with the accuracy of each head and the recall of each class."""
-    network.eval()
-    total, rows = torch.zeros(()), torch.zeros(())
-    tallies = {head: Tally(len(classes)) for head, classes in task.heads.items()}
-    for part in micro_batches(batch, micro, runtime):
+    run.network.eval()
+    total = torch.zeros(())
+    rows = torch.zeros(())
+    tallies = {head: Tally(len(classes)) for head, classes in run.task.heads.items()}
+    for part in micro_batches(run, run.held_out, runtime):
         with runtime.autocast():
-            loss, outputs = task.loss(network, part, batch, runtime)
-        total, rows = total + loss.cpu(), rows + len(part.ids)
+            sums, outputs = run.task.loss_sums(run.network, feed.deliver(part.inputs, runtime))
+        total += (torch.stack(sums).cpu() / part.counts).sum()
+        rows += part.rows
         for tally, (logits, labels) in zip(tallies.values(), outputs, strict=True):
             tally.add(logits, labels)
-    network.train()
+    run.network.train()
     line = {f"val_{head}{name}": x for head, tally in tallies.items() for name, x in tally.figures(runtime).items()}
     return line | {"val_loss": float(runtime.sum(total)), "val_rows": int(runtime.sum(rows))}
 
@@ -260,99 +236,54 @@ def evaluate(network: nn.Module, task: Task | System, batch: Batch, micro: int, 
 # The run.
 
 
-@dataclass(frozen=True)
-class Run:
-    settings: Settings
-    task: Task | System
-    network: nn.Module
-    rows: data.Rows
-    held_out: Batch
-    record: dict[str, Any]  # what config.json and every checkpoint say about the run
-
-
 def pretrain(run: Run, folder: RunFolder, runtime: Runtime, display: Display) -> None:
-    settings, task, network, rows = run.settings, run.task, run.network.to(runtime.device), run.rows
+    settings = run.settings
+    budget = run.budget
+    network = run.network.to(runtime.device)
     optimizer = (Muon if settings.recipe == "fast" else Optimizer)(network, WEIGHT_DECAY, runtime.precision)
-    step, tokens, seconds, day = folder.resume(run.record, network, optimizer)
-    budget, clock = Budget.of(settings, len(rows)), Clock(runtime, seconds, settings.exit_after)
-    micro = settings.micro_batch_size or (32 if runtime.device.type == "cuda" else max(1, 4096 // settings.seq_len))
-    parallel = runtime.parallel(network)
-    display.begin(folder.path, step, settings.tensorboard)
+    done = folder.resume(optimizer)
+    monitor = Monitor(folder, display, optimizer, runtime, done)
 
-    first_step, logged_tokens, logged_at, saved_at = step, tokens, seconds, seconds
-    with clock.catching_signals():
-        while day < budget.days and not clock.stop:
-            rng = Generator().manual_seed(seed_of(settings.seed, "corruption", step))
-            batch = task.batch(rows, rows.for_step(step, settings.batch_size, settings.seed), rng)
-            lr = settings.lr * schedule(step, seconds, budget)
-            torch.manual_seed(seed_of(settings.seed, "dropout", step, runtime.rank))
-            loss, grad_norm = train_step(parallel, optimizer, task, batch, lr, micro, runtime)
-            step, tokens, seconds = step + 1, tokens + int(batch.mask.sum()), clock.tick()
+    loss_of: nn.Module = Loss(network, run.task)
+    build: Callable[[int], Step] = functools.partial(build_step, run, runtime)
+    if settings.compile and not budget.is_spent(done):
+        loss_of, build = compile_step(loss_of, build, runtime)
+    loss_of = runtime.parallel(loss_of)
 
-            # Log and evaluate.
-            epoch, new_days = (
-                step * settings.batch_size / len(rows),
-                range(day + 1, budget.days_done(step, seconds) + 1),
-            )
-            state = {"step": step, "epoch": epoch, "tokens": tokens, "seconds": seconds}
-            finished, line = budget.days in new_days, dict[str, Any]()
-            if finished or step % settings.log_every == 0:
-                speed = (tokens - logged_tokens) / max(seconds - logged_at, 1e-9)
-                line |= {"loss": float(runtime.sum(loss)), "lr": lr, "grad_norm": float(grad_norm)}
-                line |= {"tokens_per_second": speed, "skipped_steps": int(optimizer.skipped)}
-                logged_tokens, logged_at = tokens, seconds
-                optimizer.check()
-            if finished or step % (settings.eval_every or 5000) == 0 or (new_days and not settings.eval_every):
+    clock = Clock(runtime, done.seconds, settings.exit_after)
+    with clock.catching_signals(), feed.steps(build, done.step, runtime) as batches:
+        while not budget.is_spent(done) and not clock.stop:
+            batch = next(batches)
+            lr = settings.lr * schedule(done, budget)
+            torch.manual_seed(seed_of(settings.seed, "dropout", done.step, runtime.rank))
+            loss, norm = train_step(loss_of, optimizer, batch.parts, lr, runtime)
+            done = done.after(batch, clock.tick())
+
+            monitor.log(done, loss, lr, norm)
+            if monitor.evaluation_due(done):
                 with clock.paused():
-                    line |= evaluate(network, task, run.held_out, micro, runtime)
-            if line:
-                folder.log(state | line)
-            display.update(step, budget.progress(step, seconds), seconds, line)
-            if step == first_step + 10 and not finished:
-                display.say(budget.forecast(step, seconds))
-
-            # Save. Weights that give non-finite gradients replace no checkpoint.
-            leaving, due = finished or clock.stop, new_days or seconds - saved_at >= settings.save_every
-            if leaving:
-                optimizer.check(limit=2)
-            if leaving or (due and not optimizer.bad):
-                day, saved_at = day + len(new_days), seconds
+                    monitor.log_held_out(done, evaluate(run, runtime))
+            if folder.save_due(done) or clock.stop:
                 with clock.paused():
-                    if folder.writes:
-                        folder.save(snapshot(run, day=day, **state), optimizer.state_dict(), new_days)
-
-    display.close()
-    if day == budget.days:
-        display.say(f"complete after {step:,} steps and {show_duration(seconds)}: {folder.path / f'day{day}.pt'}")
-    else:
-        display.say(f"stopped and saved at step {step:,}; the same command resumes")
+                    folder.save(optimizer, done, clock.stop)
+    monitor.close(done)
 
 
-def snapshot(run: Run, **state: Any) -> Checkpoint:
-    head = {"kind": run.settings.objective}
-    return checkpoint.contents(run.network, run.rows.corpus.tokenizer.definition(), head, **run.record, **state)
-
-
-def compile_layers(network: Any) -> None:
-    """In place, so that no weight is renamed, and for any number of rows and tokens."""
-    for layer in network.encoder.layers:
-        layer.compile(dynamic=True)
-
-
-def task_of(settings: Settings, tokenizer: Tokenizer, teacher: Checkpoint | None = None) -> Task | System:
+def task_of(settings: Settings, tokenizer: Tokenizer, teacher: Checkpoint | None = None) -> Task:
     vocab = Vocabulary.from_texts(tokenizer.texts(), tokenizer.mask_id, read_stop_words(settings.stop_words))
     if settings.objective in SYSTEMS:
         return SYSTEMS[settings.objective](tokenizer, vocab, settings, teacher)
-    return Task(OBJECTIVES[settings.objective], vocab, tokenizer.pad_id, settings.rate)
+    return Task(tokenizer, vocab, settings, objective=OBJECTIVES[settings.objective])
 
 
-def network_of(settings: Settings, task: Task | System, tokenizer: Tokenizer, init: Checkpoint | None) -> nn.Module:
+def network_of(settings: Settings, task: Task, tokenizer: Tokenizer, init: Checkpoint | None) -> nn.Module:
     """Fresh weights, or those of --init with its head if that fits the task."""
     torch.manual_seed(seed_of(settings.seed, "weights"))
     if not init:
         positions = max(Config.positions, settings.seq_len + Config.first_position)
         config = Config.of_size(settings.size, tokenizer.size, positions=positions, segments=task.segments)
-        return task.network(ENCODERS[settings.arch](dataclasses.replace(config, dropout=settings.dropout)))
+        encoder = ENCODERS[settings.arch](dataclasses.replace(config, dropout=settings.dropout))
+        return task.network(accepting_packings(encoder))
     if Tokenizer(init["tokenizer"]).fingerprint() != tokenizer.fingerprint():
         raise UserError(f"--init has another tokenizer than the corpus: prepare it with --tokenizer {settings.init}")
     if settings.seq_len > (limit := checkpoint.config_of(init).max_length):
@@ -376,14 +307,13 @@ def set_up(settings: Settings, corpus: data.Corpus, init: Checkpoint | None, run
     rows, held_out = (corpus.rows(length, settings.rows, held_out=flag) for flag in (False, True))
     if len(rows) < settings.batch_size:
         raise UserError(f"the corpus has {len(rows)} row(s), too few for a step: lower --batch-size or --seq-len")
-    if isinstance(task, System):
-        task.check(rows)
+    task.check(rows)
     stride = math.ceil(len(held_out) * settings.seq_len / EVALUATION_TOKENS)
     held_out_batch = task.batch(held_out, range(0, len(held_out), stride), Generator().manual_seed(0))
 
     network = network_of(settings, task, corpus.tokenizer, init)
-    if settings.compile:
-        compile_layers(network)
+    if type(task).loss is not Task.loss:
+        task = cast(Task, OwnLoss(task, runtime))
     inputs = {
         "corpus (--data)": corpus.meta["fingerprint"],
         "tokenizer": corpus.tokenizer.fingerprint(),
@@ -402,6 +332,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     settings = settle(given, init)
     runtime = Runtime(settings.device, settings.precision)
     keep_freed_memory()
+    avoid_cudnn_attention()
     display = Display(shown=runtime.rank == 0)
     if settings.data == "sample":
         display.say("A rehearsal on a small built-in sample. For the real corpus, first run: python data.py wikibooks")
@@ -409,9 +340,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     corpus = data.sample(Path(settings.out, "sample")) if settings.data == "sample" else data.Corpus(settings.data)
     run = set_up(settings, corpus, init, runtime)  # slow work comes before the ranks meet, so none can time out
     del init
+    runtime.flash = flash_works(run.network.encoder.config, runtime)
     parameters = sum(p.numel() for p in run.network.parameters())
     display.say(f"{settings.objective}, {parameters:,} parameters, {len(run.rows):,} rows, on {runtime.hardware()}")
-    with contextlib.closing(RunFolder(Path(settings.out), runtime)) as folder, runtime.connected():
+    with contextlib.closing(RunFolder(run, runtime)) as folder, runtime.connected():
         pretrain(run, folder, runtime, display)
 
 

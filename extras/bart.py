@@ -12,10 +12,10 @@ from torch import Generator, Tensor, nn
 
 from data import Rows
 from extras import noise
-from extras.system import Outputs, System, mean_losses, sentence_starts
-from model import Config, Dropout, Encoder, Packing, initialise
-from objectives import IGNORE
-from support.runtime import Runtime
+from extras.system import sentence_starts
+from model import Config, Dropout, Encoder, Packing, initialise, vocabulary_logits
+from objectives import IGNORE, loss_sum
+from support.task import Outputs, Scored, Task
 
 CORRUPTIONS = ("permute", "rotate", "infill", "delete", "mask")  # in the order in which they are applied
 
@@ -25,6 +25,14 @@ class BartBatch(NamedTuple):
     mask: Tensor  # of the original
     labels: Tensor  # the original's next token
     original: Tensor
+
+
+class BartInputs(NamedTuple):
+    ids: Tensor
+    source: Packing
+    written: Tensor  # the original, of which the decoder sees all that has a next token
+    rows: Packing
+    following: Scored
 
 
 class BartNetwork(nn.Module):
@@ -39,14 +47,15 @@ class BartNetwork(nn.Module):
         self.dropout = Dropout(config.dropout)
         self.layers = nn.ModuleList(initialise(DecoderLayer(config)) for _ in range(config.layers))
 
-    def forward(self, ids: Tensor, mask: Tensor, written: Tensor, written_mask: Tensor) -> Tensor:
-        """Logits of the token after each real token of `written`."""
-        memory = self.encoder(ids, mask, scored=mask)
-        x = self.decode(memory, Packing.of(mask, ids.device), written, Packing.of(written_mask, ids.device))
-        return F.linear(x, self.encoder.tokens.weight)
+    def forward(self, inputs: BartInputs) -> Tensor:
+        """Logits of the token after each written one."""
+        memory = inputs.source.pack(self.encoder(inputs.ids, inputs.source))
+        x = self.decode(memory, inputs.source, inputs.written, inputs.rows)
+        table = self.encoder.tokens.weight
+        return vocabulary_logits(x.index_select(0, inputs.following.tokens), table, table.new_zeros(len(table)))
 
     def decode(self, memory: Tensor, source: Packing, written: Tensor, rows: Packing) -> Tensor:
-        x = self.encoder.tokens(rows.pack(written)) + self.positions(rows.pack(rows.mask.cumsum(1)) - 1)
+        x = self.encoder.tokens(rows.pack(written)) + self.positions(rows.positions)
         x = self.dropout(self.norm(x))
         for layer in self.layers:
             x = layer(x, rows, memory, source)
@@ -99,7 +108,7 @@ class Attention(nn.Module):
         return self.norm(x + self.dropout(self.out(rows.pack(context.transpose(1, 2).flatten(2)))))
 
 
-class Bart(System):
+class Bart(Task):
     """Rebuilding corrupted text (BART, Lewis et al. 2020)."""
 
     default_rate, max_rate = 0.3, 0.5
@@ -130,7 +139,11 @@ class Bart(System):
             mark[stored[sentence_starts(rows, number)]] = True
         return marks
 
-    def loss(self, network: nn.Module, part: BartBatch, whole: BartBatch, runtime: Runtime) -> tuple[Tensor, Outputs]:
-        ids, original = runtime.send(part.ids), runtime.send(part.original)
-        logits = network(ids, part.ids != self.tokenizer.pad_id, original, part.labels != IGNORE)
-        return mean_losses([(logits, part.labels, whole.labels)], runtime)
+    def pack(self, part: BartBatch, whole: BartBatch) -> BartInputs:
+        source = Packing.of(part.ids != self.tokenizer.pad_id)
+        written = part.labels != IGNORE
+        return BartInputs(part.ids, source, part.original, Packing.of(written), Scored.of(part.labels, written))
+
+    def loss_sums(self, network: nn.Module, inputs: BartInputs) -> tuple[list[Tensor], Outputs]:
+        logits = network(inputs)
+        return [loss_sum(logits, inputs.following.labels)], [(logits, inputs.following.labels)]

@@ -7,22 +7,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from data import Rows
-from extras.system import MaskedBatch, Outputs, System, count_scored
 from model import MaskedLM
 from objectives import IGNORE
 from support import checkpoint
 from support.cli import UserError
-from support.runtime import Runtime
+from support.task import Inputs, Outputs, Task
 from support.tokenizer import Tokenizer
 
 
-def soft_loss_sum(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
-    """T^2 KL(teacher || student) over tokens. The factor keeps the gradient's size as the temperature changes."""
+def soft_losses(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+    """T^2 KL(teacher || student) for each token. The factor keeps the gradient's size at any temperature."""
     ours, theirs = (F.log_softmax(logits.float() / temperature, dim=-1) for logits in (student, teacher))
-    return temperature**2 * F.kl_div(ours, theirs, reduction="sum", log_target=True)
+    return temperature**2 * F.kl_div(ours, theirs, reduction="none", log_target=True).sum(-1)
 
 
-class Distillation(System):
+class Distillation(Task):
     """Distillation from a masked language model (Hinton et al. 2015)."""
 
     def check(self, rows: Rows) -> None:
@@ -44,14 +43,13 @@ class Distillation(System):
         checkpoint.load_weights(network, self.teacher["model"])
         return network.eval().requires_grad_(False)
 
-    def loss(
-        self, network: nn.Module, part: MaskedBatch, whole: MaskedBatch, runtime: Runtime
-    ) -> tuple[Tensor, Outputs]:
-        ids, scored, size = runtime.send(part.ids), part.labels != IGNORE, self.tokenizer.size
+    def loss_sums(self, network: nn.Module, inputs: Inputs) -> tuple[list[Tensor], Outputs]:
+        ids, rows, scored = inputs
+        size = self.tokenizer.size  # both may have more logits
         if self.teacher_network.bias.device != ids.device:
             self.teacher_network.to(ids.device)
         with torch.no_grad():
-            targets = self.teacher_network(ids, part.mask, scored=scored)[:, :size]  # some pad their vocabulary
-        logits = network(ids, part.mask, scored=scored)[:, :size]
-        loss = soft_loss_sum(logits, targets, self.settings.temperature) / count_scored(whole.labels)
-        return loss, [(logits, runtime.send(part.labels[scored]))]
+            targets = self.teacher_network(ids, rows, scored=scored.tokens)[:, :size]
+        logits = network(ids, rows, scored=scored.tokens)[:, :size]
+        losses = soft_losses(logits, targets, self.settings.temperature)
+        return [(losses * (scored.labels != IGNORE)).sum()], [(logits, scored.labels)]

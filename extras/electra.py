@@ -12,10 +12,9 @@ import torch.nn.functional as F
 from torch import Generator, Tensor, nn
 
 from data import Rows
-from extras.system import Outputs, System, count_scored
-from model import Encoder, Packing, initialise, true_positions
+from model import Encoder, Packing, initialise, vocabulary_logits
 from objectives import IGNORE, choose, loss_sum, uniform
-from support.runtime import Runtime
+from support.task import Outputs, Scored, Task, count_scored
 
 DISCRIMINATOR_WEIGHT = 50
 SHRINK = 4  # the generator has the encoder's depth, and about a quarter of its heads and width
@@ -27,6 +26,14 @@ class ElectraBatch(NamedTuple):
     labels: Tensor
     text: Tensor  # what the discriminator is scored on
     draws: Tensor  # from [0, 1), one for each sample, so that samples do not depend on ranks or micro-batches
+
+
+class ElectraInputs(NamedTuple):
+    ids: Tensor
+    draws: Tensor
+    rows: Packing
+    masked: Scored
+    text: Scored  # both have the original tokens as their labels
 
 
 def sample(logits: Tensor, draws: Tensor, allowed: Tensor) -> Tensor:
@@ -53,10 +60,9 @@ class SmallGenerator(nn.Module):
         self.norm = nn.LayerNorm(config.hidden, config.norm_eps)
         self.bias = nn.Parameter(torch.zeros(config.vocab_size))
 
-    def forward(self, encoder: Encoder, ids: Tensor, mask: Tensor, scored: Tensor) -> Tensor:
-        rows = Packing.of(mask, ids.device)
-        x = self.body.encode(self.project(encoder.embed(ids, rows)), rows, true_positions(scored[mask], ids.device))
-        return F.linear(self.norm(F.gelu(self.transform(x))), encoder.tokens.weight, self.bias)
+    def forward(self, encoder: Encoder, ids: Tensor, rows: Packing, scored: Tensor) -> Tensor:
+        x = self.body.encode(self.project(encoder.embed(ids, rows)), rows, scored)
+        return vocabulary_logits(self.norm(F.gelu(self.transform(x))), encoder.tokens.weight, self.bias)
 
 
 class ElectraNetwork(nn.Module):
@@ -70,20 +76,21 @@ class ElectraNetwork(nn.Module):
         self.output = initialise(nn.Linear(encoder.config.hidden, 1))
         self.register_buffer("text_ids", text_ids.clone(), persistent=False)
 
-    def forward(
-        self, ids: Tensor, mask: Tensor, masked: Tensor, text: Tensor, draws: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The generator's logits where `masked`, the rows with its samples, and the discriminator's on `text`."""
-        guesses = self.generator(self.encoder, ids, mask, masked)
-        samples = sample(guesses, draws, self.text_ids)
-        filled = ids.flatten().index_copy(0, true_positions(masked, ids.device), samples).view_as(ids)
-        return guesses, filled, self.output(F.gelu(self.dense(self.encoder(filled, mask, scored=text))))
+    def forward(self, inputs: ElectraInputs) -> tuple[Tensor, Tensor, Tensor]:
+        """The generator's logits on masked tokens, the rows with its samples, and the discriminator's on the text."""
+        ids, draws, rows, masked, text = inputs
+        guesses = self.generator(self.encoder, ids, rows, masked.tokens)
+        places = rows.real[masked.tokens]  # in the flattened batch
+        samples = sample(guesses, draws.flatten()[places], self.text_ids)
+        filled = ids.flatten().index_copy(0, places, samples).view_as(ids)
+        return guesses, filled, self.output(F.gelu(self.dense(self.encoder(filled, rows, scored=text.tokens))))
 
 
-class Electra(System):
+class Electra(Task):
     """Replaced token detection (ELECTRA, Clark et al. 2020)."""
 
     heads = {"": (), "discriminator_": ("original", "replaced")}
+    default_rate = 0.15
 
     def network(self, encoder: Encoder) -> nn.Module:
         return ElectraNetwork(encoder, self.vocab.text_ids)
@@ -97,15 +104,18 @@ class Electra(System):
         masked = labels != IGNORE
         return ElectraBatch(ids, mask, labels, masked | self.vocab.is_text[ids], uniform(masked, rng))
 
-    def loss(
-        self, network: nn.Module, part: ElectraBatch, whole: ElectraBatch, runtime: Runtime
-    ) -> tuple[Tensor, Outputs]:
-        masked = part.labels != IGNORE
-        draws, hidden = runtime.send(part.draws[masked]), runtime.send(part.labels[masked])
-        guesses, filled, verdicts = network(runtime.send(part.ids), part.mask, masked, part.text, draws)
-        # A sample that happens to be right counts as original.
-        original = runtime.send(torch.where(masked, part.labels, part.ids)[part.text])
-        replaced = (filled.flatten().index_select(0, true_positions(part.text, filled.device)) != original).long()
-        loss = loss_sum(guesses, hidden) / count_scored(whole.labels)
-        loss = loss + DISCRIMINATOR_WEIGHT * loss_sum(verdicts, replaced) / max(1, int(whole.text.sum()))
-        return loss, [(guesses, hidden), (verdicts, replaced)]
+    def counts(self, whole: ElectraBatch) -> list[int]:
+        return [count_scored(whole.labels), max(1, int(whole.text.sum()))]
+
+    def pack(self, part: ElectraBatch, whole: ElectraBatch) -> ElectraInputs:
+        original = torch.where(part.labels == IGNORE, part.ids, part.labels)
+        text = Scored.of(original.masked_fill(~part.text, IGNORE), part.mask)
+        return ElectraInputs(part.ids, part.draws, Packing.of(part.mask), Scored.of(part.labels, part.mask), text)
+
+    def loss_sums(self, network: nn.Module, inputs: ElectraInputs) -> tuple[list[Tensor], Outputs]:
+        guesses, filled, verdicts = network(inputs)
+        hidden, original = inputs.masked.labels, inputs.text.labels
+        seen = inputs.rows.pack(filled)[inputs.text.tokens]
+        replaced = (seen != original).long().masked_fill(original == IGNORE, IGNORE)  # a right sample is original
+        sums = [loss_sum(guesses, hidden), DISCRIMINATOR_WEIGHT * loss_sum(verdicts, replaced)]
+        return sums, [(guesses, hidden), (verdicts, replaced)]

@@ -10,6 +10,7 @@ Shapes are as in model.py.
 """
 
 import dataclasses
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,7 @@ from model import Config, Dropout, Encoder, Packing, self_attention
 
 WIDTH = 5  # tokens under the convolution
 ROTARY_BASE = 10_000
+Angles = tuple[Tensor, Tensor]
 
 
 class ModernEncoder(Encoder):
@@ -53,26 +55,45 @@ class Layer(nn.Module):
         self.down = nn.Linear(config.feed_forward, hidden)
         self.dropout = Dropout(config.dropout)
 
-    def forward(self, x: Tensor, rows: Packing, angles: Tensor, keep: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, rows: Packing, angles: Angles, keep: Tensor | None = None) -> Tensor:
         x = x + self.dropout(self.mix(self.mix_norm(x), rows))
-        qk, v = self.qkv(self.attention_norm(x)).split([2 * x.size(1), x.size(1)], dim=1)
-        qk = rotate(qk.unflatten(1, (2 * self.heads, -1)), angles).flatten(1)
-        context = self_attention(torch.cat([qk, v], dim=1), rows, self.heads, self.dropout)
+        qkv = self.qkv(self.attention_norm(x)).unflatten(1, (3, self.heads, -1))  # (N, 3, A, D)
+        context = self_attention(Rotation.apply(qkv, *angles).flatten(1), rows, self.heads, self.dropout)
         if keep is not None:
             x, context = x.index_select(0, keep), context.index_select(0, keep)
         x = x + self.dropout(self.attention_out(context))
         return x + self.dropout(self.down(F.gelu(self.up(self.feed_forward_norm(x)))))
 
 
-def rotary_angles(positions: Tensor, head_size: int) -> Tensor:
-    """Cosines and sines (2, N, 1, D / 2) for each token and each pair of a head's dimensions."""
+def rotary_angles(positions: Tensor, head_size: int) -> Angles:
+    """Cosines (N, 3, 1, D), which are 1 wherever nothing turns, and sines (N, 1, 1, D / 2)."""
     pairs = head_size // 2
-    angles = positions[:, None, None] * ROTARY_BASE ** (-torch.arange(pairs, device=positions.device) / pairs)
-    return torch.stack([angles.cos(), angles.sin()])
+    frequencies = torch.logspace(0, -1, pairs + 1, base=ROTARY_BASE, device=positions.device)[:pairs]
+    angles = positions[:, None, None, None] * frequencies
+    cos = angles.new_ones(len(positions), 3, 1, head_size)
+    cos[:, :2, :, : 2 * pairs] = angles.cos().repeat(1, 1, 1, 2)
+    return cos, angles.sin()
 
 
-def rotate(x: Tensor, angles: Tensor) -> Tensor:
-    """Turn each pair of dimensions of (N, A, D) by its angle. If D is odd, the last dimension stays."""
-    cos, sin = angles.to(x.dtype).unbind()
-    a, b, rest = x.split([cos.size(-1), cos.size(-1), x.size(-1) % 2], dim=-1)
-    return torch.cat([a * cos - b * sin, a * sin + b * cos, rest], dim=-1)
+def rotate(qkv: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    """In queries and keys, turn each pair of dimensions (i, i + D / 2) by its angle. If D is odd, the last stays."""
+    pairs = sin.size(-1)
+    first, second = slice(0, pairs), slice(pairs, 2 * pairs)
+    turned = qkv * cos.to(qkv.dtype)
+    turned[:, :2, :, first].addcmul_(qkv[:, :2, :, second], sin, value=-direction)
+    turned[:, :2, :, second].addcmul_(qkv[:, :2, :, first], sin, value=direction)
+    return turned
+
+
+class Rotation(torch.autograd.Function):
+    """A rotation's gradient is the rotation back: three kernels, where autograd would take four times as many."""
+
+    @staticmethod
+    def forward(context: Any, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        context.save_for_backward(cos, sin)
+        return rotate(qkv, cos, sin, direction=1)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = context.saved_tensors
+        return rotate(gradient, cos, sin, direction=-1), None, None

@@ -13,11 +13,11 @@ from torch import Generator, Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from data import Rows
-from extras.system import Outputs, System, mean_losses, sentence_starts
-from model import Encoder, MaskedLM, initialise, true_positions
-from objectives import IGNORE
+from extras.system import sentence_starts
+from model import Encoder, MaskedLM, Packing, initialise
+from objectives import IGNORE, loss_sum
 from support.cli import UserError
-from support.runtime import Runtime
+from support.task import Outputs, Scored, Task, count_scored
 
 Pair = tuple[list[int], list[int], int]  # two segments and their label
 
@@ -28,6 +28,14 @@ class PairBatch(NamedTuple):
     labels: Tensor
     segments: Tensor
     pair_labels: Tensor  # at each row's first token
+
+
+class PairInputs(NamedTuple):
+    ids: Tensor
+    segments: Tensor
+    rows: Packing
+    masked: Scored
+    pairs: Scored
 
 
 def text_of(rows: Rows, number: int) -> list[int]:
@@ -88,17 +96,15 @@ class PairNetwork(MaskedLM):
         self.pooler = initialise(nn.Linear(encoder.config.hidden, encoder.config.hidden))
         self.pair = initialise(nn.Linear(encoder.config.hidden, 1))
 
-    def forward(  # type: ignore[override]
-        self, ids: Tensor, mask: Tensor, segments: Tensor, scored: Tensor, asked: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Logits over the vocabulary where `scored`, and of the pair where `asked`."""
-        either = scored | asked
-        x = self.encoder(ids, mask, segments, either)
-        tokens, firsts = (x.index_select(0, true_positions(where[either], x.device)) for where in (scored, asked))
-        return self.head(tokens), self.pair(self.pooler(firsts).tanh())
+    def forward(self, inputs: PairInputs) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        """Logits over the vocabulary for the masked tokens, and one for each pair."""
+        masked, firsts = inputs.masked.tokens, inputs.pairs.tokens
+        x = self.encoder(inputs.ids, inputs.rows, inputs.segments, torch.cat([masked, firsts]))
+        masked_states, first_states = x.split([len(masked), len(firsts)])
+        return self.wide_head(masked_states), self.pair(self.pooler(first_states).tanh())
 
 
-class SentenceOrder(System):
+class SentenceOrder(Task):
     """MLM and sentence-order prediction (ALBERT, Lan et al. 2020)."""
 
     heads = {"": (), "pair_": ("in order", "swapped")}
@@ -128,10 +134,17 @@ class SentenceOrder(System):
         corrupted, labels = self.corrupt(ids, rng)
         return PairBatch(corrupted, ids != self.tokenizer.pad_id, labels, segments, pair_labels)
 
-    def loss(self, network: nn.Module, part: PairBatch, whole: PairBatch, runtime: Runtime) -> tuple[Tensor, Outputs]:
-        ids, segments = runtime.send(part.ids), runtime.send(part.segments)
-        tokens, pairs = network(ids, part.mask, segments, part.labels != IGNORE, part.pair_labels != IGNORE)
-        return mean_losses([(tokens, part.labels, whole.labels), (pairs, part.pair_labels, whole.pair_labels)], runtime)
+    def counts(self, whole: PairBatch) -> list[int]:
+        return [count_scored(whole.labels), count_scored(whole.pair_labels)]
+
+    def pack(self, part: PairBatch, whole: PairBatch) -> PairInputs:
+        masked, pairs = Scored.of(part.labels, part.mask), Scored.of(part.pair_labels, part.mask)
+        return PairInputs(part.ids, part.segments, Packing.of(part.mask), masked, pairs)
+
+    def loss_sums(self, network: nn.Module, inputs: PairInputs) -> tuple[list[Tensor], Outputs]:
+        tokens, pairs = network(inputs)
+        outputs = [(tokens, inputs.masked.labels), (pairs, inputs.pairs.labels)]
+        return [loss_sum(logits, labels) for logits, labels in outputs], outputs
 
 
 class NextSentence(SentenceOrder):

@@ -1,13 +1,13 @@
-"""What --objective can name beside objectives.OBJECTIVES. Each is a system.System."""
+"""What --objective can name beside objectives.OBJECTIVES. Each is a support.task.Task."""
 
 from extras.bart import Bart
 from extras.distill import Distillation
 from extras.electra import Electra
 from extras.pairs import NextSentence, SentenceOrder
-from extras.system import System
 from extras.words import SpanMasking, WholeWordMasking
+from support.task import Task
 
-SYSTEMS: dict[str, type[System]] = {
+SYSTEMS: dict[str, type[Task]] = {
     "mlm_nsp": NextSentence,
     "mlm_sop": SentenceOrder,
     "mlm_whole_word": WholeWordMasking,

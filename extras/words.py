@@ -11,8 +11,8 @@ from functools import cached_property
 import torch
 from torch import Generator, Tensor
 
-from extras.system import System
 from objectives import IGNORE, Vocabulary, choose, random_order, replace, round_at_random, uniform
+from support.task import Task
 
 SPAN_P, LONGEST_SPAN = 0.2, 10  # SpanBERT's geometric distribution, whose mean is then 3.8 words
 
@@ -99,8 +99,10 @@ def place_spans(units: Tensor, lengths: Tensor, rate: float, rng: Generator) -> 
     return inside, opening, empty
 
 
-class WholeWordMasking(System):
+class WholeWordMasking(Task):
     """Whole-word masking (CamemBERT, Martin et al. 2020)."""
+
+    default_rate = 0.15
 
     @cached_property
     def words(self) -> Words:

@@ -14,6 +14,7 @@ from extras.encoders import ENCODERS
 from model import Config, Encoder
 from support.cli import UserError, first_line
 from support.files import check_format, replacing
+from support.padded import accepting_packings
 
 FORMAT = 1
 Checkpoint = dict[str, Any]
@@ -75,7 +76,7 @@ def encoder_of(checkpoint: Checkpoint, fresh: bool = False, dropout: float | Non
     encoder = ENCODERS[checkpoint["arch"]](config if dropout is None else dataclasses.replace(config, dropout=dropout))
     if not fresh:
         load_weights(encoder, checkpoint["model"], "encoder.")
-    return encoder
+    return accepting_packings(encoder)
 
 
 def has_mlm_head(checkpoint: Checkpoint) -> bool:

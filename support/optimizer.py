@@ -28,7 +28,7 @@ class Optimizer:
             {"params": [p for p in own if p.ndim >= 2], "weight_decay": weight_decay},
             {"params": [p for p in own if p.ndim < 2], "weight_decay": 0.0},
         ]
-        self.fused = device.type in ("cpu", "cuda")
+        self.fused = device.type != "mps"
         self.adam: Any = torch.optim.AdamW(groups, betas=(0.9, 0.999), eps=1e-8, fused=self.fused)
         self.scaling = precision == "fp16"
         self.scale = torch.tensor(FIRST_SCALE if self.scaling else 1.0, device=device)
@@ -41,7 +41,7 @@ class Optimizer:
     def step(self, lr: float) -> Tensor:
         """Apply and clear the gradients, and return their norm before clipping."""
         gradients = [p.grad for p in self.parameters if p.grad is not None]
-        norm = nn.utils.get_total_norm(gradients) / self.scale
+        norm = torch.stack(torch._foreach_norm(gradients)).norm() / self.scale
         finite = norm.isfinite()  # the same on all ranks, since DDP has averaged the gradients
         self.update(lr, self.scale * norm.clamp(min=1.0), finite)
         for parameter in self.parameters:

@@ -1,7 +1,6 @@
 """The process: its device and precision, its place among the ranks, and the clock and signals that they share."""
 
 import contextlib
-import ctypes
 import hashlib
 import importlib
 import os
@@ -18,47 +17,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from support import cli
-from support.cli import UserError
+from model import send
+from support.devices import PRECISIONS, choose_device, choose_precision, start_gpu
 
-PRECISIONS = {"auto": None, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 LAUNCHED, LAUNCHER = time.monotonic(), os.getppid()
-
-device_name = cli.checked(str, re.compile(r"auto|cpu|mps|cuda(:\d+)?").fullmatch, "auto, cpu, mps, cuda or cuda:N")
-
-
-def choose_device(name: str, local_rank: int = 0, local_ranks: int = 1) -> torch.device:
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if name == "auto":
-        name = "cuda" if gpus else "mps" if local_ranks == 1 and torch.backends.mps.is_available() else "cpu"
-    if name == "mps" and not (local_ranks == 1 and torch.backends.mps.is_available()):
-        raise UserError("--device mps needs a Mac and a single process: use --device cpu")
-    if not name.startswith("cuda"):
-        return torch.device(name)
-    if not gpus:
-        raise UserError(f"--device {name}: PyTorch sees no GPU; use --device cpu")
-    if local_ranks > gpus:
-        raise UserError(f"{local_ranks} ranks but {gpus} GPU(s): lower --nproc_per_node, or use --device cpu")
-    if name != "cuda" and (local_ranks > 1 or int(name[5:]) >= gpus):
-        raise UserError(f"--device {name} does not fit {local_ranks} rank(s) on {gpus} GPU(s): use --device cuda")
-    return torch.device(f"cuda:{local_rank}" if name == "cuda" else name)
-
-
-def choose_precision(name: str, device: torch.device) -> str:
-    """bf16 only where the hardware has it: emulated, it is many times slower than fp32."""
-    if name != "auto":
-        return name
-    if device.type == "cuda":
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
-
-
-def keep_freed_memory() -> None:
-    """glibc hands each large block back to the system, and every step would then fault its pages in afresh."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
-        for setting in (trim_threshold, mmap_threshold):
-            ctypes.CDLL(None).mallopt(setting, 2**30)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
 
 def seed_of(*key: object) -> int:
@@ -72,8 +35,9 @@ class Runtime:
         self.local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         self.device = choose_device(device, int(os.environ.get("LOCAL_RANK", 0)), self.local_ranks)
         if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
+            start_gpu(self.device)
         self.precision = choose_precision(precision, self.device)
+        self.flash = False  # until support.flash has checked it
 
     @contextlib.contextmanager
     def connected(self) -> Iterator[None]:
@@ -92,7 +56,7 @@ class Runtime:
     def parallel(self, network: nn.Module) -> nn.Module:
         if self.ranks == 1:
             return network
-        # No device_ids: DDP would then move every input to the GPU, and the masks are to stay on the CPU.
+        # No device_ids: DDP would then move every input to the GPU, and padded rows are to stay on the CPU.
         return DistributedDataParallel(network, gradient_as_bucket_view=True)
 
     def accumulating(self, network: nn.Module, is_last: bool) -> contextlib.AbstractContextManager[Any]:
@@ -106,9 +70,7 @@ class Runtime:
         return torch.autocast(self.device.type, PRECISIONS[self.precision])
 
     def send(self, tensor: Tensor) -> Tensor:
-        if self.device.type == "cuda":
-            return tensor.pin_memory().to(self.device, non_blocking=True)
-        return tensor.to(self.device)
+        return send(tensor, self.device)
 
     def sum(self, tensor: Tensor) -> Tensor:
         """The total over all ranks, on the CPU."""
@@ -143,7 +105,7 @@ class Clock:
 
     @contextlib.contextmanager
     def catching_signals(self) -> Iterator[None]:
-        numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP, signal.SIGCONT)
+        numbers = (*STOP_SIGNALS, signal.SIGCONT)
         before = {number: signal.getsignal(number) for number in numbers}
         for number in numbers:
             if number != signal.SIGHUP or before[number] != signal.SIG_IGN:  # nohup stays nohup

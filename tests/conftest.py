@@ -9,7 +9,7 @@ from hypothesis import settings
 import data
 import finetune
 import train
-from support import benchmarks
+from support import benchmarks, sentences
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -18,13 +18,23 @@ torch.set_num_threads(1)
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available() and not item.config.option.setuponly:
         pytest.skip("needs a GPU")
 
 
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+class FullStops(sentences.Splitter):
+    """Every full stop ends a sentence. That is true of the patterns, and the GPU tests then need no nltk."""
+
+    def __init__(self, texts):
+        pass
+
+    def ends_sentence(self, word, following):
+        return True
 
 
 @pytest.fixture(scope="session")
@@ -35,7 +45,9 @@ def corpus(tmp_path_factory):
     documents = [patterned_text(rng, rng.choice([1, 1, 2, 3, 9])) for _ in range(400)]
     (folder / "text.txt").write_text("\n".join(documents))
     settings = data.Settings((str(folder / "text.txt"),), tokenizer="train", split_on="line")
-    return data.prepare(settings, folder / "patterns").folder
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sentences, "Splitter", FullStops)
+        return data.prepare(settings, folder / "patterns").folder
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 import math
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -45,6 +46,47 @@ def test_a_padded_batch_equals_each_row_alone(lengths):
     expected = torch.cat([plain_forward(network, row[:length]) for row, length in zip(ids, lengths, strict=True)])
     for output in (network(ids, mask)[mask], network(ids, mask, scored=mask)):
         torch.testing.assert_close(output, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("head_size", [2, 5, 8])
+def test_the_rotations_gradient(head_size):
+    qkv = torch.randn(4, 3, 2, head_size, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(modern.Rotation.apply, (qkv, *modern.rotary_angles(torch.arange(4), head_size)))
+
+
+@pytest.mark.parametrize("shape", [(32, 32), (96, 32), (32, 128)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_stack_is_orthogonalised_as_the_polynomial_of_its_singular_values(shape, dtype):
+    torch.manual_seed(0)
+    u, _, v = torch.linalg.svd(torch.randn(4, *shape, dtype=torch.float64), full_matrices=False)
+    s = torch.stack([torch.logspace(0, -decades, 32) for decades in (0, 1, 2, 7 if dtype == torch.float32 else 2)])
+    s = s.double() * torch.tensor([1e-6, 1, 1e3, 1])[:, None]
+    found = muon.orthogonalise((u * s[:, None] @ v).float(), dtype)
+    s = s / s.norm(dim=1, keepdim=True)
+    for _ in range(5):
+        s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
+    errors = (found - u * s[:, None] @ v).norm(dim=(1, 2)) / s.norm(dim=1)
+    assert errors.max() < (0.01 if dtype == torch.float32 else 0.1)
+    assert not muon.orthogonalise(torch.zeros(1, *shape), dtype).any()
+
+
+@pytest.mark.parametrize(("count", "ranks", "shares"), [(4, 2, [2, 2]), (3, 2, [2, 1]), (2, 4, [1, 1, 0, 0])])
+def test_ranks_share_the_matrices_out(monkeypatch, count, ranks, shares):
+    matrices, real, done, sent = torch.randn(count, 8, 16), muon.orthogonalise, [], {}
+    monkeypatch.setattr(muon, "orthogonalise", lambda mine, dtype: done.append(len(mine)) or real(mine, dtype))
+
+    def gather(outputs, mine):
+        sent[rank] = mine
+        for other, share in sent.items():
+            outputs[other].copy_(share)
+
+    for rank in range(ranks):  # the last to call has heard from all
+        group = SimpleNamespace(is_initialized=lambda: True, get_world_size=lambda: ranks, all_gather=gather)
+        group.get_rank = lambda rank=rank: rank
+        monkeypatch.setattr(muon, "dist", group)
+        found = muon.orthogonalise_together(matrices, torch.float32)
+    assert done == shares
+    torch.testing.assert_close(found, real(matrices, torch.float32))
 
 
 def test_muon_follows_pytorchs_and_skips_a_bad_step():

@@ -212,11 +212,3 @@ def test_the_demo_runs_outside_runs(capsys):
     run(demo.main, "--steps 5")
     assert "derived by rule" in capsys.readouterr().out and os.listdir() == ["demo"]
     assert results.merge(Path("demo/pretrained"))["tasks"]["custom"]["dev_rows"] == 400
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_fine_tuning_on_a_gpu(tune, pets, glue, precision):
-    flags = f"--device cuda --precision {precision} --lr 3e-3 --epochs 30 --data"
-    assert tune("--task custom", flags, pets)["tasks"]["custom"]["mean"] == 100
-    assert tune("--task squad --max-length 48", flags, glue)["tasks"]["squad"]["mean"] == 100

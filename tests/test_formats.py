@@ -13,6 +13,8 @@ import finetune
 import train
 from model import TokenClassifier
 from support import checkpoint, results
+from support.files import digest
+from support.pretraining.run import Run
 
 
 @pytest.fixture
@@ -38,6 +40,16 @@ def test_a_format_1_run_gives_its_outputs_and_resumes(expected, recipe):
 
     run(train.main, expected["train"], f"--recipe {recipe} --out {recipe}")
     assert [line["loss"] for line in log_of(recipe)] == pytest.approx(expected[recipe]["losses"], rel=1e-3)
+
+
+@pytest.mark.parametrize("name", read_json(ROOT / "tests/fixtures/format-1/batches.json"))
+def test_a_seed_and_a_step_give_the_releases_rows_and_corruption(expected, monkeypatch, name):
+    corpus, settings = data.Corpus("corpus"), train.Settings(name, seq_len=16, batch_size=4, seed=3)
+    task = train.task_of(settings, corpus.tokenizer)
+    session = Run(settings, task, None, corpus.rows(16 - task.added_tokens), None, {})
+    monkeypatch.setattr(train, "micro_batches", lambda run, batch, runtime: list(batch))
+    batches = [train.build_step(session, None, step).parts for step in (0, 1, 1000)]
+    assert digest([[field.tolist() for field in batch] for batch in batches]) == read_json("batches.json")[name]
 
 
 def test_format_1_results_are_merged_and_reused(expected, capsys):

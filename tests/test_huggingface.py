@@ -86,7 +86,7 @@ def assert_same_outputs(source, folder, head):
             r.ids for r in rows
         ]
         assert real.size(1) == length
-        output, expected = finetune.forward(ours, rows, Runtime("cpu", "fp32")), theirs(**inputs)
+        output, expected = finetune.forward(ours, finetune.pad(rows), Runtime("cpu", "fp32")), theirs(**inputs)
         expected = torch.stack(expected[:2], -1) if head == "QuestionAnswering" else expected[0]
         output, expected = (output, expected) if output.ndim == 2 else (output[real], expected[real])
         torch.testing.assert_close(output, expected, atol=1e-5, rtol=0)

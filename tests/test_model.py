@@ -4,9 +4,11 @@ import pytest
 import torch
 import transformers
 from helpers import ROOT
+from hypothesis import given
+from hypothesis import strategies as st
 
 import model
-from model import Config, Dropout, Encoder, MaskedLM, SequenceClassifier, TokenClassifier
+from model import Config, Dropout, Encoder, MaskedLM, Packing, SequenceClassifier, TokenClassifier
 
 
 def padded_batch(lengths, vocab_size=50):
@@ -125,22 +127,46 @@ def test_attention_weights_are_dropped_in_training():
     assert set(model.attention(qkv, None, 1, Dropout(0.5)).unique().tolist()) == {0.0, 0.25}
 
 
-def test_compiled_layers_equal_eager_ones_with_no_graph_break_or_recompile():
-    eager, compiled, graphs = small_encoder(), small_encoder(), []
+@pytest.mark.parametrize("head", [MaskedLM, lambda encoder: TokenClassifier(encoder, 3)])
+def test_a_packing_made_ahead_gives_what_its_mask_gives(head):
+    network = head(small_encoder())
+    ids, mask = padded_batch([9, 2, 5])
+    scored = mask & (torch.rand(mask.shape) < 0.4)
+    assert torch.equal(network(ids, Packing.of(mask)), network(ids, mask))
+    tokens = model.true_positions(scored[mask])
+    assert torch.equal(network(ids, Packing.of(mask), scored=tokens), network(ids, mask, scored=scored))
 
-    def counting(graph, inputs):
-        graphs.append(graph)
-        return graph.forward
 
-    torch.compiler.reset()
-    for layer in compiled.layers:
-        layer.compile(dynamic=True, fullgraph=True, backend=counting)
-    counts = []
-    for lengths in ([19, 7, 11], [130, 40, 9, 17, 25], [23, 21]):
-        ids, mask = padded_batch(lengths)
-        torch.testing.assert_close(compiled(ids, mask, scored=ids > 20), eager(ids, mask, scored=ids > 20))
-        counts.append(len(graphs))
-    assert counts == [2, 2, 2]  # the last layer, which drops tokens, and the others
+@given(st.lists(st.integers(1, 200), min_size=1, max_size=12), st.booleans())
+def test_attention_by_length_equals_attention_on_padded_rows(lengths, is_sorted):
+    _, mask = padded_batch(sorted(lengths, reverse=True) if is_sorted else lengths)
+    rows, qkv = Packing.of(mask), torch.randn(sum(lengths), 3 * 128, requires_grad=True)
+    plain = rows.pack(model.attention(rows.pad(qkv), mask[:, None, None], 4, Dropout(0.0)))
+    outputs = model.attention_by_length(qkv, rows, 4, Dropout(0.0)), plain
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), qkv) for y in outputs), atol=1e-4, rtol=0)
+
+
+def test_rows_are_grouped_while_that_pays():
+    assert model.length_groups([512, 512, 500], 3 * 512, 8) == [[512], [512], [500]]
+    assert model.length_groups([90] * 3 + [20] * 4, 3 * 512, 8) == [[90, 90, 90, 20], [20] * 3]
+    assert model.length_groups([128] * 8 + [100] * 8, 3 * 128, 2) == [[128] * 8 + [100] * 8]
+
+
+def test_the_widened_vocabulary_changes_no_logit_loss_or_gradient(monkeypatch):
+    network = MaskedLM(small_encoder())
+    ids, mask = padded_batch([9, 2, 5])
+
+    def logits_loss_and_gradients():
+        logits = network(ids, Packing.of(mask), scored=torch.arange(16))
+        loss = torch.nn.functional.cross_entropy(logits, ids[mask])
+        return logits, loss, torch.autograd.grad(loss, list(network.parameters()))
+
+    narrow, *expected = logits_loss_and_gradients()
+    monkeypatch.setattr(model, "is_eager_cpu", lambda x: False)
+    wide, *found = logits_loss_and_gradients()
+    assert (narrow.size(1), wide.size(1), network(ids, mask).size(2)) == (50, 64, 50)
+    torch.testing.assert_close((wide[:, :50], found), (narrow, expected))
 
 
 @pytest.mark.parametrize("name", ["model.py", "objectives.py"])

@@ -130,7 +130,7 @@ def test_electra_equals_its_two_stock_models(corpus):
     assert config.hidden_size == 8
 
     masked = batch.labels != IGNORE
-    filled = ours(batch.ids, batch.mask, masked, batch.text, batch.draws[masked])[1]
+    filled = ours(task.pack(batch, batch))[1]
     assert torch.equal(filled[~masked], batch.ids[~masked]) and task.vocab.is_text[filled[masked]].all()
     replaced = masked & (filled != batch.labels)
     first, second = generator(batch.ids, batch.mask, labels=batch.labels), discriminator(filled, batch.mask)
@@ -221,7 +221,7 @@ def test_convbert_on_a_padded_batch_equals_the_stock_model_on_each_row_alone(hea
 def test_the_distillation_loss_is_hintons():
     student, teacher = torch.randn(2, 5, 7, generator=torch.Generator().manual_seed(0))
     p, q = (teacher / 3).softmax(1), (student / 3).softmax(1)
-    assert_close(distill.soft_loss_sum(student, teacher, 3), 9 * (p * (p / q).log()).sum())
+    assert_close(distill.soft_losses(student, teacher, 3), 9 * (p * (p / q).log()).sum(1))
 
 
 def test_a_student_equal_to_its_teacher_has_no_loss_and_bad_teachers_are_refused(corpus, checkpoints):

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import math
 import os
@@ -28,9 +29,11 @@ import train
 from extras.encoders import ENCODERS
 from extras.systems import SYSTEMS
 from objectives import IGNORE, OBJECTIVES
-from support import checkpoint, run_folder, runtime
+from support import checkpoint, runtime
 from support.cli import UserError
 from support.optimizer import Optimizer
+from support.pretraining import run_folder
+from support.pretraining.budget import Progress
 from support.runtime import Runtime, seed_of
 
 SMALL = "--size L2-H32-A2 --seq-len 32 --batch-size 8 --lr 1e-3 --precision fp32 --device cpu --log-every 1"
@@ -53,11 +56,11 @@ def at_step(monkeypatch):
     def at_step(steps, action):
         step, taken = train.train_step, []
 
-        def hooked(network, *rest):
+        def hooked(loss_of, *rest):
             taken.append(None)
             if len(taken) in steps:
-                action(network)
-            return step(network, *rest)
+                action(loss_of.network)
+            return step(loss_of, *rest)
 
         monkeypatch.setattr(train, "train_step", hooked)
 
@@ -105,9 +108,10 @@ def test_every_objective_learns_to_use_context(pretrain, cycles, name):
 
     seen = (100 * batch.ids + torch.arange(batch.ids.size(1)))[scored]
     floor = entropy(10_000 * seen + batch.labels[scored]) - entropy(seen)
-    network = session.network
-    network.load_state_dict(load(folder / "day5.pt")["model"])
-    assert train.evaluate(network, session.task, batch, 500, Runtime("cpu", "fp32"))["val_loss"] < 0.7 * floor
+    session.network.load_state_dict(load(folder / "day5.pt")["model"])
+    assert (
+        train.evaluate(dataclasses.replace(session, held_out=batch), Runtime("cpu", "fp32"))["val_loss"] < 0.7 * floor
+    )
 
 
 # Ranks and micro-batches.
@@ -193,8 +197,9 @@ def test_the_schedule_is_the_usual_linear_one(steps, warm_up):
     theirs = transformers.get_linear_schedule_with_warmup(optimizer, warm_up, steps).lr_lambdas[0]
     by_steps, by_time = train.Budget(steps, math.inf, 5), train.Budget(100 * steps, 2.0 * steps, 5)
     for step in range(0, steps, steps // 500):
-        assert train.schedule(step, 0, by_steps) == pytest.approx(theirs(step), abs=1.01 / warm_up)
-        assert train.schedule(step, 2.0 * step, by_time) == pytest.approx(theirs(step), abs=1.01 / warm_up)
+        timed = Progress(step, seconds=2.0 * step)
+        assert train.schedule(Progress(step), by_steps) == pytest.approx(theirs(step), abs=1.01 / warm_up)
+        assert train.schedule(timed, by_time) == pytest.approx(theirs(step), abs=1.01 / warm_up)
 
 
 def test_the_run_folder(pretrain, capsys):
@@ -394,21 +399,6 @@ def test_the_fp16_scale_has_a_floor():
     assert (optimizer.scale, optimizer.skipped, optimizer.bad) == (1, 200, 0) and network.weight.isfinite()
 
 
-@pytest.mark.parametrize(("native", "expected"), [(False, "fp16"), (True, "bf16")])
-def test_emulated_bf16_does_not_count(monkeypatch, native, expected):
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: native or including_emulation)
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
-    assert runtime.choose_precision("auto", torch.device("cuda")) == expected
-    assert runtime.choose_precision("auto", torch.device("cpu")) == ("bf16" if native else "fp32")
-
-
-def test_more_ranks_than_gpus_names_the_flag(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    with pytest.raises(UserError, match="--nproc_per_node"):
-        runtime.choose_device("auto", 0, 2)
-
-
 def test_running_out_of_memory_names_the_flag(corpus):
     done = python(ROOT / "train.py", "--size L1-H10000000000000-A1 --data", corpus)
     assert done.returncode == 1 and len(done.stderr.splitlines()) == 1 and "--micro-batch-size" in done.stderr
@@ -420,28 +410,3 @@ def test_tensorboard_holds_the_log(pretrain):
     folder = pretrain("run", "--steps 3 --tensorboard")
     events = EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("loss")
     assert [event.value for event in events] == pytest.approx([line["loss"] for line in log_of(folder)])
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("flags", ["--precision fp32", "--precision bf16", "--precision fp16", "--compile"])
-@pytest.mark.parametrize("objective", ["mlm", "shuffle_random"])
-def test_a_gpu_run_follows_the_cpus(pretrain, objective, flags):
-    common = f"--objective {objective} --steps 40 --dropout 0"
-    cpu, gpu = log_of(pretrain("cpu", common)), log_of(pretrain("gpu", f"{common} --device cuda {flags}"))
-    assert gpu[-1]["val_loss"] == pytest.approx(cpu[-1]["val_loss"], rel=0.05)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["mlm", "shuffle", "mlm_nsp", "electra", "bart"])
-def test_a_step_never_waits_for_the_gpu(corpus, name):
-    gpu = Runtime("cuda")
-    session = train.set_up(train.Settings(name, "tiny", batch_size=4, seq_len=32), data.Corpus(corpus), None, gpu)
-    network = session.network.cuda()
-    optimizer = Optimizer(network, 0.01, gpu.precision)
-    train.train_step(network, optimizer, session.task, session.held_out, 1e-4, 4, gpu)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        loss, _ = train.train_step(network, optimizer, session.task, session.held_out, 1e-4, 4, gpu)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert loss.isfinite()

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from support.files import replacing
+from support.pretraining.run_folder import read_log
 from support.results import GLUE, deviation
-from support.run_folder import read_log
 from tools._study import Row, scores
 
 

@@ -10,9 +10,10 @@ from typing import Any
 import train
 from extras.systems import OWN_FLAGS, SYSTEMS
 from objectives import OBJECTIVES
-from support import pretrained, results, run_folder
+from support import pretrained, results
 from support.cli import flag
 from support.files import read_json
+from support.pretraining import run_folder
 
 Jobs = dict[str, dict[str, Any]]  # the `tasks` of a results.json
 BULK = ("model", "tokenizer")

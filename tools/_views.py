@@ -89,8 +89,8 @@ class View:
 
     def electra(self, original: list[int]) -> Lines:
         """Without a checkpoint, the samples are those of an untrained generator."""
-        batch, masked = self.batch, self.batch.labels != IGNORE
-        _, filled, verdicts = self.network(batch.ids, batch.mask, masked, batch.text, batch.draws[masked])
+        batch = self.batch
+        _, filled, verdicts = self.network(self.task.pack(batch, batch))
         labels = (filled != torch.tensor(original)).long().masked_fill(~batch.text, IGNORE)[0]
         lines = {"tokens": self.tokens(original), "masked": self.tokens(batch.ids[0].tolist(), original)}
         lines["corrupted"] = self.tokens(filled[0].tolist(), original)

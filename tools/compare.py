@@ -20,10 +20,12 @@ import finetune
 import train
 from extras.systems import OWN_FLAGS, SYSTEMS
 from objectives import OBJECTIVES
-from support import checkpoint, cli, pretrained, run_folder
+from support import checkpoint, cli, pretrained
 from support.cli import UserError, option
+from support.devices import choose_device
 from support.files import digest, make_folder
-from support.runtime import Runtime, choose_device
+from support.pretraining import run_folder
+from support.runtime import Runtime
 from tools import _report as report
 from tools._jobs import Job, execute
 
@@ -167,7 +169,7 @@ def check(settings: Settings, pretrainings: Sequence[Job], tunings: Sequence[Job
                 run_folder.check_same_run(last, checkpoint.read(last), run.record)
     given: dict[str, Any] = cli.parse(finetune.Settings, None, tunings[0].flags) | {"task": settings.tasks}
     choose_device(given.get("device", "auto"))
-    source = train.snapshot(run)
+    source = run.snapshot()
     for task in finetune.task_names(settings.tasks):
         finetune.read_job(task, finetune.settle(given, task, source), source)
     for name in settings.baseline:

@@ -15,12 +15,12 @@ import torch
 import data
 import train
 from extras.bart import CORRUPTIONS
-from extras.system import System
 from extras.systems import SYSTEMS
 from objectives import IGNORE, OBJECTIVES
 from support import checkpoint, cli, pretrained, sources
 from support import tokenizer as tokenizers
 from support.cli import UserError, option
+from support.task import Task
 from support.text import SURROGATE
 from tools import _views as views
 
@@ -62,7 +62,7 @@ def rows_of(sentence: str, tokenizer: tokenizers.Tokenizer, folder: Path) -> dat
     return data.Rows(corpus, np.array([[start, middle], [middle, stop]]))
 
 
-def visible_corruption(task: train.Task | System, rows: data.Rows, seed: int) -> Any:
+def visible_corruption(task: Task, rows: data.Rows, seed: int) -> Any:
     """A short sentence often comes out unchanged, so take the first draw that shows the objective at work."""
     draws = [task.batch(rows, [0], torch.Generator().manual_seed(100 * seed + attempt)) for attempt in range(100)]
     if task.heads[""][:1] == ("original",):

@@ -7,25 +7,30 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from support import checkpoint
 from support.checkpoint import Checkpoint
 from support.cli import UserError, flag, note
 from support.files import digest, lock, make_folder, read_json, remove_drafts, write_json
 from support.optimizer import Optimizer
+from support.pretraining.budget import Progress
+from support.pretraining.run import Run
 from support.runtime import Runtime
 
 FORMAT = 1
 # Settings that may change between the launches of one run. Files count by their content, under "inputs".
 FREE = {"out", "exit_after", "micro_batch_size", "precision", "device", "compile", "tensorboard"}
 FREE |= {"log_every", "eval_every", "save_every", "data", "init", "teacher", "stop_words"}
-CODE = digest(*(Path(__file__).parents[1] / name for name in ("model.py", "objectives.py")))
+CODE = digest(*(Path(__file__).parents[2] / name for name in ("model.py", "objectives.py")))
 
 
 class RunFolder:
-    def __init__(self, path: Path, runtime: Runtime) -> None:
-        self.path, self.runtime, self.writes = path, runtime, runtime.rank == 0
+    def __init__(self, run: Run, runtime: Runtime) -> None:
+        self.run = run
+        self.runtime = runtime
+        self.path = path = Path(run.settings.out)
+        self.writes = runtime.rank == 0
+        self.saved = Progress()
         if self.writes:
             make_folder(path)
             busy = f"{path} is in use by another run, or by the workers of a killed one: let it end, or change --out"
@@ -36,14 +41,13 @@ class RunFolder:
         if self.writes:
             self.lock.close()
 
-    def resume(self, config: dict[str, Any], network: nn.Module, optimizer: Optimizer) -> tuple[int, int, float, int]:
-        """Load what was last saved, if anything. Returns the steps, tokens, seconds and days done."""
-        last = self.begin(config)
-        if not last:
-            return 0, 0, 0.0, 0
-        checkpoint.load_weights(network, last["model"])
-        optimizer.load_state_dict(last["resume"]["optimizer"])
-        return last["step"], last["tokens"], last["seconds"], last["day"]
+    def resume(self, optimizer: Optimizer) -> Progress:
+        """Load what was last saved, if anything, into the run's network and `optimizer`."""
+        if last := self.begin(self.run.record):
+            checkpoint.load_weights(self.run.network, last["model"])
+            optimizer.load_state_dict(last["resume"]["optimizer"])
+            self.saved = Progress(*(last[name] for name in Progress._fields))
+        return self.saved
 
     def begin(self, config: dict[str, Any]) -> Checkpoint | None:
         """Start the run that `config` describes, or return its last checkpoint if it has begun."""
@@ -81,12 +85,31 @@ class RunFolder:
             with open(self.path / "log.jsonl", "a") as log:
                 log.write(json.dumps(line) + "\n")
 
-    def save(self, weights: Checkpoint, optimizer: dict[str, Any], days: range) -> None:
-        """last.pt, and then the `days` that ended. A kill in between is mended from last.pt by the next launch."""
+    def new_days(self, done: Progress) -> range:
+        """Those that have ended since the last save."""
+        return range(self.run.budget.days_done(self.saved) + 1, self.run.budget.days_done(done) + 1)
+
+    def save_due(self, done: Progress) -> bool:
+        return bool(self.new_days(done)) or done.seconds - self.saved.seconds >= self.run.settings.save_every
+
+    def save(self, optimizer: Optimizer, done: Progress, stopping: bool) -> None:
+        """last.pt, and then the days that ended. A kill in between is mended from last.pt by the next launch.
+
+        Weights that give non-finite gradients replace no checkpoint; a run that ends is allowed one such step.
+        """
+        if stopping or self.run.budget.is_spent(done):
+            optimizer.check(limit=2)
+        elif optimizer.bad:
+            return
+        days = self.new_days(done)
+        self.saved = done
+        if not self.writes:
+            return
         with open(self.path / "log.jsonl", "ab") as log:
             os.fsync(log.fileno())
-            resume = {"optimizer": optimizer, "log_bytes": log.tell(), "days": list(days)}
-        last = {**weights, "code": CODE, "resume": resume}
+            resume = {"optimizer": optimizer.state_dict(), "log_bytes": log.tell(), "days": list(days)}
+        last = self.run.snapshot(day=self.run.budget.days_done(done), **done._asdict())
+        last |= {"code": CODE, "resume": resume}
         checkpoint.write(self.path / "last.pt", last)
         self.write_days(last)
 

@@ -4,6 +4,7 @@ Each contender is a process of its own, so that its peak memory is its own, and 
 a drift in the machine's speed falls on all alike. All get the same rows, dropout, precision and optimiser settings.
 """
 
+import contextlib
 import importlib.util
 import statistics
 import subprocess
@@ -17,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import data
 import finetune
@@ -26,11 +28,12 @@ from objectives import IGNORE, OBJECTIVES
 from support import benchmarks, cli, sentences
 from support import tokenizer as tokenizers
 from support.cli import UserError, option
+from support.devices import PRECISIONS, device_name
 from support.files import write_json
-from support.runtime import PRECISIONS, Runtime, device_name
+from support.runtime import Runtime
 from support.sources import Reader
-from tools import _contenders as contenders
-from tools._contenders import Contender, Work
+from tools.bench import commands, contenders
+from tools.bench.race import Work, compared, race
 
 __all__ = ["main"]
 
@@ -39,7 +42,9 @@ PRETRAINING = {  # the objective, and how full its rows of 512 are; the paper's 
     "mlm": ("mlm", 0.65),
     "full_rows": ("shuffle_random", 1.0),
 }
-CASES = (*PRETRAINING, "mrpc", "corruption", "prepare")
+CASES = (*PRETRAINING, "mrpc", "corruption", "prepare", "fast_recipe", "slow_corruption")
+TINY = "--objective shuffle_random --size tiny --recipe fast --seq-len 128 --batch-size 16"  # of the last two
+SLOWED_TO = 0.8  # of a step
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,8 @@ class Settings:
     rounds: int | None = option(None, "timed turns of each contender (default: 10 on a GPU, else 4)", cli.count)
     task_data: str | None = option(None, "a GLUE root, for the mrpc case (default: the Hub)", cli.path)
     text: str | None = option(None, "a file or folder of text, for the prepare case", cli.path)
+    data: str | None = option(None, "a prepared corpus, for fast_recipe and slow_corruption", cli.path)
+    against: str | None = option(None, "another checkout of plainbert, to time beside this one on those", cli.path)
     tokenizer: str = option(tokenizers.ROBERTA, "for the mrpc and prepare cases")
     compile: bool = option(False, "also time both sides under torch.compile", bool)
     device: str = option("auto", "cpu, mps, cuda or cuda:N", device_name)
@@ -74,47 +81,41 @@ def matrix_rate(runtime: Runtime) -> float:
     return 2 * n**3 / min(seconds_of(lambda: a @ a, runtime, 8))
 
 
-def useful_flops(config: Config, batch: train.Batch, is_mlm: bool) -> float:
+def useful_flops(config: Config, ids: Tensor, objective: str) -> float:
     """The matrix products that the loss needs, forward and backward: none on padding or on unscored outputs."""
-    lengths, scored, hidden = batch.mask.sum(1).double(), int((batch.labels != IGNORE).sum()), config.hidden
+    _, labels = contenders.task_for(objective).corrupt(ids, torch.Generator())
+    scored = int((labels != IGNORE).sum())
+    lengths = (ids != contenders.PAD).sum(1).double()
+    hidden = config.hidden
     qkv, rest = 3 * hidden**2, hidden**2 + 2 * hidden * config.feed_forward
     linear = lengths.sum() * (config.layers * qkv + (config.layers - 1) * rest) + scored * rest
     attention = config.layers * 2 * hidden * lengths.square().sum()
-    return 6 * float(linear + attention + is_mlm * scored * hidden * (hidden + config.vocab_size))
-
-
-def race(entrants: dict[str, Work], rounds: int, amount: float, unit: str) -> list[dict[str, Any]]:
-    """Interleaved turns, of which the first warms up. Ratios are medians over the rounds of plainbert to each."""
-    running = {name: Contender(work) for name, work in entrants.items()}
-    turns = [{name: contender.turn() for name, contender in running.items()} for _ in range(rounds + 1)][1:]
-    rows = []
-    for name, contender in running.items():
-        seconds = statistics.median(turn[name] for turn in turns)
-        ratios = [turn[name] / turn["plainbert"] for turn in turns]
-        row = {"contender": name, "seconds": seconds, "rate": amount / seconds, "unit": unit}
-        row |= {"ratio": statistics.median(ratios), "ratio_range": [min(ratios), max(ratios)]}
-        rows.append(row | {"peak_mb": contender.finish() / 2**20})
-    return rows
+    head = scored * hidden * (hidden + config.vocab_size) if objective == "mlm" else 0
+    return 6 * float(linear + attention + head)
 
 
 def pretraining(case: str, settings: Settings, runtime: Runtime, rounds: int, peak: float) -> list[dict[str, Any]]:
     objective, fill = PRETRAINING[case]
-    is_gpu, config = runtime.device.type == "cuda", Config.of_size(settings.size, contenders.VOCAB_SIZE)
+    is_gpu = runtime.device.type == "cuda"
+    config = Config.of_size(settings.size, contenders.VOCAB_SIZE)
     ids = contenders.random_rows(settings.batch_size or (32 if is_gpu else 8), fill)
-    steps = 5 if is_gpu else 1  # a GPU runs behind the program, so its turns are longer
-    work = partial(Work, config=config, device=settings.device, precision=runtime.precision, batches=[ids] * steps)
-    entrants = {
-        name + ", compiled" * compiled: work(partial(build, objective=objective, compiled=compiled))
-        for compiled in ([False, True] if settings.compile else [False])
-        for name, build in {
-            "plainbert": contenders.our_pretraining,
-            "transformers": contenders.their_pretraining,
-        }.items()
+    repeats = 5 if is_gpu else 1  # a GPU runs behind the program, so its turns are longer
+    is_real = ids != contenders.PAD
+    all_tokens = int(is_real.sum())
+    first_tokens = int(is_real[contenders.MixedRows(ids).for_step(0)].sum())
+    sides = {  # the slowest takes only the first of the batches
+        "plainbert": (contenders.our_pretraining, contenders.BATCHES, all_tokens),
+        "transformers": (contenders.papers_pretraining, 1, first_tokens),
+        "transformers, expert": (contenders.experts_pretraining, contenders.BATCHES, all_tokens),
     }
-    batch = contenders.task_for(objective).corrupt(ids, torch.Generator())
-    flops = steps * useful_flops(config, batch, objective == "mlm")
-    rows = race(entrants, rounds, steps * int(batch.mask.sum()), "tokens/s")
-    return [row | {"share_of_matrix_rate": flops / row["seconds"] / peak} for row in rows]
+    entrants = {}
+    for compiled in [False, True] if settings.compile else [False]:
+        for name, (start, steps, tokens) in sides.items():
+            work = Work(partial(start, config, objective, ids, compiled), repeats * steps, repeats * tokens)
+            entrants[f"{name}, compiled" if compiled else name] = work
+    flops_a_token = useful_flops(config, ids, objective) / all_tokens
+    rows = race(entrants, runtime, rounds, "tokens/s")
+    return [row | {"share_of_matrix_rate": flops_a_token * row["rate"] / peak} for row in rows]
 
 
 def fine_tuning(settings: Settings, runtime: Runtime, rounds: int) -> list[dict[str, Any]]:
@@ -122,19 +123,58 @@ def fine_tuning(settings: Settings, runtime: Runtime, rounds: int) -> list[dict[
     folder = settings.task_data or str(benchmarks.download("mrpc", "Give a local copy with --task-data DIR"))
     examples, _ = benchmarks.read_splits("mrpc", benchmarks.find_splits("mrpc", folder), task.classes)
     stream = finetune.shuffled_batches(finetune.encode(examples["train"], tokenizer, 128), task.batch_size, seed=0)
-    batches = [next(stream) for _ in range(20 if runtime.device.type == "cuda" else 2)]
+    batches: list[Any] = [next(stream) for _ in range(20 if runtime.device.type == "cuda" else 4)]
     config = Config.of_size(settings.size, tokenizer.size)
-    work = partial(Work, config=config, device=settings.device, precision=runtime.precision, batches=batches)
-    entrants = {
-        "plainbert": work(contenders.our_fine_tuning),
-        "transformers, padded to 128": work(partial(contenders.their_fine_tuning, width=128)),
-        "transformers, dynamic padding": work(partial(contenders.their_fine_tuning, width=None)),
+    sides = {
+        "plainbert": partial(contenders.our_fine_tuning, config, batches),
+        "transformers, padded to 128": partial(contenders.their_fine_tuning, config, batches, "padded"),
+        "transformers, dynamic padding": partial(contenders.their_fine_tuning, config, batches, "dynamic"),
+        "transformers, expert": partial(contenders.their_fine_tuning, config, batches, "expert"),
     }
-    return race(entrants, rounds, sum(map(len, batches)), "examples/s")
+    entrants = {name: Work(start, len(batches), sum(map(len, batches))) for name, start in sides.items()}
+    return race(entrants, runtime, rounds, "examples/s")
+
+
+def tiny_flags(settings: Settings) -> list[str]:
+    if not settings.data:
+        raise UserError("it needs --data CORPUS")
+    return [*TINY.split(), "--data", settings.data, "--device", settings.device, "--precision", settings.precision]
+
+
+def checkouts(settings: Settings) -> dict[str, Path]:
+    folders = {"plainbert": Path(train.__file__).parent}
+    if settings.against:
+        if not Path(settings.against, "train.py").exists():
+            raise UserError(f"--against {settings.against} has no train.py")
+        folders["the other checkout"] = Path(settings.against)
+    return folders
+
+
+def fast_recipe(settings: Settings, rounds: int) -> list[dict[str, Any]]:
+    """train.py itself on real rows, where a step is so small that all around it counts."""
+    with contextlib.ExitStack() as closing:
+        runs = {
+            name: closing.enter_context(commands.started(folder, tiny_flags(settings), torch.get_num_threads()))
+            for name, folder in checkouts(settings).items()
+        }
+        return compared(commands.rates_of(runs, rounds), "tokens/s")
+
+
+def slow_corruption(settings: Settings, rounds: int) -> list[dict[str, Any]]:
+    """The same with a core left free, as a GPU leaves some, beside itself with a corruption that is slow."""
+    flags = tiny_flags(settings)
+    threads = max(1, torch.get_num_threads() - 1)
+    runs = {}
+    with contextlib.ExitStack() as closing:
+        for name, folder in checkouts(settings).items():
+            runs[name] = closing.enter_context(commands.started(folder, flags, threads))
+            delay = SLOWED_TO * statistics.median(runs[name].turn()[1] for _ in range(rounds))
+            runs[f"{name}, slowed"] = closing.enter_context(commands.started(folder, flags, threads, delay))
+        return compared(commands.rates_of(runs, rounds), "tokens/s")
 
 
 def corruption() -> list[dict[str, Any]]:
-    ids, cpu, rng = contenders.random_rows(32, 1.0), Runtime("cpu"), torch.Generator()
+    ids, cpu, rng = contenders.random_rows(8, 1.0), Runtime("cpu"), torch.Generator()
     times = {name: seconds_of(partial(contenders.task_for(name).corrupt, ids, rng), cpu, 50) for name in OBJECTIVES}
     return [{"contender": n, "rate": 1000 * statistics.median(t), "unit": "ms, 32 x 512"} for n, t in times.items()]
 
@@ -159,11 +199,13 @@ def preparation(settings: Settings) -> list[dict[str, Any]]:
 
 
 def show(case: str, row: dict[str, Any]) -> str:
-    parts = [f"{case:15}{row['contender']:31}{row['rate']:10,.1f} {row['unit']:12}"]
+    parts = [f"{case:16}{row['contender']:33}{row['rate']:10,.1f} {row['unit']:12}"]
     if "peak_mb" in row:
         parts.append(f"{row['peak_mb']:6,.0f} MB")
     if "share_of_matrix_rate" in row:
         parts.append(f"{row['share_of_matrix_rate']:4.0%} of the matrix rate")
+    if "gpu_idle" in row:
+        parts.append(f"GPU {row['gpu_idle']:3.0%} idle")
     if "ratio" in row and row["contender"] != "plainbert":
         spread = " ({:.2f} to {:.2f})".format(*row["ratio_range"]) if "ratio_range" in row else ""
         parts.append(f"plainbert is {row['ratio']:.2f}x{spread}")
@@ -186,6 +228,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         "mrpc": partial(fine_tuning, settings, runtime, rounds),
         "corruption": corruption,
         "prepare": partial(preparation, settings),
+        "fast_recipe": partial(fast_recipe, settings, rounds),
+        "slow_corruption": partial(slow_corruption, settings, rounds),
     }
     figures = {}
     for case in settings.cases:
@@ -200,7 +244,3 @@ def main(argv: Sequence[str] | None = None) -> None:
     if settings.json:
         about = {"hardware": runtime.hardware(), "torch": str(torch.__version__), "settings": asdict(settings)}
         write_json(Path(settings.json), {**about, "matrix_flops_per_second": peak, "cases": figures})
-
-
-if __name__ == "__main__":
-    cli.run(main, memory_advice="lower --batch-size")

@@ -1,0 +1,167 @@
+"""Batches, built ahead of the step in other processes, and sent to the device as one pinned buffer each.
+
+Processes and not threads: building a batch is partly Python, and the thread that launches kernels would wait for the
+interpreter's lock. They are forked, so they share the corpus and the task. Only Linux forks safely; elsewhere each
+batch is built when it is asked for.
+"""
+
+import contextlib
+import gc
+import itertools
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from model import Packing
+from support.cli import UserError
+from support.runtime import STOP_SIGNALS, Runtime
+
+Item = TypeVar("Item")  # tensors in lists and named tuples
+ALIGNMENT = 64  # bytes; compiled kernels assume 16
+MOST_WORKERS = 4
+
+
+# One buffer for all of a batch's tensors.
+
+
+@dataclass(frozen=True)
+class Slot:
+    start: int
+    stop: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+class Parcel(NamedTuple):
+    outline: Any  # the item, with a Slot for each tensor
+    data: bytearray
+
+
+def replaced(item: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+    """`item`, with each `kind` in it put through `replace`."""
+    if isinstance(item, kind):
+        return replace(item)
+    if isinstance(item, list):
+        return [replaced(part, kind, replace) for part in item]
+    if isinstance(item, tuple):
+        return type(item)(*(replaced(part, kind, replace) for part in item))
+    return item
+
+
+def wrap(item: Any) -> Parcel:
+    data = bytearray(ALIGNMENT)  # never empty
+
+    def store(tensor: Tensor) -> Slot:
+        data.extend(bytes(-len(data) % ALIGNMENT))
+        start = len(data)
+        data.extend(tensor.numpy().tobytes())
+        return Slot(start, len(data), tensor.dtype, tuple(tensor.shape))
+
+    return Parcel(replaced(item, Tensor, store), data)
+
+
+def unwrap(parcel: Parcel, runtime: Runtime) -> Any:
+    buffer = runtime.send(torch.frombuffer(parcel.data, dtype=torch.uint8))
+
+    def view(slot: Slot) -> Tensor:
+        return buffer[slot.start : slot.stop].view(slot.dtype).view(slot.shape).detach()
+
+    item = replaced(parcel.outline, Slot, view)
+    return replaced(item, Packing, lambda rows: rows._replace(flash=runtime.flash))
+
+
+def deliver(item: Item, runtime: Runtime) -> Item:
+    """`item` on the device, in one copy."""
+    return unwrap(wrap(item), runtime)
+
+
+# Building ahead.
+
+
+def worker_count(runtime: Runtime) -> int:
+    """One keeps up with a CPU. A GPU's step can be shorter than building its batch, so it gets the spare cores."""
+    if runtime.device.type == "cpu" or sys.platform != "linux":
+        return 1
+    spare = len(os.sched_getaffinity(0)) // runtime.local_ranks - 1
+    return max(1, min(spare, MOST_WORKERS))
+
+
+def steps(
+    build: Callable[[int], Item], first: int, runtime: Runtime
+) -> contextlib.AbstractContextManager[Iterator[Item]]:
+    """build(first), build(first + 1) and so on, shared out among the workers."""
+    workers = worker_count(runtime)
+    return ahead([map(build, itertools.count(first + worker, workers)) for worker in range(workers)], runtime)
+
+
+@contextlib.contextmanager
+def ahead(streams: Sequence[Iterator[Item]], runtime: Runtime) -> Iterator[Iterator[Item]]:
+    """The items of endless `streams`, taken from each in turn. An error is raised when its item is asked for."""
+    if sys.platform != "linux":
+        yield (deliver(next(stream), runtime) for stream in itertools.cycle(streams))
+        return
+    context = multiprocessing.get_context("fork")
+    pipes: list[Connection] = []
+    with contextlib.ExitStack() as closing:
+        for stream in streams:
+            pipe, far_end = context.Pipe()  # two-way, since a socket holds more than a pipe
+            pipes.append(closing.enter_context(pipe))
+            worker = context.Process(target=serve, args=(stream, far_end, pipes), daemon=True)
+            with far_end:
+                worker.start()
+            closing.callback(worker.join)
+            closing.callback(worker.kill)
+        yield (unwrap(receive(pipe), runtime) for pipe in itertools.cycle(pipes))
+
+
+def receive(pipe: Connection) -> Parcel:
+    try:
+        message = pickle.loads(pipe.recv_bytes())
+    except (EOFError, OSError):
+        raise UserError("a process that builds batches has died, perhaps for lack of memory") from None
+    if isinstance(message, BaseException):
+        raise message
+    return message
+
+
+def serve(stream: Iterator[Any], pipe: Connection, parents_ends: Sequence[Connection]) -> None:
+    """A worker. A full pipe holds it back, and a closed one ends it."""
+    for number in STOP_SIGNALS:  # these reach a whole process group, and it is for the parent to stop
+        signal.signal(number, signal.SIG_IGN)
+    for end in parents_ends:
+        end.close()
+    gc.freeze()  # what the parent left may be on a GPU, which a forked process must not touch
+    torch.set_num_threads(1)  # the parent's threads do not exist here
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    with contextlib.suppress(ConnectionError):
+        for message in messages(stream):
+            pipe.send_bytes(message)
+
+
+def messages(stream: Iterator[Any]) -> Iterator[bytes]:
+    try:
+        for item in stream:
+            yield pickle.dumps(wrap(item))
+    except (Exception, SystemExit) as error:
+        yield pickle.dumps(portable(error))
+
+
+def portable(error: BaseException) -> BaseException:
+    """A copy that can cross to the parent, with its traceback as a note."""
+    trace = "".join(traceback.format_exception(error))
+    try:
+        copy = pickle.loads(pickle.dumps(error))
+    except Exception:  # such as a class whose constructor takes other arguments than its message
+        copy = RuntimeError(f"{type(error).__name__}: {error}")
+    copy.add_note(f"In the process that builds batches:\n{trace}")
+    return copy

@@ -1,0 +1,1 @@
+"""Around the pretraining loop: its budget, its log, its folder, and the compiled step."""

@@ -1,0 +1,203 @@
+"""Our training steps and transformers', on the same made-up rows."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import finetune
+import train
+from model import Config, Encoder, SequenceClassifier, true_positions
+from objectives import IGNORE, OBJECTIVES, Vocabulary
+from support import feed
+from support.cli import UserError
+from support.devices import avoid_cudnn_attention, keep_freed_memory
+from support.flash import flash_works
+from support.optimizer import Optimizer
+from support.pretraining.compiling import Build, Compiled, compile_step
+from support.pretraining.run import Run
+from support.runtime import Runtime
+from support.task import Task
+from tools.bench.race import Steps
+
+VOCAB_SIZE, PAD, LENGTH, LR = 50_265, 1, 512, 5e-5  # RoBERTa's ids and the paper's rows
+BATCHES = 4  # and as many lengths, so that grouping by length leaves no padding at all
+
+
+def random_rows(batch_size: int, fill: float) -> Tensor:
+    """Rows for BATCHES steps, shortest first. Their lengths are evenly spread and average `fill` of 512."""
+    spread = (2 * torch.arange(BATCHES) + 1) / BATCHES - 1  # within -1 and 1
+    lengths = (LENGTH * (fill + (1 - fill) * spread)).round().long().repeat_interleave(batch_size)
+    ids = torch.randint(4, VOCAB_SIZE - 1, (len(lengths), LENGTH), generator=torch.Generator().manual_seed(0))
+    ids[:, 0] = 0
+    ids[torch.arange(len(lengths)), lengths - 1] = 2
+    return ids.masked_fill(torch.arange(LENGTH) >= lengths[:, None], PAD)
+
+
+class MixedRows:
+    """In place of data.Rows: each step gets rows of every length."""
+
+    def __init__(self, ids: Tensor) -> None:
+        self.ids = ids
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def for_step(self, step: int, batch_size: int = 0, seed: int = 0) -> list[int]:
+        return list(range(step % BATCHES, len(self.ids), BATCHES))
+
+    def batch(self, numbers: list[int]) -> np.ndarray:
+        return self.ids[numbers].numpy()
+
+
+def task_for(objective: str) -> Task:
+    texts = [None] * 4 + ["word"] * (VOCAB_SIZE - 5) + [None]
+    tokenizer: Any = SimpleNamespace(pad_id=PAD)
+    vocab = Vocabulary.from_texts(texts, VOCAB_SIZE - 1)
+    return Task(tokenizer, vocab, train.Settings(objective), objective=OBJECTIVES[objective])
+
+
+# Ours, as the commands run it.
+
+
+def tune(config: Config, runtime: Runtime) -> None:
+    keep_freed_memory()
+    avoid_cudnn_attention()
+    runtime.flash = flash_works(config, runtime)
+
+
+def our_pretraining(config: Config, objective: str, ids: Tensor, compiled: bool, runtime: Runtime) -> Steps:
+    tune(config, runtime)
+    task = task_for(objective)
+    network = task.network(Encoder(config)).to(runtime.device)
+    optimizer = Optimizer(network, train.WEIGHT_DECAY, runtime.precision)
+    size = len(ids) // BATCHES
+    rows: Any = MixedRows(ids)
+    run = Run(train.Settings(objective, batch_size=size, micro_batch_size=size), task, network, rows, None, {})
+
+    loss_of: nn.Module = train.Loss(network, task)
+    build: Build = partial(train.build_step, run, runtime)
+    if compiled:
+        loss_of, build = compile_step(loss_of, build, runtime)
+        if not isinstance(loss_of, Compiled):
+            raise UserError("there is no compiled step to time")
+    with feed.steps(build, 0, runtime) as batches:
+        for batch in batches:
+            yield train.train_step(loss_of, optimizer, batch.parts, LR, runtime)
+
+
+def our_fine_tuning(config: Config, batches: Sequence[list[finetune.Row]], runtime: Runtime) -> Steps:
+    tune(config, runtime)
+    network = SequenceClassifier(Encoder(config), 2).to(runtime.device)
+    optimizer = Optimizer(network, 0.0, runtime.precision)
+    with feed.ahead([map(finetune.training_batch, itertools.cycle(batches))], runtime) as ready:
+        for batch in ready:
+            finetune.train_step(network, optimizer, batch, LR, runtime)
+            yield None
+
+
+# Theirs: a plain loop around the stock class, with SDPA and fused AdamW, and none of the Trainer's overhead.
+
+
+def papers_pretraining(config: Config, objective: str, ids: Tensor, compiled: bool, runtime: Runtime) -> Steps:
+    """As in the paper's code: rows padded to 512, and the head on every position."""
+    task = task_for(objective)
+    network = stock_pretrainer(config, task, runtime)
+    step = their_step(network, partial(stock_loss, network), train.WEIGHT_DECAY, compiled, runtime)
+    rng = torch.Generator()
+    rows = ids[MixedRows(ids).for_step(0)]
+    while True:
+        corrupted, labels = task.corrupt(rows, rng)
+        yield step(corrupted, rows != PAD, labels)
+
+
+def experts_pretraining(config: Config, objective: str, ids: Tensor, compiled: bool, runtime: Runtime) -> Steps:
+    """Our allocator setting, batches of one length that are ready beforehand, and MLM's head on the chosen only."""
+    keep_freed_memory()
+    task = task_for(objective)
+    network = stock_pretrainer(config, task, runtime)
+
+    def loss_of(corrupted: Tensor, labels: Tensor, chosen: Tensor) -> Tensor:
+        if objective != "mlm":
+            return network(input_ids=corrupted, labels=labels).loss
+        states = network.roberta(input_ids=corrupted).last_hidden_state.flatten(0, 1)
+        return F.cross_entropy(network.lm_head(states[chosen]), labels.flatten()[chosen])
+
+    step = their_step(network, loss_of, train.WEIGHT_DECAY, compiled, runtime)
+    batches = []
+    for rows in ids.chunk(BATCHES):
+        corrupted, labels = task.corrupt(rows[:, rows[0] != PAD], torch.Generator())
+        batches.append((corrupted, labels, true_positions(labels != IGNORE)))
+    for batch in itertools.cycle(batches):
+        yield step(*batch)
+
+
+def their_fine_tuning(config: Config, batches: Sequence[list[finetune.Row]], way: str, runtime: Runtime) -> Steps:
+    """`way` is padded (to 128), dynamic (to the longest row) or expert (with rows regrouped by length too)."""
+    if way == "expert":
+        keep_freed_memory()
+        by_length = sorted(itertools.chain(*batches), key=lambda row: len(row.ids))
+        size = len(batches[0])
+        batches = [by_length[start : start + size] for start in range(0, len(by_length), size)]
+    network = stock_network("SequenceClassification", config, 2, runtime)
+    step = their_step(network, partial(stock_loss, network), 0.0, False, runtime)
+    for rows in itertools.cycle(batches):
+        longest = 128 if way == "padded" else max(len(row.ids) for row in rows)
+        ids = torch.tensor([row.ids + [PAD] * (longest - len(row.ids)) for row in rows])
+        yield step(ids, ids != PAD, torch.tensor([row.target for row in rows]))
+
+
+def stock_pretrainer(config: Config, task: Task, runtime: Runtime) -> Any:
+    classes = task.objective.classes
+    return stock_network("TokenClassification" if classes else "MaskedLM", config, len(classes) or 2, runtime)
+
+
+def stock_network(head: str, config: Config, labels: int, runtime: Runtime) -> Any:
+    import transformers
+
+    theirs = transformers.RobertaConfig(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden,
+        num_hidden_layers=config.layers,
+        num_attention_heads=config.heads,
+        intermediate_size=config.feed_forward,
+        max_position_embeddings=config.positions,
+        type_vocab_size=config.segments,
+        hidden_dropout_prob=config.dropout,
+        attention_probs_dropout_prob=config.dropout,
+        num_labels=labels,
+        attn_implementation="sdpa",
+    )
+    return getattr(transformers, f"RobertaFor{head}")(theirs).to(runtime.device).train()
+
+
+def stock_loss(network: nn.Module, ids: Tensor, mask: Tensor, labels: Tensor) -> Tensor:
+    return network(input_ids=ids, attention_mask=mask, labels=labels).loss
+
+
+def their_step(
+    network: nn.Module, loss_of: Callable[..., Tensor], weight_decay: float, compiled: bool, runtime: Runtime
+) -> Callable[..., Tensor]:
+    if compiled:
+        loss_of = torch.compile(loss_of)
+    optimizer = torch.optim.AdamW(network.parameters(), LR, weight_decay=weight_decay, fused=True)
+    scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.precision == "fp16")
+
+    def step(*batch: Tensor) -> Tensor:
+        with runtime.autocast():
+            loss = loss_of(*map(runtime.send, batch))
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
