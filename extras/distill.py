@@ -24,6 +24,8 @@ def soft_losses(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
 class Distillation(Task):
     """Distillation from a masked language model (Hinton et al. 2015)."""
 
+    default_rate = 0.15
+
     def check(self, rows: Rows) -> None:
         name = self.settings.teacher
         if not self.teacher:

@@ -109,6 +109,7 @@ class SentenceOrder(Task):
 
     heads = {"": (), "pair_": ("in order", "swapped")}
     segments = 2
+    default_rate = 0.15
 
     @property
     def added_tokens(self) -> int:

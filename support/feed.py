@@ -107,7 +107,7 @@ def steps(
 @contextlib.contextmanager
 def ahead(streams: Sequence[Iterator[Item]], runtime: Runtime) -> Iterator[Iterator[Item]]:
     """The items of endless `streams`, taken from each in turn. An error is raised when its item is asked for."""
-    if sys.platform != "linux":
+    if sys.platform != "linux" or multiprocessing.current_process().daemon:  # as in a Pool, which may not fork again
         yield (deliver(next(stream), runtime) for stream in itertools.cycle(streams))
         return
     context = multiprocessing.get_context("fork")

@@ -46,6 +46,17 @@ def test_several_workers_keep_the_order(monkeypatch, platform):
     assert len(set(builders) - {os.getpid()}) == (3 if platform == "linux" else 0)
 
 
+def first_two(start):
+    with feed.steps(lambda step: [step], start, CPU) as batches:
+        return next(batches) + next(batches)
+
+
+@on_linux
+def test_it_works_inside_a_users_pool():
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply(first_two, (3,)) == [3, 4]
+
+
 @on_linux
 def test_a_batch_is_built_before_it_is_asked_for_but_not_without_end():
     def build(step):
