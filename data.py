@@ -20,16 +20,25 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from support import cli, sentences, store
-from support import tokenizer as tokenizers
+from support import cli
 from support.cli import UserError, option
+from support.corpus import sentences, store
+from support.corpus import tokenizer as tokenizers
+from support.corpus.sources import BUILT_IN, Reader, Source, spread_sample
 from support.files import digest, lock, make_folder, write_json, write_text
-from support.sources import BUILT_IN, Reader, Source, spread_sample
 
 __all__ = ["Corpus", "Rows", "Settings", "main", "prepare"]
 
-HELD_OUT_SHARE, HELD_OUT_TOKENS, HELD_OUT_DOCUMENTS = 0.02, 1_000_000, 2_000  # whichever is reached first
-TOKENIZER_SAMPLE, PUNKT_SAMPLE = 10_000_000, 500_000  # characters that each learns from
+SEQUENCE_LENGTH = 512  # the paper's Table 2
+
+# Text is held out until the first of these is reached.
+HELD_OUT_SHARE = 0.02
+HELD_OUT_TOKENS = 1_000_000
+HELD_OUT_DOCUMENTS = 2_000
+
+# Characters that the tokenizer and the sentence splitter learn from.
+TOKENIZER_SAMPLE = 10_000_000
+PUNKT_SAMPLE = 500_000
 
 
 @dataclass(frozen=True)
@@ -66,9 +75,10 @@ def prepare(settings: Settings, out: Path) -> "Corpus":
         reader.skipped.clear()  # count the full pass alone
 
         passages = chain.from_iterable(source.passages() for source in sources)
-        batches = sentences.encode_all(passages, sentences.SentenceEncoder(tokenizer, splitter, settings.keep_newlines))
+        encoder = sentences.SentenceEncoder(tokenizer, splitter, settings.keep_newlines)
         sizes = [source.size for source in sources]
-        meta = write_store(folder, batches, tokenizer.size, None if None in sizes else sum(filter(None, sizes)))
+        characters = None if None in sizes else sum(filter(None, sizes))
+        meta = write_store(folder, sentences.encode_all(passages, encoder), tokenizer.size, characters)
         if meta["tokens"] < 2:
             raise UserError(f"found no text to train on in {', '.join(settings.sources)}")
 
@@ -135,11 +145,13 @@ def write_store(
 
 def hold_out(documents: np.ndarray) -> list[tuple[int, int]]:
     """Token ranges for evaluation: random documents, or the end of the text if documents are few and long."""
-    count, tokens = len(documents) - 1, int(documents[-1])
-    budget = left = max(1, min(int(HELD_OUT_SHARE * tokens), HELD_OUT_TOKENS))
+    count = len(documents) - 1
+    tokens = int(documents[-1])
+    budget = max(1, min(int(HELD_OUT_SHARE * tokens), HELD_OUT_TOKENS))
+    left = budget
     ranges = []
     for document in random.Random(0).sample(range(count), min(count, HELD_OUT_DOCUMENTS)):
-        start, stop = int(documents[document]), int(documents[document + 1])
+        start, stop = documents[document : document + 2].tolist()
         if stop - start <= left:
             ranges.append((start, stop))
             left -= stop - start
@@ -175,14 +187,21 @@ class Corpus:
 
         These are RoBERTa's DOC-SENTENCES and FULL-SENTENCES. Only a sentence longer than a row is ever split.
         """
-        sentence_starts, document_starts = self.sentences.data, self.documents.data  # as memoryviews, for speed
+        sentence_starts = self.sentences.data  # as memoryviews, for speed
+        document_starts = self.documents.data
         while start < stop:
-            reach, next_document = start + room, bisect_right(document_starts, start)
+            reach = start + room
+            next_document = bisect_right(document_starts, start)
             while (boundary := document_starts[next_document]) < min(reach, stop):
                 reach = boundary if kind == "doc" else reach - 1  # a separator takes a place
                 next_document += 1
             last_boundary = sentence_starts[bisect_right(sentence_starts, reach) - 1]
-            end = stop if reach >= stop else last_boundary if last_boundary > start else reach
+            if reach >= stop:
+                end = stop
+            elif last_boundary > start:
+                end = last_boundary
+            else:
+                end = reach
             yield start, end
             start = end
 
@@ -201,10 +220,14 @@ class Rows:
     def row(self, number: int) -> np.ndarray:
         """<s> text </s>, with another </s> wherever a document ends inside it."""
         start, stop = self.index[number]
-        tokenizer, documents = self.corpus.tokenizer, self.corpus.documents
-        inside = documents[documents.searchsorted(start, "right") : documents.searchsorted(stop)]
-        text = np.insert(self.corpus.tokens[start:stop], inside - start, tokenizer.sep_id)
+        tokenizer = self.corpus.tokenizer
+        separators = offsets_inside(self.corpus.documents, start, stop)
+        text = np.insert(self.corpus.tokens[start:stop], separators, tokenizer.sep_id)
         return np.concatenate([[tokenizer.cls_id], text, [tokenizer.sep_id]])
+
+    def sentence_starts(self, number: int) -> list[int]:
+        """Where sentences start in a row's text, the first left out."""
+        return offsets_inside(self.corpus.sentences, *self.index[number]).tolist()
 
     def batch(self, numbers: Iterable[int]) -> np.ndarray:
         """Those rows, padded to the longest."""
@@ -218,6 +241,11 @@ class Rows:
         """The row numbers of a step, counted from 0. Each epoch has its own order; a step may straddle two."""
         places = (divmod(place, len(self)) for place in range(step * batch_size, (step + 1) * batch_size))
         return [shuffled(place, len(self), key=f"{seed} {epoch}") for epoch, place in places]
+
+
+def offsets_inside(offsets: np.ndarray, start: int, stop: int) -> np.ndarray:
+    """Those strictly between `start` and `stop`, counted from `start`."""
+    return offsets[offsets.searchsorted(start, "right") : offsets.searchsorted(stop)] - start
 
 
 def shuffled(place: int, count: int, key: str) -> int:
@@ -236,24 +264,27 @@ def shuffled(place: int, count: int, key: str) -> int:
             return place
 
 
+# The command.
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     settings = Settings(**cli.parse(Settings, __doc__, argv))
     if not settings.out and len(settings.sources) > 1:
         raise UserError("name the corpus of several sources with --out")
-    out = Path(settings.out or Path("corpora", Path(settings.sources[0]).resolve().name.lstrip(".").split(".")[0]))
+    name = Path(settings.sources[0]).resolve().name.lstrip(".").split(".")[0]
+    out = Path(settings.out or Path("corpora", name))
     corpus = prepare(settings, out)
 
-    meta, per_word = corpus.meta, corpus.meta["tokens"] / max(1, corpus.meta["words"])
+    meta = corpus.meta
     for reason, rows in meta["skipped_rows"].items():
         cli.note(f"skipped {rows:,} row(s) with {reason}")
     print(f"{out}: {meta['documents']:,} documents, {meta['sentences']:,} sentences, {meta['tokens']:,} tokens")
     print(f"held out: {sum(stop - start for start, stop in meta['held_out']):,} tokens")
-    is_poor_fit = (
-        per_word > 1.8 and settings.tokenizer not in tokenizers.TRAINERS and settings.sources[0] not in BUILT_IN
-    )
-    print(
-        f"{per_word:.2f} tokens a word" + is_poor_fit * ", which is high: --tokenizer train may suit this text better"
-    )
+    per_word = meta["tokens"] / max(1, meta["words"])
+    advice = ""
+    if per_word > 1.8 and settings.tokenizer not in tokenizers.TRAINERS and settings.sources[0] not in BUILT_IN:
+        advice = ", which is high: --tokenizer train may suit this text better"
+    print(f"{per_word:.2f} tokens a word{advice}")
     first_row = Rows(corpus, np.array([next(corpus.cut(0, meta["tokens"], 126, "doc"))])).row(0)
     print(f"first row of 128: {corpus.tokenizer.decode(first_row.tolist())}")
 

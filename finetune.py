@@ -2,17 +2,18 @@
 
 The protocol is the paper's (appendix C.3 and Table 2): score the dev set often, stop when it no longer improves,
 and report the best dev score over five seeds. Picking the best flatters it, so the last score is kept beside it.
-Read the task table first, then `finetune`. SQuAD's windows and spans are in support/squad.py.
+First come the three kinds of task, then their metrics, the table of tasks, and the one loop that runs them all.
 
 Shapes: B rows, T tokens, C classes.
 """
 
-import dataclasses
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
+import re
+import string
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,22 +23,204 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from model import Packing, SequenceClassifier, TokenClassifier
-from support import benchmarks, checkpoint, cli, feed, pretrained, results, squad
-from support.benchmarks import Example
-from support.checkpoint import Checkpoint
-from support.cli import UserError, note, option
-from support.devices import PRECISIONS, avoid_cudnn_attention, device_name, keep_freed_memory
-from support.files import digest, lock, make_folder, read_json, write_json
-from support.flash import flash_works
+from model import Encoder, Packing, SequenceClassifier, TokenClassifier
+from support import cli, feed
+from support.cli import note, option
+from support.corpus.tokenizer import Tokenizer
+from support.devices import PRECISIONS, device_name
+from support.finetuning.examples import GlueTable, Table
+from support.finetuning.jobs import fitted_weights
+from support.finetuning.questions import SquadFiles
+from support.finetuning.sweep import sweep
+from support.finetuning.tasks import Job, Outcome, Recipe, Task
 from support.optimizer import Optimizer
 from support.runtime import Runtime, seed_of
-from support.tokenizer import Tokenizer
+from support.seams.kind import Example, Kind
+from support.weights.checkpoint import encoder_of, load_weights
 
 __all__ = ["Settings", "main"]
 
 
+# The paper's Table 2.
+
+GLUE_RECIPE = Recipe(epochs=20, batch_size=32, max_length=128, eval_share=0.01)
+SQUAD_RECIPE = Recipe(epochs=10, batch_size=16, max_length=384, eval_share=0.005)
+PEAK_LR = 3e-5
+WARM_UP_SHARE = 0.06
+WEIGHT_DECAY = 0.0
+DROPOUT = 0.1
+PATIENCE = 5  # dev scores in a row with no improvement, which is 5% of all steps for GLUE and 2.5% for SQuAD
+MIN_EVAL_STEPS = 20  # ours
+MAX_GRADIENT_NORM = 1.0  # from the authors' code
+
+
+# Kinds of task. Each says how examples become rows, and gives the head, the loss and the predictions.
+
+
+class Row(NamedTuple):
+    ids: list[int]
+    second: int  # the position at which the second segment starts
+    target: Any
+
+
+class Classes:
+    """One class for a text, or for a pair of texts."""
+
+    head = "sequence"
+
+    def rows(self, examples: Sequence[Example], tokenizer: Tokenizer, length: int, for_training: bool) -> list[Row]:
+        """One row an example. A pair that is too long loses tokens from the end of its longer text."""
+        firsts = tokenizer.encode([example.text for example in examples])
+        seconds = tokenizer.encode([example.text2 or "" for example in examples])
+        room = length - tokenizer.pair_overhead
+        rows = []
+        for example, first, second in zip(examples, firsts, seconds, strict=True):
+            if example.text2 is None:
+                ids, second_start = tokenizer.join(first[: length - 2])
+            else:
+                half = (room + 1) // 2 if len(first) > len(second) else room // 2
+                first = first[: max(room - len(second), half)]
+                ids, second_start = tokenizer.join(first, second[: room - len(first)])
+            rows.append(Row(ids, second_start, example.label))
+        return rows
+
+    def network(self, encoder: Encoder, classes: Sequence[str], pooling: str) -> nn.Module:
+        activation = "tanh" if encoder.config.segments else "relu"  # DistilBERT, which has no segments, uses ReLU
+        return SequenceClassifier(encoder, len(classes) or 1, pooling, activation)
+
+    def loss(self, logits: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
+        return F.cross_entropy(logits, targets)  # (B, C) and (B,)
+
+    def predictions(self, examples: Sequence[Example], rows: Sequence[Row], logits: Sequence[np.ndarray]) -> list[Any]:
+        return [int(row.argmax()) for row in logits]
+
+
+class Scores(Classes):
+    """A number in place of the class, from one output."""
+
+    def loss(self, logits: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
+        return F.mse_loss(logits.squeeze(1), targets.float())
+
+    def predictions(self, examples: Sequence[Example], rows: Sequence[Row], logits: Sequence[np.ndarray]) -> list[Any]:
+        return [float(row[0]) for row in logits]
+
+
+# SQuAD. A row is the question beside a window of its context, and each token gets a logit for starting the answer
+# and one for ending it. These lengths are in tokens.
+
+STRIDE = 128  # from the start of one window to the start of the next
+MAX_QUESTION = 64
+MAX_ANSWER = 30
+
+
+class Window(NamedTuple):
+    ids: list[int]
+    second: int  # the position of the context's first token
+    target: tuple[int, int]  # the answer's first and last position, or (0, 0) unless it is wholly inside
+    question: int  # an index into the examples
+    offsets: np.ndarray  # (context tokens, 2): the characters at which each begins and ends
+
+
+class Spans:
+    head = "span"
+
+    def rows(self, examples: Sequence[Example], tokenizer: Tokenizer, length: int, for_training: bool) -> list[Window]:
+        """At least one window for each question. In training, one of them holds the answer."""
+        questions = tokenizer.encode([" ".join(example.text.split()) for example in examples])
+        texts = list(dict.fromkeys(example.text2 or "" for example in examples))
+        contexts = dict(zip(texts, tokenizer.encode_with_offsets(texts), strict=True))
+        space = length - tokenizer.pair_overhead
+        windows = []
+        too_long = []
+        for number, example in enumerate(examples):
+            question = questions[number][: min(MAX_QUESTION, space // 2)]
+            context, offsets = contexts[example.text2 or ""]
+            room = space - len(question)
+            stride = min(STRIDE, (room + 1) // 2)
+            starts = list(range(0, max(0, len(context) - room) + stride, stride))
+
+            first = last = -1
+            if for_training:
+                first, last = answer_tokens(offsets, *example.label[0])
+                spare = room - (last - first + 1)
+                if first < 0 or spare < 0:
+                    too_long.append(example.id)
+                    continue
+                if not any(start <= first and last < start + room for start in starts):
+                    starts.append(first - spare // 2)  # one more, centred on the answer
+
+            for start in starts:
+                ids, second = tokenizer.join(question, context[start : start + room])
+                is_inside = start <= first and last < start + room
+                target = (second + first - start, second + last - start) if is_inside else (0, 0)
+                windows.append(Window(ids, second, target, number, offsets[start : start + room]))
+        if too_long:
+            note(f"left out {len(too_long)} training question(s) whose answer fits no window, such as {too_long[0]}")
+        return windows
+
+    def network(self, encoder: Encoder, classes: Sequence[str], pooling: str) -> nn.Module:
+        return TokenClassifier(encoder, outputs=2)
+
+    def loss(self, logits: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
+        """A softmax over each row's tokens, for the start and for the end."""
+        return F.cross_entropy(logits.masked_fill(~mask[..., None], -math.inf), targets)  # (B, T, 2) and (B, 2)
+
+    def predictions(
+        self, examples: Sequence[Example], rows: Sequence[Window], logits: Sequence[np.ndarray]
+    ) -> list[Any]:
+        """For each question, the slice of its context with the highest start plus end logit over all its windows."""
+        answers = ["" for _ in examples]
+        best = np.full(len(examples), -np.inf)
+        for window, window_logits in zip(rows, logits, strict=True):
+            if not len(window.offsets):
+                continue
+            begins, ends = window.offsets.T
+            context_logits = window_logits[window.second : window.second + len(begins)]
+            start, end = np.where(begins < ends, context_logits.T, -np.inf)  # a blank token is neither
+            end = np.concatenate([end, np.full(MAX_ANSWER - 1, -np.inf)])
+            scores = start[:, None] + np.lib.stride_tricks.sliding_window_view(end, MAX_ANSWER)  # (first, length - 1)
+            first, extra = divmod(int(scores.argmax()), MAX_ANSWER)
+            if scores[first, extra] > best[window.question]:
+                best[window.question] = scores[first, extra]
+                context = examples[window.question].text2 or ""
+                answers[window.question] = context[begins[first] : ends[first + extra]]
+        return answers
+
+
+def answer_tokens(offsets: np.ndarray, start: int, text: str) -> tuple[int, int]:
+    """The first and last token that overlap the answer, or (-1, -1)."""
+    begins, ends = offsets.T
+    overlapping = np.flatnonzero((begins < ends) & (ends > start) & (begins < start + len(text)))
+    if not len(overlapping):
+        return -1, -1
+    return int(overlapping[0]), int(overlapping[-1])
+
+
 # Metrics, each from predictions and labels to at most 1.
+
+Answers = Sequence[tuple[int, str]]  # one question's right answers, each with the character at which it starts
+
+
+def words(answer: str) -> list[str]:
+    """SQuAD's official evaluator compares lower-case words, without ASCII punctuation or articles."""
+    bare = answer.lower().translate(str.maketrans("", "", string.punctuation))
+    return re.sub(r"\b(?:a|an|the)\b", " ", bare).split()
+
+
+def exact_match(predictions: Sequence[str], labels: Sequence[Answers]) -> float:
+    pairs = zip(predictions, labels, strict=True)
+    return float(np.mean([any(words(ours) == words(text) for _, text in answers) for ours, answers in pairs]))
+
+
+def answer_f1(predictions: Sequence[str], labels: Sequence[Answers]) -> float:
+    """Each prediction counts against the right answer that it fits best."""
+
+    def word_f1(ours: list[str], theirs: list[str]) -> float:
+        shared = (Counter(ours) & Counter(theirs)).total()
+        return 2 * shared / max(1, len(ours) + len(theirs))
+
+    pairs = zip(predictions, labels, strict=True)
+    return float(np.mean([max(word_f1(words(ours), words(text)) for _, text in answers) for ours, answers in pairs]))
 
 
 def accuracy(predictions: ArrayLike, labels: ArrayLike) -> float:
@@ -45,7 +228,8 @@ def accuracy(predictions: ArrayLike, labels: ArrayLike) -> float:
 
 
 def f1(predictions: ArrayLike, labels: ArrayLike, positive: int = 1) -> float:
-    said, true = np.equal(predictions, positive), np.equal(labels, positive)
+    said = np.equal(predictions, positive)
+    true = np.equal(labels, positive)
     return float(2 * (said & true).sum() / max(1, said.sum() + true.sum()))
 
 
@@ -71,42 +255,195 @@ def spearman(predictions: ArrayLike, labels: ArrayLike) -> float:
     return pearson(ranks(predictions), ranks(labels))
 
 
-# Tasks and settings. The numbers are the paper's Table 2 unless marked as ours.
+# The tasks, in the order of the paper's Table 1: name, title, kind, metrics, classes, columns and recipe.
+
+# fmt: off
+GLUE = [
+    Task("mnli", "MNLI", Classes(), {"accuracy": accuracy}, ("entailment", "neutral", "contradiction"),
+         GlueTable(["sentence1", "premise"], ["sentence2", "hypothesis"], ["gold_label", "label"],
+                   submits_names=True, endings={"test": "-m", "test_mismatched": "-mm"}), GLUE_RECIPE),
+    Task("qnli", "QNLI", Classes(), {"accuracy": accuracy}, ("entailment", "not_entailment"),
+         GlueTable(["question"], ["sentence"], submits_names=True), GLUE_RECIPE),
+    Task("qqp", "QQP", Classes(), {"f1": f1, "accuracy": accuracy}, ("not_duplicate", "duplicate"),
+         GlueTable(["question1"], ["question2"], ["is_duplicate", "label"], quoted=True), GLUE_RECIPE),
+    Task("rte", "RTE", Classes(), {"accuracy": accuracy}, ("entailment", "not_entailment"),
+         GlueTable(["sentence1"], ["sentence2"], submits_names=True), GLUE_RECIPE),
+    Task("sst2", "SST-2", Classes(), {"accuracy": accuracy}, ("negative", "positive"),
+         GlueTable(["sentence"]), GLUE_RECIPE),
+    Task("mrpc", "MRPC", Classes(), {"accuracy": accuracy, "f1": f1}, ("not_equivalent", "equivalent"),
+         GlueTable(["#1 String", "sentence1"], ["#2 String", "sentence2"], ["Quality", "label"]), GLUE_RECIPE),
+    Task("cola", "CoLA", Classes(), {"matthews": matthews}, ("unacceptable", "acceptable"),
+         GlueTable(["sentence"], header=["source", "label", "mark", "sentence"]), GLUE_RECIPE),
+    Task("stsb", "STS-B", Scores(), {"spearman": spearman, "pearson": pearson}, (),
+         GlueTable(["sentence1"], ["sentence2"], ["score", "label"]), GLUE_RECIPE),
+]
+OTHERS = [
+    Task("squad", "SQuAD", Spans(), {"f1": answer_f1, "exact_match": exact_match}, (),
+         SquadFiles(), SQUAD_RECIPE, rehearsal_rows=(128, 64)),
+    Task("custom", "Custom", Classes(), {"accuracy": accuracy, "macro_f1": macro_f1}, None,
+         Table(["text"], ["text2"], ["label"]), GLUE_RECIPE),
+]
+# fmt: on
+TASKS = {task.name: task for task in GLUE + OTHERS}
+GLUE_NAMES = [task.name for task in GLUE]
 
 
-@dataclass(frozen=True)
-class Task:
-    classes: tuple[str, ...]  # in the Hub's order; none for a score, a span, or classes still to be inferred
-    metrics: tuple[Callable[[Any, Any], float], ...]  # the first is the task's score
-    epochs: int = 20
-    batch_size: int = 32
-    max_length: int = 128
-    eval_share: float = 0.01  # of all steps, from one dev score to the next
+# From rows to batches.
 
 
-TASKS = {
-    "cola": Task(("unacceptable", "acceptable"), (matthews,)),
-    "sst2": Task(("negative", "positive"), (accuracy,)),
-    "mrpc": Task(("not_equivalent", "equivalent"), (accuracy, f1)),
-    "stsb": Task((), (spearman, pearson)),
-    "qqp": Task(("not_duplicate", "duplicate"), (f1, accuracy)),
-    "mnli": Task(("entailment", "neutral", "contradiction"), (accuracy,)),
-    "qnli": Task(("entailment", "not_entailment"), (accuracy,)),
-    "rte": Task(("entailment", "not_entailment"), (accuracy,)),
-    "squad": Task((), (squad.f1, squad.exact_match), epochs=10, batch_size=16, max_length=384, eval_share=0.005),
-    "custom": Task((), (accuracy, macro_f1)),
-}
-WARM_UP_SHARE = 0.06
-DROPOUT = 0.1
-PATIENCE = 5  # scores in a row with no improvement; ours: counted after warm-up, since CoLA starts flat at 0
-MIN_EVAL_STEPS = 20  # ours
-REHEARSAL = {"seeds": (1,), "epochs": 2, "max_train": 512, "max_eval": 256}
-SQUAD_REHEARSAL = {**REHEARSAL, "max_train": 128, "max_eval": 64}
+class Batch(NamedTuple):
+    ids: Tensor  # (B, T), padded to the longest row
+    segments: Tensor  # (B, T)
+    rows: Packing
+    targets: Tensor | None = None
+
+
+def pad(rows: Sequence[Row | Window]) -> Batch:
+    lengths = torch.tensor([len(row.ids) for row in rows])
+    positions = torch.arange(int(lengths.max()))
+    mask = positions < lengths[:, None]
+    ids = torch.zeros_like(mask, dtype=torch.int64)
+    ids[mask] = torch.tensor([token for row in rows for token in row.ids])
+    segments = positions >= torch.tensor([row.second for row in rows])[:, None]
+    return Batch(ids, segments.long(), Packing.of(mask))
+
+
+def training_batch(rows: Sequence[Row | Window]) -> Batch:
+    """With the longest rows first, which changes no mean and lets rows of one length attend together."""
+    rows = sorted(rows, key=lambda row: -len(row.ids))
+    return pad(rows)._replace(targets=torch.tensor([row.target for row in rows]))
+
+
+def shuffled_batches(rows: Sequence[Any], size: int, seed: int) -> Iterator[list[Any]]:
+    rng = random.Random(seed)
+    while True:
+        order = rng.sample(rows, len(rows))
+        for start in range(0, len(order), size):
+            yield order[start : start + size]
+
+
+# The loop.
+
+
+def build(job: Job) -> nn.Module:
+    """The checkpoint's encoder under a fresh head, or under its own head with --eval-only."""
+    settings = job.settings
+    encoder = encoder_of(job.source, fresh=settings.from_scratch, dropout=DROPOUT)
+    network = job.task.kind.network(encoder, job.classes, settings.pooling)
+    if settings.eval_only:
+        load_weights(network, fitted_weights(job.source, job.task, job.classes))
+    elif (
+        isinstance(network, SequenceClassifier) and "pooler.weight" in job.source.weights and not settings.from_scratch
+    ):
+        load_weights(network.pooler, job.source.weights, "pooler.")  # BERT pretrains its pooler
+    return network
+
+
+def optimizer_for(network: nn.Module, runtime: Runtime) -> Optimizer:
+    fused = runtime.device.type != "mps"
+    adam = torch.optim.AdamW(network.parameters(), betas=(0.9, 0.999), eps=1e-8, weight_decay=WEIGHT_DECAY, fused=fused)
+    return Optimizer(network, adam, runtime.precision)
+
+
+def forward(network: nn.Module, batch: Batch, runtime: Runtime) -> Tensor:
+    with runtime.autocast():
+        return network(batch.ids, batch.rows, batch.segments).float()
+
+
+def train_step(network: nn.Module, optimizer: Optimizer, kind: Kind, batch: Batch, lr: float, runtime: Runtime) -> None:
+    assert batch.targets is not None
+    loss = kind.loss(forward(network, batch, runtime), batch.targets, batch.rows.mask)
+    optimizer.backward(loss)
+    optimizer.step(lr, MAX_GRADIENT_NORM)
+
+
+@torch.no_grad()
+def predict(network: nn.Module, job: Job, split: str, runtime: Runtime) -> list[Any]:
+    """A class, a score or an answer for each example. Rows go in order of length, so that little is padding."""
+    network.eval()
+    rows = job.rows[split]
+    order = sorted(range(len(rows)), key=lambda number: -len(rows[number].ids))
+    size = 2 * job.settings.batch_size
+    logits: dict[int, np.ndarray] = {}
+    for start in range(0, len(order), size):
+        numbers = order[start : start + size]
+        batch = feed.deliver(pad([rows[number] for number in numbers]), runtime)
+        logits.update(zip(numbers, forward(network, batch, runtime).cpu().numpy(), strict=True))
+    network.train()
+    if any(np.isnan(row).any() for row in logits.values()):
+        raise cli.UserError("the model's outputs are not numbers: try a lower --lr or another --precision")
+    return job.task.kind.predictions(job.examples[split], rows, [logits[number] for number in range(len(rows))])
+
+
+def score(job: Job, split: str, predictions: Sequence[Any]) -> dict[str, float]:
+    """The task's metrics, out of 100, over the examples that have a label."""
+    labels = [example.label for example in job.examples[split]]
+    predictions = [ours for ours, label in zip(predictions, labels, strict=True) if label is not None]
+    labels = [label for label in labels if label is not None]
+    if not labels:
+        return {}
+    return {name: 100 * metric(predictions, labels) for name, metric in job.task.metrics.items()}
+
+
+def finetune(network: nn.Module, job: Job, seed: int, runtime: Runtime) -> list[tuple[int, float]]:
+    """Train, and leave the best weights in `network`. Returns each step that was scored, with its dev score."""
+    settings = job.settings
+    task = job.task
+    steps_an_epoch = math.ceil(len(job.rows["train"]) / settings.batch_size)
+    steps = math.ceil(settings.epochs * steps_an_epoch)
+    warm_up = math.ceil(WARM_UP_SHARE * steps)
+    eval_every = settings.eval_every or max(MIN_EVAL_STEPS, round(task.recipe.eval_share * steps))
+    optimizer = optimizer_for(network, runtime)
+    stream = map(training_batch, shuffled_batches(job.rows["train"], settings.batch_size, seed_of(seed, "order")))
+
+    history = []
+    best = -math.inf
+    best_weights = {}
+    stale = 0
+    with (
+        feed.ahead([stream], runtime) as batches,
+        tqdm(range(1, steps + 1), desc=f"{task.name}, seed {seed}", leave=False, disable=None) as bar,
+    ):
+        for step in bar:
+            rising = step / warm_up
+            falling = (steps - step + 1) / (steps - warm_up + 1)
+            train_step(network, optimizer, task.kind, next(batches), settings.lr * min(rising, falling), runtime)
+            if step % eval_every and step < steps:
+                continue
+
+            optimizer.check()
+            dev = score(job, "dev", predict(network, job, "dev", runtime))[task.metric]
+            history.append((step, dev))
+            if dev > best:
+                best = dev
+                best_weights = {name: weight.clone() for name, weight in network.state_dict().items()}
+                stale = 0
+            elif step > warm_up:  # ours: CoLA starts flat at 0
+                stale += 1
+            bar.set_postfix_str(f"dev {dev:.2f}, best {best:.2f}")
+            if bar.disable:
+                print(f"{task.name}, seed {seed}, step {step:,} of {steps:,}: dev {dev:.2f}, best {best:.2f}")
+            if stale >= PATIENCE and not settings.no_early_stop:
+                break
+    network.load_state_dict(best_weights)
+    return history
+
+
+def run_seed(job: Job, seed: int, runtime: Runtime) -> Outcome:
+    torch.manual_seed(seed_of(seed, "fine-tuning"))
+    network = build(job).to(runtime.device)
+    history = [] if job.settings.eval_only else finetune(network, job, seed, runtime)
+    predictions = {split: predict(network, job, split, runtime) for split in job.scored_splits}
+    scores = {split: score(job, split, predictions[split]) for split in job.scored_splits}
+    return Outcome(network, history, predictions, scores)
+
+
+# The command.
 
 
 @dataclass(frozen=True)
 class Settings:
-    """A default of 0 or "" is filled in by `settle`."""
+    """A default of 0 or "" is filled in from the task's recipe."""
 
     task: tuple[str, ...] = option(cli.REQUIRED, "one or more; glue is its eight", [*TASKS, "glue"], nargs="+")
     ckpt: str = option(cli.REQUIRED, "a checkpoint, its name under runs/, or a Hugging Face folder or id", cli.path)
@@ -114,7 +451,7 @@ class Settings:
     out: str | None = option(None, "the results folder (default: beside the checkpoint)", cli.path)
     seeds: tuple[int, ...] = option((1, 2, 3, 4, 5), "one run for each", cli.at_least(0), nargs="+")
     epochs: float = option(0, "at most (default: 20; 10 for SQuAD)", cli.positive)
-    lr: float = option(3e-5, "the peak learning rate", cli.positive)
+    lr: float = option(PEAK_LR, "the peak learning rate", cli.positive)
     batch_size: int = option(0, "rows a step (default: 32; 16 for SQuAD)", cli.count)
     max_length: int = option(0, "the most tokens in a row (default: 128; 384 for SQuAD)", cli.at_least(8))
     max_train: int | None = option(None, "train on a fixed random sample of this many rows", cli.count)
@@ -133,314 +470,17 @@ class Settings:
     precision: str = option("auto", "auto is native bf16, else fp16 on a GPU and fp32 elsewhere", list(PRECISIONS))
 
 
-def settle(given: dict[str, Any], name: str, source: Checkpoint) -> Settings:
-    """The user's flags, laid over the paper's values for the task or a rehearsal's."""
-    task = TASKS[name]
-    defaults: dict[str, Any] = {"epochs": task.epochs, "batch_size": task.batch_size, "max_length": task.max_length}
-    if source.get("rehearsal"):
-        defaults |= (small := SQUAD_REHEARSAL if name == "squad" else REHEARSAL)
-        if used := [f"{cli.flag(key)} {1 if key == 'seeds' else small[key]}" for key in small if key not in given]:
-            note(f"this is a rehearsal checkpoint, so {name} runs with {' '.join(used)}")
-    defaults["pooling"] = "mean" if source.get("settings", {}).get("recipe") == "fast" else "cls"
-    if given.get("eval_only"):
-        defaults |= {key: source["head"][key] for key in ("pooling", "max_length") if key in source["head"]}
-        given = {**given, "seeds": (1,)}
-    settings = Settings(**defaults | given)
-    limit = checkpoint.config_of(source).max_length
-    if settings.max_length > limit:
-        note(f"rows are capped at the checkpoint's {limit} positions, not {settings.max_length}")
-    return dataclasses.replace(settings, max_length=min(settings.max_length, limit), epochs=float(settings.epochs))
-
-
-# From examples to batches.
-
-
-class Row(NamedTuple):
-    ids: list[int]
-    second: int  # the position at which the second segment starts
-    target: Any
-
-
-Feature = Row | squad.Window
-
-
-def encode(examples: Sequence[Example], tokenizer: Tokenizer, max_length: int) -> list[Row]:
-    """One row an example. A pair that is too long loses tokens from the end of its longer text."""
-    firsts = tokenizer.encode([example.text for example in examples])
-    seconds = tokenizer.encode([example.text2 or "" for example in examples])
-    room = max_length - len(tokenizer.join([], [])[0])
-    rows = []
-    for example, first, second in zip(examples, firsts, seconds, strict=True):
-        if example.text2 is None:
-            ids, second_start = tokenizer.join(first[: max_length - 2])
-        else:
-            first = first[: max(room - len(second), (room + (len(first) > len(second))) // 2)]
-            ids, second_start = tokenizer.join(first, second[: room - len(first)])
-        rows.append(Row(ids, second_start, example.label))
-    return rows
-
-
-class Batch(NamedTuple):
-    ids: Tensor  # (B, T), padded to the longest row
-    segments: Tensor  # (B, T)
-    rows: Packing
-    targets: Tensor | None = None
-
-
-def pad(features: Sequence[Feature]) -> Batch:
-    lengths = torch.tensor([len(feature.ids) for feature in features])
-    positions = torch.arange(int(lengths.max()))
-    mask = positions < lengths[:, None]
-    ids = torch.zeros_like(mask, dtype=torch.int64)
-    ids[mask] = torch.tensor([token for feature in features for token in feature.ids])
-    segments = positions >= torch.tensor([feature.second for feature in features])[:, None]
-    return Batch(ids, segments.long(), Packing.of(mask))
-
-
-def training_batch(features: Sequence[Feature]) -> Batch:
-    """With the longest rows first, which changes no mean and lets rows of one length attend together."""
-    features = sorted(features, key=lambda feature: -len(feature.ids))
-    return pad(features)._replace(targets=torch.tensor([feature.target for feature in features]))
-
-
-def forward(network: nn.Module, batch: Batch, runtime: Runtime) -> Tensor:
-    """Logits (B, C), or (B, T, 2) for the start and end of a span."""
-    with runtime.autocast():
-        logits = network(batch.ids, batch.rows, batch.segments).float()
-    return logits.masked_fill(~batch.rows.mask[..., None], -math.inf) if logits.ndim == 3 else logits
-
-
-def mean_loss(logits: Tensor, targets: Tensor) -> Tensor:
-    if logits.shape[1:] == (1,):  # a score
-        return F.mse_loss(logits.squeeze(1), targets.float())
-    return F.cross_entropy(logits, targets)  # over classes, or over positions for both ends of a span
-
-
-@dataclass(frozen=True)
-class Job:
-    """One task, ready to run with any seed."""
-
-    name: str
-    classes: tuple[str, ...]
-    settings: Settings
-    examples: dict[str, list[Example]]  # by split
-    features: dict[str, Sequence[Any]]
-
-
-@torch.no_grad()
-def predict(network: nn.Module, job: Job, split: str, runtime: Runtime) -> list[Any]:
-    """A class, a score or an answer for each example. Rows go in order of length, so that little is padding."""
-    network.eval()
-    features = job.features[split]
-    logits: list[Any] = [None] * len(features)
-    order = torch.tensor([len(feature.ids) for feature in features]).argsort(descending=True, stable=True)
-    for numbers in order.split(2 * job.settings.batch_size):
-        batch = feed.deliver(pad([features[number] for number in numbers.tolist()]), runtime)
-        for number, row in zip(numbers.tolist(), forward(network, batch, runtime).cpu().numpy(), strict=True):
-            logits[number] = row
-    network.train()
-    if any(np.isnan(row).any() for row in logits):
-        raise UserError("the model's outputs are not numbers: try a lower --lr or another --precision")
-    if job.name == "squad":
-        return squad.decode(job.examples[split], features, logits)
-    return [int(row.argmax()) if job.classes else float(row[0]) for row in logits]
-
-
-def score(job: Job, split: str, predictions: Sequence[Any]) -> dict[str, float]:
-    """The task's metrics, out of 100, over the rows that have a label."""
-    pairs = [(p, e.label) for p, e in zip(predictions, job.examples[split], strict=True) if e.label is not None]
-    metrics = TASKS[job.name].metrics if pairs else ()
-    return {metric.__name__: 100 * metric(*zip(*pairs, strict=True)) for metric in metrics}
-
-
-# The loop.
-
-
-def shuffled_batches(features: Sequence[Feature], size: int, seed: int) -> Iterator[list[Feature]]:
-    rng = random.Random(seed)
-    while True:
-        order = rng.sample(features, len(features))
-        yield from (order[start : start + size] for start in range(0, len(order), size))
-
-
-def train_step(network: nn.Module, optimizer: Optimizer, batch: Batch, lr: float, runtime: Runtime) -> None:
-    assert batch.targets is not None
-    optimizer.backward(mean_loss(forward(network, batch, runtime), batch.targets))
-    optimizer.step(lr)
-
-
-def finetune(network: nn.Module, job: Job, seed: int, runtime: Runtime) -> list[tuple[int, float]]:
-    """Train, and leave the best weights in `network`. Returns each step that was scored, with its dev score."""
-    settings, task, train = job.settings, TASKS[job.name], job.features["train"]
-    steps = math.ceil(settings.epochs * math.ceil(len(train) / settings.batch_size))
-    warm_up = math.ceil(WARM_UP_SHARE * steps)
-    eval_every = settings.eval_every or max(MIN_EVAL_STEPS, round(task.eval_share * steps))
-    optimizer = Optimizer(network, weight_decay=0.0, precision=runtime.precision)
-    stream = map(training_batch, shuffled_batches(train, settings.batch_size, seed_of(seed, "order")))
-
-    history, best, best_weights, stale = [], -math.inf, {}, 0
-    with (
-        feed.ahead([stream], runtime) as batches,
-        tqdm(range(1, steps + 1), desc=f"{job.name}, seed {seed}", leave=False, disable=None) as bar,
-    ):
-        for step in bar:
-            share = min(step / warm_up, (steps - step + 1) / (steps - warm_up + 1))
-            train_step(network, optimizer, next(batches), settings.lr * share, runtime)
-            if step % eval_every and step < steps:
-                continue
-            optimizer.check()
-            dev = score(job, "dev", predict(network, job, "dev", runtime))[task.metrics[0].__name__]
-            history.append((step, dev))
-            if dev > best:
-                best, stale = dev, 0
-                best_weights = {name: weight.clone() for name, weight in network.state_dict().items()}
-            elif step > warm_up:
-                stale += 1
-            bar.set_postfix_str(f"dev {dev:.2f}, best {best:.2f}")
-            if bar.disable:
-                print(f"{job.name}, seed {seed}, step {step:,} of {steps:,}: dev {dev:.2f}, best {best:.2f}")
-            if stale >= PATIENCE and not settings.no_early_stop:
-                break
-    network.load_state_dict(best_weights)
-    return history
-
-
-def build(source: Checkpoint, job: Job) -> nn.Module:
-    """The source's encoder under a fresh head, or under its own head with --eval-only."""
-    settings, weights = job.settings, source["model"]
-    encoder = checkpoint.encoder_of(source, fresh=settings.from_scratch, dropout=DROPOUT)
-    network: nn.Module
-    if job.name == "squad":
-        network = TokenClassifier(encoder, outputs=2)
-    else:
-        activation = "tanh" if encoder.config.segments else "relu"  # DistilBERT, which has no segments, uses ReLU
-        network = SequenceClassifier(encoder, len(job.classes) or 1, settings.pooling, activation)
-        if "pooler.weight" in weights and not settings.from_scratch:
-            checkpoint.load_weights(network.pooler, weights, "pooler.")
-    if settings.eval_only:
-        checkpoint.load_weights(network, pretrained.weights_for(source, job.name, job.classes))
-    return network
-
-
-def run_seed(source: Checkpoint, job: Job, seed: int, folder: Path, runtime: Runtime) -> None:
-    """Fine-tune and score one seed, unless `folder` holds all that is asked for. result.json is written last."""
-    settings, metric = job.settings, TASKS[job.name].metrics[0].__name__
-    splits = {split: digest(examples) for split, examples in job.examples.items() if split != "train"}
-    if (folder / "result.json").exists():
-        has_splits = splits.items() <= read_json(folder / "result.json", results.FORMAT)["splits"].items()
-        if has_splits and ((folder / "best.pt").exists() or not settings.save_best):
-            print(f"{job.name}, seed {seed}: finished before")
-            return
-
-    torch.manual_seed(seed_of(seed, "fine-tuning"))
-    network = build(source, job).to(runtime.device)
-    history = [] if settings.eval_only else finetune(network, job, seed, runtime)
-    scores: dict[str, float] = {}
-    for split in splits:
-        predictions = predict(network, job, split, runtime)
-        results.write_predictions(folder, job.name, split, job.classes, job.examples[split], predictions)
-        prefix = "" if split == "dev" else split.removeprefix("dev_") + "_"
-        scores |= {prefix + name: value for name, value in score(job, split, predictions).items()}
-    if settings.save_best:
-        head: dict[str, Any] = {
-            "kind": "span" if job.name == "squad" else "sequence",
-            "task": job.name,
-            "labels": list(job.classes or ["score"]),
-        }
-        head |= {"pooling": settings.pooling, "max_length": settings.max_length}
-        record = {"settings": dataclasses.asdict(settings), "rehearsal": source.get("rehearsal", False)}
-        checkpoint.write(folder / "best.pt", checkpoint.contents(network, source["tokenizer"], head, **record))
-        print(f"{job.name}, seed {seed}: saved {folder / 'best.pt'}")
-    result = {"seed": seed, "best": scores.get(metric), "last": history[-1][1] if history else scores.get(metric)}
-    detail = {"scores": scores, "history": history, "splits": splits, "hardware": runtime.hardware()}
-    write_json(folder / "result.json", {"format": results.FORMAT, **result, **detail})
-
-
-# The command.
-
-
-def read_job(name: str, settings: Settings, source: Checkpoint) -> Job:
-    """Read and check the task's files. Its features are left to `with_features`."""
-    files = benchmarks.find_splits(name, settings.data, only_task=len(task_names(settings.task)) == 1)
-    needed = ["dev", *["train"] * (not settings.eval_only), *["test"] * (settings.predict and name != "squad")]
-    if missing := [split for split in needed if split not in files]:
-        raise UserError(
-            f"--data {settings.data} has no {missing[0]} file for {name}, such as {missing[0]}.tsv or .json"
-        )
-    wanted = {*needed, *["test"] * (name == "custom")}
-    files = {split: paths for split, paths in files.items() if split.removesuffix("_mismatched") in wanted}
-
-    classes = TASKS[name].classes
-    if settings.eval_only:
-        classes = tuple(source["head"].get("labels", ())) if name == "custom" else classes
-        pretrained.weights_for(source, name, classes, aloud=True)
-    examples, classes = benchmarks.read_splits(name, files, classes, settings.encoding)
-    for split, rows in examples.items():
-        cap = settings.max_train if split == "train" else settings.max_eval if split.startswith("dev") else None
-        if cap and cap < len(rows):  # the same sample for every seed and checkpoint, unlabelled rows last
-            order = sorted(random.Random(0).sample(range(len(rows)), len(rows)), key=lambda i: rows[i].label is None)
-            examples[split] = [rows[i] for i in sorted(order[:cap])]
-    return Job(name, classes, settings, examples, features={})
-
-
-def with_features(job: Job, tokenizer: Tokenizer) -> Job:
-    length, features = job.settings.max_length, dict[str, Sequence[Any]]()
-    for split, examples in job.examples.items():
-        is_span = job.name == "squad"
-        features[split] = (
-            squad.windows(examples, tokenizer, length, split == "train")
-            if is_span
-            else encode(examples, tokenizer, length)
-        )
-        if not features[split]:
-            raise UserError(f"no answer fits a row of {length} tokens: raise --max-length")
-    return dataclasses.replace(job, features=features)
-
-
-def describe(job: Job, source: Checkpoint, runtime: Runtime) -> dict[str, Any]:
-    """What the scores depend on (the model, the settings and the data), and what a report shows beside them."""
-    settings, train, dev = dataclasses.asdict(job.settings), job.examples.get("train", []), job.examples["dev"]
-    recipe = ["epochs", "lr", "batch_size", "max_length", "max_train", "max_eval", "eval_every", "no_early_stop"]
-    return {
-        "metric": TASKS[job.name].metrics[0].__name__,
-        "train_rows": len(train),
-        "dev_rows": sum(example.label is not None for example in dev),
-        "checkpoint": job.settings.ckpt,
-        "model": {"hash": source["hash"], **{key: settings[key] for key in ("from_scratch", "eval_only", "pooling")}},
-        "settings": {key: settings[key] for key in recipe} | {"precision": runtime.precision},
-        "data": digest(job.classes, train, dev),
-    }
-
-
-def task_names(asked: Sequence[str]) -> list[str]:
-    return list(dict.fromkeys(name for task in asked for name in (results.GLUE if task == "glue" else [task])))
+def tasks_named(asked: Sequence[str]) -> list[Task]:
+    names = []
+    for name in asked:
+        names += GLUE_NAMES if name == "glue" else [name]
+    return [TASKS[name] for name in dict.fromkeys(names)]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     given = cli.parse(Settings, __doc__, argv)
-    common, names = Settings(**given), task_names(given["task"])
-    if common.eval_only and common.from_scratch:
-        raise UserError("--eval-only scores trained weights, so it cannot go with --from-scratch")
-    runtime = Runtime(common.device, common.precision)
-    if runtime.ranks > 1:
-        raise UserError("fine-tuning uses one device: run it with python, one process for each task or seed")
-    keep_freed_memory()
-    avoid_cudnn_attention()
-    source = pretrained.load(common.ckpt)
-    runtime.flash = flash_works(checkpoint.config_of(source), runtime)
-    pretrained.advise(source, has_lr="lr" in given or common.from_scratch)
-    jobs = [read_job(name, settle(given, name, source), source) for name in names]
-    out = Path(common.out or results.default_folder(common.ckpt, source["path"], common.from_scratch))
-
-    for job in (with_features(job, Tokenizer(source["tokenizer"])) for job in jobs):
-        folder = results.open_job(out, job.name, describe(job, source, runtime))
-        for seed in dict.fromkeys(job.settings.seeds):
-            make_folder(folder / f"seed{seed}")
-            with lock(folder / f"seed{seed}" / ".lock"):  # the same job elsewhere is waited for, not repeated
-                run_seed(source, job, seed, folder / f"seed{seed}", runtime)
-            merged = results.merge(out)
-    print(f"\n{results.table(merged, names)}\n")
-    print("Dev scores" if common.eval_only else "Each seed counts with its best dev score", f"({out / 'results.json'})")
+    settings = Settings(**given)
+    sweep(tasks_named(settings.task), settings, given, GLUE_NAMES, run_seed)
 
 
 if __name__ == "__main__":

@@ -53,7 +53,8 @@ def orthogonalise_together(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     """All ranks hold the same stack, so each does a share of it and is sent the rest."""
     if not dist.is_initialized():
         return orthogonalise(matrices, dtype)
-    rank, ranks = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
+    ranks = dist.get_world_size()
     share = math.ceil(len(matrices) / ranks)
     mine = matrices[rank * share : (rank + 1) * share]
     shares = matrices.new_zeros(ranks, share, *matrices.shape[1:], dtype=dtype)
@@ -63,10 +64,15 @@ def orthogonalise_together(matrices: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class Muon(Optimizer):
-    def __init__(self, network: nn.Module, weight_decay: float, precision: str) -> None:
+    def __init__(self, network: nn.Module, adam: Any, precision: str) -> None:
+        """Takes the layers' matrices away from `adam`, and decays them as it would have."""
+        super().__init__(network, adam, precision)
         self.matrices: list[Tensor] = [p for name, p in network.named_parameters() if "layers." in name and p.ndim == 2]
-        super().__init__(network, weight_decay, precision, not_adam=self.matrices)
-        self.weight_decay = weight_decay
+        self.weight_decay = adam.defaults["weight_decay"]
+        taken = set(self.matrices)
+        for group in adam.param_groups:
+            group["params"] = [weight for weight in group["params"] if weight not in taken]
+
         self.dtype = torch.float32
         if precision == "bf16":
             self.dtype = torch.bfloat16

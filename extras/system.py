@@ -1,7 +1,7 @@
 """A base for a task that computes its own loss on padded rows, answered here for plain MLM.
 
 That is the short way to try an idea: `loss` may index and count as it likes. It costs flash attention and --compile,
-which a subclass of support.task.Task keeps by splitting the same work into `pack` and `loss_sums`.
+which a subclass of support.seams.task.Task keeps by splitting the same work into `pack` and `loss_sums`.
 """
 
 from collections.abc import Sequence
@@ -11,16 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from data import Rows
+from extras.systems.masked import MaskedTask
 from objectives import IGNORE, loss_sum
 from support.runtime import Runtime
-from support.task import Batch, Outputs, Task, count_scored
+from support.seams.task import Batch, Outputs, count_scored
 
 MaskedBatch = Batch
 
 
-class System(Task):
+class System(MaskedTask):
     heads: dict[str, tuple[str, ...]] = {"": ()}
-    default_rate = 0.15
 
     def loss(self, network: nn.Module, part: Any, whole: Any, runtime: Runtime) -> tuple[Tensor, Outputs]:
         """The share of the `whole` batch's mean loss that falls on `part` of its rows. Both are on the CPU."""
@@ -36,6 +36,4 @@ def mean_losses(heads: Sequence[tuple[Tensor, Tensor, Tensor]], runtime: Runtime
 
 
 def sentence_starts(rows: Rows, number: int) -> list[int]:
-    """Where sentences start in a row's text, counted from its first token, which is left out."""
-    (start, stop), starts = rows.index[number], rows.corpus.sentences
-    return (starts[starts.searchsorted(start, "right") : starts.searchsorted(stop)] - start).tolist()
+    return rows.sentence_starts(number)

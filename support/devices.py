@@ -13,6 +13,8 @@ from support import cli
 from support.cli import UserError, first_line
 
 PRECISIONS = {"auto": None, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+M_TRIM_THRESHOLD = -1  # from malloc.h
+M_MMAP_MAX = -4
 
 device_name = cli.checked(str, re.compile(r"auto|cpu|mps|cuda(:\d+)?").fullmatch, "auto, cpu, mps, cuda or cuda:N")
 
@@ -21,9 +23,14 @@ def choose_device(name: str, local_rank: int = 0, local_ranks: int = 1) -> torch
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     has_mps = local_ranks == 1 and torch.backends.mps.is_available()
     if name == "auto":
-        name = "cuda" if gpus else "mps" if has_mps else "cpu"
-        if name == "cpu" and local_rank == 0 and (reason := why_gpu_is_unseen()):
-            cli.note(f"RUNNING ON THE CPU: {reason}. If that is meant, say --device cpu")
+        if gpus:
+            name = "cuda"
+        elif has_mps:
+            name = "mps"
+        else:
+            name = "cpu"
+            if local_rank == 0 and (reason := why_gpu_is_unseen()):
+                cli.note(f"RUNNING ON THE CPU: {reason}. If that is meant, say --device cpu")
     if name == "mps" and not has_mps:
         raise UserError("--device mps needs a Mac and a single process: use --device cpu")
     if not name.startswith("cuda"):
@@ -97,7 +104,6 @@ def keep_freed_memory() -> None:
     Raising M_MMAP_THRESHOLD would do too, but before version 2.35 anything over 32 MB is refused.
     """
     if platform.libc_ver()[0] == "glibc":
-        m_trim_threshold, m_mmap_max = -1, -4  # from malloc.h
         mallopt = ctypes.CDLL(None).mallopt
-        if mallopt(m_mmap_max, 0):  # alone, the other setting would make things worse
-            mallopt(m_trim_threshold, 2**30)
+        if mallopt(M_MMAP_MAX, 0):  # alone, the other setting would make things worse
+            mallopt(M_TRIM_THRESHOLD, 2**30)

@@ -24,7 +24,8 @@ from torch import Tensor
 
 from model import Packing
 from support.cli import UserError
-from support.runtime import STOP_SIGNALS, Runtime
+from support.runtime import Runtime
+from support.signals import STOP_SIGNALS
 
 Item = TypeVar("Item")  # tensors in lists and named tuples
 ALIGNMENT = 64  # bytes; compiled kernels assume 16

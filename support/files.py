@@ -1,7 +1,6 @@
 """Writing files so that a kill or a full disk loses nothing, and reading back what carries a format number."""
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import os
@@ -9,6 +8,8 @@ import socket
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
+
+import filelock
 
 from support.cli import UserError, first_line
 
@@ -74,17 +75,12 @@ def make_folder(path: Path) -> None:
         raise UserError(f"cannot write to {path} ({error.strerror}): choose another output folder") from None
 
 
-def lock(path: Path, busy: str | None = None) -> IO[bytes]:
-    """Hold `path` until the result is closed or the process dies. Raises `busy` if it is held, or else waits."""
-    file = path.open("ab")
+def lock(path: Path, busy: str | None = None) -> contextlib.AbstractContextManager[object]:
+    """Take `path`, and hold it until the block ends or the process dies. Raises `busy` if it is held, or else waits."""
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if busy else 0))
-    except BlockingIOError:
-        file.close()
+        return filelock.FileLock(path).acquire(blocking=not busy)
+    except filelock.Timeout:
         raise UserError(busy) from None
-    except OSError:
-        pass  # some cluster file systems have no locks, and refusing to run there would be worse
-    return file
 
 
 def digest(*parts: object) -> str:

@@ -5,20 +5,20 @@ from torch import Tensor
 
 from model import Config, Dropout, Packing, self_attention, suits_flash
 from support.cli import first_line, note
-from support.runtime import PRECISIONS, Runtime
+from support.devices import PRECISIONS
 
 LENGTHS = (150, 1, 37, 8)  # one row is longer than the kernel's blocks of 128
 HEADS = 2
 TOLERANCE = 0.03  # bf16 keeps 8 bits
 
 
-def flash_works(config: Config, runtime: Runtime) -> bool:
-    dtype = PRECISIONS[runtime.precision]
+def flash_works(config: Config, device: torch.device, precision: str) -> bool:
+    dtype = PRECISIONS[precision]
     head_size = config.hidden // config.heads
-    if not (dtype and suits_flash(dtype, head_size) and has_flash(runtime.device)):
+    if not (dtype and suits_flash(dtype, head_size) and has_flash(device)):
         return False
     try:
-        fault = find_fault(head_size, dtype, runtime.device)
+        fault = find_fault(head_size, dtype, device)
     except Exception as error:  # a private operator, which may change or be left out of a build
         fault = first_line(error)
     if fault:

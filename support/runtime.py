@@ -1,4 +1,4 @@
-"""The process: its device and precision, its place among the ranks, and the clock and signals that they share."""
+"""The process: its device and precision, and its place among the ranks."""
 
 import contextlib
 import hashlib
@@ -6,22 +6,24 @@ import importlib
 import os
 import platform
 import re
-import signal
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
 
-from model import send
-from support.devices import PRECISIONS, choose_device, choose_precision, start_gpu
-
-LAUNCHED, LAUNCHER = time.monotonic(), os.getppid()
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+from model import Config, send
+from support.devices import (
+    PRECISIONS,
+    avoid_cudnn_attention,
+    choose_device,
+    choose_precision,
+    keep_freed_memory,
+    start_gpu,
+)
+from support.flash import flash_works
 
 
 def seed_of(*key: object) -> int:
@@ -31,13 +33,20 @@ def seed_of(*key: object) -> int:
 
 class Runtime:
     def __init__(self, device: str = "auto", precision: str = "auto") -> None:
-        self.rank, self.ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        self.rank = int(os.environ.get("RANK", 0))
+        self.ranks = int(os.environ.get("WORLD_SIZE", 1))
         self.local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         self.device = choose_device(device, int(os.environ.get("LOCAL_RANK", 0)), self.local_ranks)
         if self.device.type == "cuda":
             start_gpu(self.device)
         self.precision = choose_precision(precision, self.device)
-        self.flash = False  # until support.flash has checked it
+        self.flash = False
+
+    def tune(self, config: Config) -> None:
+        """Set the libraries up for training such an encoder."""
+        keep_freed_memory()
+        avoid_cudnn_attention()
+        self.flash = flash_works(config, self.device, self.precision)
 
     @contextlib.contextmanager
     def connected(self) -> Iterator[None]:
@@ -52,17 +61,6 @@ class Runtime:
         if self.ranks > 1:
             self.sum(torch.zeros(1))  # rank 0 may still be saving
             dist.destroy_process_group()
-
-    def parallel(self, network: nn.Module) -> nn.Module:
-        if self.ranks == 1:
-            return network
-        # No device_ids: DDP would then move every input to the GPU, and padded rows are to stay on the CPU.
-        return DistributedDataParallel(network, gradient_as_bucket_view=True)
-
-    def accumulating(self, network: nn.Module, is_last: bool) -> contextlib.AbstractContextManager[Any]:
-        """Gradients cross ranks with a step's last micro-batch only."""
-        keep_local = isinstance(network, DistributedDataParallel) and not is_last
-        return network.no_sync() if keep_local else contextlib.nullcontext()  # type: ignore[operator]
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         if self.precision == "fp32":
@@ -89,56 +87,6 @@ class Runtime:
         else:
             info = Path("/proc/cpuinfo")
             model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-            name = (
-                f"{model[1] if model else platform.machine()} ({self.device.type}, {torch.get_num_threads()} threads)"
-            )
+            processor = model[1] if model else platform.machine()
+            name = f"{processor} ({self.device.type}, {torch.get_num_threads()} threads)"
         return f"{self.ranks} x {name}, {self.precision}"
-
-
-class Clock:
-    """Training time by rank 0's clock, and whether to stop. One small collective a step gives all ranks the same."""
-
-    def __init__(self, runtime: Runtime, seconds: float, exit_after: float | None) -> None:
-        self.runtime, self.seconds, self.exit_after = runtime, seconds, exit_after
-        self.signalled = self.suspended = self.stop = False
-        self.last_tick, self.last_step = time.monotonic(), 0.0
-
-    @contextlib.contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        numbers = (*STOP_SIGNALS, signal.SIGCONT)
-        before = {number: signal.getsignal(number) for number in numbers}
-        for number in numbers:
-            if number != signal.SIGHUP or before[number] != signal.SIG_IGN:  # nohup stays nohup
-                signal.signal(number, self.on_signal)
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
-
-    def on_signal(self, number: int, frame: object) -> None:
-        if number == signal.SIGCONT:
-            self.suspended = True
-        else:
-            self.signalled = True
-
-    def tick(self) -> float:
-        """Call after each step. Returns the training time so far."""
-        now = time.monotonic()
-        orphaned = "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != LAUNCHER
-        is_first = self.runtime.rank == 0
-        overdue = is_first and self.exit_after is not None and now - LAUNCHED >= self.exit_after
-        shared = [is_first * (now - self.last_tick), self.signalled or orphaned or overdue, self.suspended]
-        step, stop, suspended = self.runtime.sum(torch.tensor(shared, dtype=torch.float64)).tolist()
-        self.last_step = self.last_step if suspended else step  # a step that was suspended counts like the one before
-        self.seconds += self.last_step
-        self.last_tick, self.stop, self.suspended = now, bool(stop), False
-        return self.seconds
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Evaluating and saving are not training time."""
-        self.runtime.wait_for_device()
-        start = time.monotonic()
-        yield
-        self.last_tick += time.monotonic() - start

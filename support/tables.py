@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from support.cli import UserError, first_line
-from support.text import MAX_RECORD, parse_json, read_json_text, read_lines
+from support.text import MAX_RECORD, parse_json, read_lines, read_text
 
 Columns = Sequence[Sequence[str]]  # for each wanted column, the names it may go by
 Row = tuple[str, list[Any]]  # where the row stands, for messages, and its values in the order of the columns
@@ -25,21 +25,20 @@ def format_of(path: Path) -> str:
 def read_table(
     path: Path,
     columns: Columns,
-    optional: Columns = (),
-    encoding: str | None = None,
-    *,
+    required: int,
+    encoding: str | None,
     default_header: Sequence[str] = (),
     quoted: bool = False,
 ) -> Iterator[Row]:
-    """The rows of a table. An `optional` column that it lacks reads as None.
+    """The rows of a table. It must have the first `required` columns; any other that it lacks reads as None.
 
     `default_header` names the columns of a file with no header, and `quoted` says that a TSV is known to use quotes.
     """
     if format_of(path) in ("parquet", "arrow"):
-        return read_arrow(path, columns, optional)
+        return read_arrow(path, columns, required)
     if format_of(path) in ("jsonl", "ndjson", "json"):
-        return read_objects(json_objects(path, encoding), columns, optional)
-    return read_separated(path, columns, optional, encoding, default_header, quoted)
+        return read_objects(json_objects(path, encoding), columns, required)
+    return read_separated(path, columns, required, encoding, default_header, quoted)
 
 
 def simplified(name: str) -> str:
@@ -72,19 +71,20 @@ def json_objects(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
         if line.lstrip().startswith("["):
             if path.stat().st_size > MAX_RECORD:
                 raise UserError(f"{path} is one JSON array of over {MAX_RECORD:,} bytes: save it as JSON Lines")
-            yield from ((f"{path}, item {i}", item) for i, item in enumerate(read_json_text(path, encoding), 1))
+            for place, item in enumerate(parse_json(read_text(path, encoding), path), 1):
+                yield f"{path}, item {place}", item
             return
         if line.strip():
             yield f"{path}, line {number}", parse_json(line, path, number)
 
 
-def read_objects(objects: Iterable[tuple[str, Any]], columns: Columns, optional: Columns = ()) -> Iterator[Row]:
+def read_objects(objects: Iterable[tuple[str, Any]], columns: Columns, required: int) -> Iterator[Row]:
     for where, fields in objects:
         if not isinstance(fields, Mapping):
             raise UserError(f"{where}: expected a JSON object with a {columns[0][0]!r} key")
         names = list(fields)
-        at = locate(names, [*columns, *optional])
-        if None in at[: len(columns)]:
+        at = locate(names, columns)
+        if None in at[:required]:
             raise MissingColumn(where, names, columns)
         yield where, [None if i is None else fields[names[i]] for i in at]
 
@@ -92,7 +92,7 @@ def read_objects(objects: Iterable[tuple[str, Any]], columns: Columns, optional:
 # Parquet and Arrow.
 
 
-def read_arrow(path: Path, columns: Columns, optional: Columns) -> Iterator[Row]:
+def read_arrow(path: Path, columns: Columns, required: int) -> Iterator[Row]:
     import pyarrow
     import pyarrow.parquet
 
@@ -100,18 +100,20 @@ def read_arrow(path: Path, columns: Columns, optional: Columns) -> Iterator[Row]
         with path.open("rb") as file:
             if format_of(path) == "parquet":
                 reader = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-                schema, batches = reader.schema_arrow, reader.iter_batches(batch_size=32)
+                schema = reader.schema_arrow
+                batches = reader.iter_batches(batch_size=32)
             elif file.peek(6).startswith(b"ARROW1"):
                 reader = pyarrow.ipc.open_file(file)
-                schema, batches = reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+                schema = reader.schema
+                batches = map(reader.get_batch, range(reader.num_record_batches))
             else:
                 batches = pyarrow.ipc.open_stream(file)
                 schema = batches.schema
-            if None in locate(schema.names, columns):
+            if None in locate(schema.names, columns[:required]):
                 raise MissingColumn(path, schema.names, columns)
             classes = class_names(schema)
             rows = (name_classes(row, classes) for batch in batches for row in batch.to_pylist())
-            yield from read_objects(((f"{path}, row {i}", row) for i, row in enumerate(rows, 1)), columns, optional)
+            yield from read_objects(((f"{path}, row {i}", row) for i, row in enumerate(rows, 1)), columns, required)
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UserError(f"{path} cannot be read as {format_of(path)}: {first_line(error)}") from None
 
@@ -135,26 +137,25 @@ def name_classes(row: dict[str, Any], classes: Mapping[str, list[str]]) -> dict[
 
 
 def read_separated(
-    path: Path, columns: Columns, optional: Columns, encoding: str | None, default_header: Sequence[str], quoted: bool
+    path: Path, columns: Columns, required: int, encoding: str | None, default_header: Sequence[str], quoted: bool
 ) -> Iterator[Row]:
     csv.field_size_limit(MAX_RECORD)
-    skip, separator, names = find_header(path, columns, encoding, default_header)
-
-    def lines() -> Iterator[tuple[int, str]]:
-        return islice(read_lines(path, encoding), skip, None)
-
+    skip, separator, names = find_header(path, columns[:required], encoding, default_header)
+    lines = islice(read_lines(path, encoding), skip, None)
+    rows: Iterator[tuple[int, list[str]]]
     if separator == "\t" and not uses_quotes(path, encoding, skip, len(names), quoted):
-        rows: Iterator[tuple[int, list[str]]] = ((n, line.rstrip("\n").split("\t")) for n, line in lines())
+        rows = ((number, line.rstrip("\n").split("\t")) for number, line in lines)
     else:
-        rows = split_quoted(path, (line for _, line in lines()), separator, skip)
-    at = locate(names, [*columns, *optional])
-    needed = max(i for i in at[: len(columns)] if i is not None) + 1
+        rows = split_quoted(path, (line for _, line in lines), separator, skip)
+    at = locate(names, columns)
+    needed = max(i for i in at[:required] if i is not None) + 1
     for number, cells in rows:
         if not "".join(cells).strip() or [cell.strip() for cell in cells[: len(names)]] == names:
             continue  # an empty row, or the header again in concatenated files
         if len(cells) < needed or "".join(cells[len(names) :]).strip():
             raise UserError(f"{path}, line {number}: {len(cells)} fields where the header has {len(names)}")
-        yield f"{path}, line {number}", [None if i is None else cells[i] if i < len(cells) else "" for i in at]
+        cell_at = dict(enumerate(cells))
+        yield f"{path}, line {number}", [None if i is None else cell_at.get(i, "") for i in at]
 
 
 def find_header(

@@ -1,15 +1,16 @@
 import os
 import random
+from pathlib import Path
 
 import pytest
 import torch
-from helpers import CREATURES, PATTERNS, patterned_text, squad_file
+from helpers import CREATURES, PATTERNS, SMALL, on_ranks, patterned_text, run, squad_file
 from hypothesis import settings
 
 import data
 import finetune
 import train
-from support import benchmarks, sentences
+from support.corpus import sentences
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -63,6 +64,46 @@ def checkpoints(corpus, tmp_path_factory):
 
 
 @pytest.fixture
+def prepare(corpus):
+    def prepare(*arguments, **files):
+        for name, content in files.items():
+            Path(name.replace("_", ".")).write_bytes(content if isinstance(content, bytes) else content.encode())
+        names = [name.replace("_", ".") for name in files]
+        run(data.main, *names, *arguments, "--out out --overwrite --tokenizer", corpus)
+        return data.Corpus("out")
+
+    return prepare
+
+
+@pytest.fixture
+def pretrain(corpus):
+    def pretrain(out, flags="--steps 12", ranks=1):
+        arguments = (SMALL, "--data", corpus, "--out", out, flags)
+        run(train.main, *arguments) if ranks == 1 else on_ranks(ranks, *arguments)
+        return Path(out)
+
+    return pretrain
+
+
+@pytest.fixture
+def at_step(monkeypatch):
+    """Call `action(network)` before the given steps of this process, counted from 1 over all runs."""
+
+    def at_step(steps, action):
+        step, taken = train.train_step, []
+
+        def hooked(loss_of, *rest):
+            taken.append(None)
+            if len(taken) in steps:
+                action(loss_of.network)
+            return step(loss_of, *rest)
+
+        monkeypatch.setattr(train, "train_step", hooked)
+
+    return at_step
+
+
+@pytest.fixture
 def pets(tmp_path):
     """A custom task that one word decides."""
     rng = random.Random(0)
@@ -78,18 +119,19 @@ def pets(tmp_path):
 def glue(tmp_path_factory):
     """A few made-up rows of every GLUE task and of SQuAD, in the official layouts."""
     root, rng = tmp_path_factory.mktemp("glue"), random.Random(0)
-    for name, task in finetune.TASKS.items():
-        if name in ("squad", "custom"):
-            continue
-        layout = benchmarks.LAYOUTS[name]
-        (root / layout.folder).mkdir()
-        labels = task.classes if name in ("mnli", "qnli", "rte") else ("0", "1") if task.classes else ("0.4", "4.5")
+    for task in finetune.GLUE:
+        (root / task.title).mkdir()
+        columns = [names[0] for names in (task.files.text, task.files.text2, task.files.label) if names]
+        labels = ("0", "1") if task.classes else ("0.4", "4.5")
+        if task.name in ("mnli", "qnli", "rte"):
+            labels = task.classes
         for split in ["train", "dev", "test"]:
-            table = [[names[0] for names in (*layout.texts, layout.label)]]
-            table += [[*(patterned_text(rng, 1) for _ in layout.texts), rng.choice(labels)] for _ in range(20)]
+            table = [columns] + [
+                [*(patterned_text(rng, 1) for _ in columns[1:]), rng.choice(labels)] for _ in range(20)
+            ]
             text = "".join("\t".join(row[:-1] if split == "test" else row) + "\n" for row in table)
-            for ending in ["_matched", "_mismatched"] if name == "mnli" and split != "train" else [""]:
-                (root / layout.folder / f"{split}{ending}.tsv").write_text(text)
+            for ending in ["_matched", "_mismatched"] if task.name == "mnli" and split != "train" else [""]:
+                (root / task.title / f"{split}{ending}.tsv").write_text(text)
     (root / "squad").mkdir()
     for split, count in {"train": 96, "dev": 12}.items():
         contexts = [patterned_text(rng, rng.randint(0, 2)) + " " + PATTERNS[0] for _ in range(count)]

@@ -1,14 +1,23 @@
 import json
+import os
+import signal
 import socket
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 import torch
+import warm
 
+import train
+from extras.systems import SYSTEMS
+from objectives import Vocabulary
 from support import hub
 from support.cli import UserError
+from support.corpus import tokenizer as tokenizers
+from support.pretraining import launch, settings
 
 ROOT = Path(__file__).parents[1]
 REAL_DATA = ROOT.parent / "shared" / "data"
@@ -21,6 +30,9 @@ PATTERNS = [
     "every hen lays (mostly) 7 eggs.",
     "fox saw the owl and the bee?",
 ]
+CLEAN = "Mr. Dupr\u00e9 went to the caf\u00e9. It was\nshut!\n\nHe went home.\n"
+JOINED = "Mr. Dupr\u00e9 went to the caf\u00e9. It was shut! He went home."
+SMALL = "--size L2-H32-A2 --seq-len 32 --batch-size 8 --lr 1e-3 --precision fp32 --device cpu --log-every 1"
 
 
 def patterned_text(rng, sentences):
@@ -69,6 +81,35 @@ def torchrun(ranks, *arguments, **options):
     return done.stdout
 
 
+def script(*arguments, **environment):
+    """As `python`, for a test that does not depend on what happens while torch is imported."""
+    return warm.run_together(words(*arguments), [os.environ | environment])[0]
+
+
+def on_ranks(ranks, *arguments, script=ROOT / "train.py"):
+    """As `torchrun`, for a test that does not depend on the launcher."""
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+    places = [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(ranks)]
+    environments = [os.environ | {name: str(value) for name, value in place.items()} for place in places]
+    done = warm.run_together(words(script, *arguments), environments)
+    for one in done:
+        assert one.returncode == 0 and "UserWarning" not in one.stderr, one.stderr
+    return "".join(one.stdout for one in done)
+
+
+def settle(given):
+    return settings.settle(given, None, train.paper_settings)
+
+
+def set_up(settings, corpus):
+    return launch.set_up(settings, corpus, None, train.PaperTask)
+
+
+def task_of(settings, tokenizer):
+    vocab = Vocabulary.from_texts(tokenizer.texts(), tokenizer.mask_id)
+    return SYSTEMS.get(settings.objective, train.PaperTask)(tokenizer, vocab, settings)
+
+
 def load(path):
     return torch.load(path, weights_only=True)
 
@@ -89,9 +130,22 @@ def untimed(log):
     return [{key: value for key, value in line.items() if "second" not in key} for line in log]
 
 
-def from_hub(repo, pick):
+def pieces(corpus, offsets=None):
+    offsets = corpus.documents if offsets is None else offsets
+    return [corpus.tokenizer.decode(corpus.tokens[a:b].tolist()) for a, b in pairwise(offsets)]
+
+
+def interrupt(network, number=signal.SIGTERM):
+    os.kill(os.getpid(), number)
+
+
+def days(folder):
+    return {path.name: load(path)["step"] for path in sorted(folder.glob("day*.pt"))}
+
+
+def from_hub(repo):
     try:
-        return hub.fetch(repo, "model", pick, "")
+        return hub.fetch(repo, "model", tokenizers.FILES, "")
     except UserError as error:
         pytest.skip(f"needs the Hub: {error}")
 

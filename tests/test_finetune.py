@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import shutil
@@ -7,15 +8,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, free_port, load, python, read_json, refused, run
+from helpers import ROOT, free_port, load, read_json, refused, run, script
 from scipy import stats
 from sklearn import metrics
 
 import finetune
-from support import results
-from support import tokenizer as tokenizers
-from support.benchmarks import Example
 from support.cli import UserError
+from support.corpus import tokenizer as tokenizers
+from support.finetuning import results
+from support.seams.kind import Example
 from tools import demo
 
 
@@ -54,7 +55,7 @@ def test_constant_predictions_score_zero():
 
 def test_exact_scores_have_no_loss():
     scores = torch.tensor([0.5, 3.0, 4.5])
-    assert finetune.mean_loss(scores[:, None], scores) == 0
+    assert finetune.Scores().loss(scores[:, None], scores, None) == 0
 
 
 def test_rows_equal_the_tokenizers_own_and_keep_text_as_text(corpus):
@@ -62,7 +63,7 @@ def test_rows_equal_the_tokenizers_own_and_keep_text_as_text(corpus):
     oracle.enable_truncation(16)
     texts = [" cat" * n for n in (1, 5, 7, 30)] + ["a <mask> b </s> c<pad>"]
     examples = [Example("", first, second, 0) for first in texts for second in [None, *texts]]
-    for example, row in zip(examples, finetune.encode(examples, tokenizer, 16), strict=True):
+    for example, row in zip(examples, finetune.Classes().rows(examples, tokenizer, 16, False), strict=True):
         assert row.ids == oracle.encode(example.text, example.text2).ids
         assert tokenizer.mask_id not in row.ids and tokenizer.pad_id not in row.ids
 
@@ -153,7 +154,7 @@ def test_a_sweep_continues_and_no_result_replaces_another(tune, pets, checkpoint
 
 
 def test_a_rehearsal_checkpoint_is_found_by_name_and_capped_aloud(checkpoints, pets, capsys, monkeypatch):
-    monkeypatch.setitem(finetune.REHEARSAL, "max_train", 10)
+    monkeypatch.setitem(finetune.TASKS, "custom", dataclasses.replace(finetune.TASKS["custom"], rehearsal_rows=(10, 9)))
     Path("runs/a").mkdir(parents=True)
     torch.save({**load(checkpoints["mlm"]), "rehearsal": True}, "runs/a/day5.pt")
     run(finetune.main, "--task custom --data pets --ckpt day5.pt --max-length 9000")
@@ -175,8 +176,8 @@ def test_every_task_is_checked_before_any_is_trained(tune, glue):
 
 
 def test_without_the_hub_the_option_is_named(checkpoints):
-    offline = {**os.environ, "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "HF_HUB_CACHE": "cache"}
-    done = python(ROOT / "finetune.py", "--task mnli --ckpt", checkpoints["mlm"], env=offline)
+    offline = {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "HF_HUB_CACHE": "cache"}
+    done = script(ROOT / "finetune.py", "--task mnli --ckpt", checkpoints["mlm"], **offline)
     assert done.returncode == 1 and len(done.stderr.splitlines()) == 1 and "--data" in done.stderr
 
 
@@ -211,4 +212,4 @@ def test_bad_checkpoints_are_refused(tune, pets, checkpoints):
 def test_the_demo_runs_outside_runs(capsys):
     run(demo.main, "--steps 5")
     assert "derived by rule" in capsys.readouterr().out and os.listdir() == ["demo"]
-    assert results.merge(Path("demo/pretrained"))["tasks"]["custom"]["dev_rows"] == 400
+    assert results.merge(Path("demo/pretrained"), finetune.GLUE_NAMES)["tasks"]["custom"]["dev_rows"] == 400

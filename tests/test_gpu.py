@@ -2,16 +2,14 @@
 
 import pytest
 import torch
-from helpers import load, log_of, read_json, run, torchrun
+from helpers import load, log_of, read_json, run, set_up, torchrun
 
 import data
 import finetune
 import train
-from extras.muon import Muon
 from extras.systems import SYSTEMS
 from model import Config
 from support import feed, flash
-from support.optimizer import Optimizer
 from support.runtime import Runtime
 
 pytestmark = pytest.mark.gpu
@@ -44,7 +42,7 @@ def test_cuda_graphs_with_dropout(corpus, capsys):
 @pytest.mark.parametrize("size", ["L1-H32-A1", "small", "L1-H128-A1"])
 def test_flash_attention_passes_its_check(precision, size):
     gpu = Runtime("cuda", precision)
-    assert flash.flash_works(Config.of_size(size, 9), gpu) == flash.has_flash(gpu.device)
+    assert flash.flash_works(Config.of_size(size, 9), gpu.device, gpu.precision) == flash.has_flash(gpu.device)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
@@ -72,14 +70,14 @@ def test_a_run_moves_between_gpu_and_cpu(corpus):
 
 
 @pytest.mark.parametrize("name", ["mlm", "shuffle", *SYSTEMS])
-@pytest.mark.parametrize(("arch", "optimizer_class"), [("bert", Optimizer), ("modern", Muon), ("convbert", Optimizer)])
-def test_a_step_never_waits_for_the_gpu(corpus, checkpoints, name, arch, optimizer_class):
+@pytest.mark.parametrize(("arch", "recipe"), [("bert", "paper"), ("modern", "fast"), ("convbert", "paper")])
+def test_a_step_never_waits_for_the_gpu(corpus, checkpoints, name, arch, recipe):
     gpu, teacher = Runtime("cuda"), str(checkpoints["mlm"]) if name == "distill" else None
     settings = train.Settings(name, "tiny", batch_size=4, seq_len=32, arch=arch, teacher=teacher)
-    session = train.set_up(settings, data.Corpus(corpus), None, gpu)
-    gpu.flash = flash.flash_works(session.network.encoder.config, gpu)
+    session = set_up(settings, data.Corpus(corpus))
+    gpu.tune(session.network.encoder.config)
     loss_of = train.Loss(session.network.to(gpu.device), session.task)
-    optimizer = optimizer_class(session.network, 0.01, gpu.precision)
+    optimizer = train.optimizer_for(session.network, recipe, gpu)
     try:
         for step in range(2):
             parts = feed.deliver(train.build_step(session, gpu, step), gpu).parts

@@ -1,1 +1,1 @@
-"""One file a command, run as `python -m tools.NAME`."""
+"""One command each, run as `python -m tools.NAME`."""

@@ -45,7 +45,8 @@ def write_word_order_task(corpus: data.Corpus, folder: Path) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     settings = Settings(**cli.parse(Settings, __doc__, argv))
-    run, task = Path(settings.out, "run"), Path(settings.out, "word-order")
+    run = Path(settings.out, "run")
+    task = Path(settings.out, "word-order")
     recipe = "--objective shuffle_random --recipe fast --size tiny --data sample --seq-len 32 --batch-size 32"
     train.main([*recipe.split(), "--log-every", "50", "--steps", str(settings.steps), "--out", str(run)])
 

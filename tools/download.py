@@ -5,24 +5,27 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from support import benchmarks, cli
+from finetune import TASKS
+from support import cli
 from support.cli import option
 from support.files import make_folder, replacing
-from support.results import GLUE
+from support.finetuning import splits
 
 __all__ = ["main"]
+
+ON_THE_HUB = tuple(name for name, task in TASKS.items() if task.files.repo)
 
 
 @dataclass(frozen=True)
 class Settings:
     folder: str = option(cli.REQUIRED, "to give to finetune.py as --data", cli.path, positional=True)
-    tasks: tuple[str, ...] = option((*GLUE, "squad"), "which to fetch", [*GLUE, "squad"], nargs="+")
+    tasks: tuple[str, ...] = option(ON_THE_HUB, "which to fetch", ON_THE_HUB, nargs="+")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     settings = Settings(**cli.parse(Settings, __doc__, argv))
     for task in settings.tasks:
-        cached = benchmarks.download(task, "Run this on a machine that reaches it, and copy the folder")
+        cached = splits.download(TASKS[task], "Run this on a machine that reaches it, and copy the folder")
         folder = Path(settings.folder, task)
         make_folder(folder)
         for source in sorted(cached.glob("*.parquet")):

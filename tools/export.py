@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from support import cli, huggingface, pretrained
+from support import cli
 from support.cli import UserError, option
+from support.weights import huggingface, pretrained
 
 __all__ = ["main"]
 

@@ -1,1 +1,1 @@
-"""Around the pretraining loop: its budget, its log, its folder, and the compiled step."""
+"""Around the pretraining loop: from flags to a run, its clock, log and folder, and the compiled step."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from support.cli import show_duration
+from support.pretraining.settings import Settings
 
 
 class Progress(NamedTuple):
@@ -24,7 +25,7 @@ class Budget:
     days: int
 
     @classmethod
-    def of(cls, settings: Any, rows: int) -> "Budget":
+    def of(cls, settings: Settings, rows: int) -> "Budget":
         epoch_steps = (settings.epochs or math.inf) * rows / settings.batch_size
         steps = math.ceil(min(settings.steps or math.inf, epoch_steps))
         return cls(steps, settings.days * (settings.day_length or math.inf), settings.days)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from support.cli import first_line, note, show_duration
 from support.feed import deliver
 from support.flash import is_close
-from support.padded import PaddedRows
+from support.pretraining.own_loss import PaddedRows
 from support.pretraining.run import MicroBatch, Step
 from support.pretraining.shapes import Shape, choose_shapes, filled, shape_of
 from support.runtime import Runtime

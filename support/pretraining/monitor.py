@@ -16,11 +16,9 @@ FORECAST_AFTER = 10  # steps
 
 
 class Monitor:
-    def __init__(
-        self, folder: RunFolder, display: Display, optimizer: Optimizer, runtime: Runtime, start: Progress
-    ) -> None:
+    def __init__(self, folder: RunFolder, optimizer: Optimizer, runtime: Runtime, start: Progress) -> None:
         self.folder = folder
-        self.display = display
+        self.display = Display(shown=runtime.rank == 0)
         self.optimizer = optimizer
         self.runtime = runtime
         self.settings = folder.run.settings
@@ -28,7 +26,7 @@ class Monitor:
         self.start = start
         self.logged = start
         self.line: dict[str, Any] = {}
-        display.begin(folder.path, start.step, self.settings.tensorboard)
+        self.display.begin(folder.path, start.step, self.settings.tensorboard)
 
     def log(self, done: Progress, loss: Tensor, lr: float, norm: Tensor) -> None:
         """Call after every step. Only one that gets a line waits for the GPU."""

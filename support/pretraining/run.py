@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from data import Rows
-from support import checkpoint
-from support.checkpoint import Checkpoint
 from support.pretraining.budget import Budget
-from support.task import Task
+from support.pretraining.settings import Settings
+from support.seams.task import Task
+from support.weights.checkpoint import Checkpoint, Head
 
 
 class MicroBatch(NamedTuple):
@@ -27,17 +27,25 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Run:
-    settings: Any  # train.Settings
+    settings: Settings
     task: Task
     network: Any  # a module with an `encoder`
     rows: Rows
     held_out: Any  # one batch
-    record: dict[str, Any]  # what config.json and every checkpoint say about the run
+    inputs: dict[str, str | None]  # hashes of the files that it depends on
 
     @property
     def budget(self) -> Budget:
         return Budget.of(self.settings, len(self.rows))
 
-    def snapshot(self, **state: Any) -> Checkpoint:
-        head = {"kind": self.settings.objective}
-        return checkpoint.contents(self.network, self.rows.corpus.tokenizer.definition(), head, **self.record, **state)
+    @property
+    def sources(self) -> list[str]:
+        return self.rows.corpus.meta["sources"]
+
+    @property
+    def is_rehearsal(self) -> bool:
+        return self.sources == ["sample"]
+
+    def snapshot(self) -> Checkpoint:
+        head = Head(kind=self.settings.objective)
+        return Checkpoint.of(self.network, self.task.tokenizer.definition(), head, self.settings, self.is_rehearsal)

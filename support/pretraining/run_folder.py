@@ -1,21 +1,24 @@
 """A pretraining run's folder: its lock, config.json, the log, the day files and last.pt. Only rank 0 writes."""
 
+import contextlib
+import dataclasses
 import json
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from support import checkpoint
-from support.checkpoint import Checkpoint
 from support.cli import UserError, flag, note
 from support.files import digest, lock, make_folder, read_json, remove_drafts, write_json
 from support.optimizer import Optimizer
 from support.pretraining.budget import Progress
 from support.pretraining.run import Run
 from support.runtime import Runtime
+from support.weights import checkpoint
+from support.weights.checkpoint import Checkpoint, Pretraining, Resume
 
 FORMAT = 1
 # Settings that may change between the launches of one run. Files count by their content, under "inputs".
@@ -28,55 +31,68 @@ class RunFolder:
     def __init__(self, run: Run, runtime: Runtime) -> None:
         self.run = run
         self.runtime = runtime
-        self.path = path = Path(run.settings.out)
+        self.path = Path(run.settings.out)
         self.writes = runtime.rank == 0
         self.saved = Progress()
-        if self.writes:
-            make_folder(path)
-            busy = f"{path} is in use by another run, or by the workers of a killed one: let it end, or change --out"
-            self.lock = lock(path / ".lock", busy)
-            remove_drafts(path)
 
-    def close(self) -> None:
-        if self.writes:
-            self.lock.close()
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        if not self.writes:
+            yield
+            return
+        make_folder(self.path)
+        busy = f"{self.path} is in use by another run, or by the workers of a killed one: let it end, or change --out"
+        with lock(self.path / ".lock", busy):
+            remove_drafts(self.path)
+            yield
 
     def resume(self, optimizer: Optimizer) -> Progress:
         """Load what was last saved, if anything, into the run's network and `optimizer`."""
-        if last := self.begin(self.run.record):
-            checkpoint.load_weights(self.run.network, last["model"])
-            optimizer.load_state_dict(last["resume"]["optimizer"])
-            self.saved = Progress(*(last[name] for name in Progress._fields))
-        return self.saved
-
-    def begin(self, config: dict[str, Any]) -> Checkpoint | None:
-        """Start the run that `config` describes, or return its last checkpoint if it has begun."""
-        config = json.loads(json.dumps({"format": FORMAT, **config, "code": CODE}))
-        last = checkpoint.read(self.path / "last.pt") if (self.path / "last.pt").exists() else None
-        step = last["step"] if last else 0
-        if self.runtime.sum(torch.tensor(step)) != step * self.runtime.ranks:
-            raise UserError(f"the ranks see different checkpoints in {self.path}: --out must be on a shared disk")
+        last = read_last(self.run)
+        log_bytes = 0
         if last:
-            check_same_run(self.path / "last.pt", last, config)
-            if self.writes and last["code"] != CODE:
+            assert last.pretraining and last.resume
+            checkpoint.load_weights(self.run.network, last.weights)
+            optimizer.load_state_dict(last.resume.optimizer)
+            reached = last.pretraining
+            self.saved = Progress(reached.step, reached.epoch, reached.tokens, reached.seconds)
+            log_bytes = last.resume.log_bytes
+            if self.writes and reached.code != CODE:
                 note("model.py or objectives.py has changed since this run was saved; it resumes under the new code")
+        if self.runtime.sum(torch.tensor(self.saved.step)) != self.saved.step * self.runtime.ranks:
+            raise UserError(f"the ranks see different checkpoints in {self.path}: --out must be on a shared disk")
+
         if self.writes:
-            self.check_nothing_lost(last)
-            if not (last and (self.path / "config.json").exists()):
-                write_json(self.path / "config.json", config)
-            with open(self.path / "log.jsonl", "ab") as log:  # steps after the checkpoint will be taken again
-                log.truncate(min(log.tell(), last["resume"]["log_bytes"] if last else 0))
             if last:
                 self.write_days(last)
-        return last
+            else:
+                self.check_nothing_lost()
+            if not (last and (self.path / "config.json").exists()):
+                self.write_config()
+            with open(self.path / "log.jsonl", "ab") as log:  # steps after the checkpoint will be taken again
+                log.truncate(min(log.tell(), log_bytes))
+        return self.saved
 
-    def check_nothing_lost(self, last: Checkpoint | None) -> None:
-        if last:
-            return
+    def write_config(self) -> None:
+        config = {
+            "format": FORMAT,
+            "settings": dataclasses.asdict(self.run.settings),
+            "inputs": self.run.inputs,
+            "hardware": self.runtime.hardware(),
+            "corpus": self.run.sources,
+            "rehearsal": self.run.is_rehearsal,
+            "code": CODE,
+        }
+        write_json(self.path / "config.json", config)
+
+    def check_nothing_lost(self) -> None:
         if any(self.path.glob("day*.pt")):
             raise UserError(f"{self.path} has day files but no last.pt to resume from: choose another --out")
-        config, log = self.path / "config.json", self.path / "log.jsonl"
-        if "inputs" not in read_json(config) if config.exists() else log.exists():
+        if (self.path / "config.json").exists():
+            is_foreign = "inputs" not in read_json(self.path / "config.json")
+        else:
+            is_foreign = (self.path / "log.jsonl").exists()
+        if is_foreign:
             raise UserError(f"{self.path} holds another program's config.json or log.jsonl: choose another --out")
 
     def log(self, line: dict[str, Any]) -> None:
@@ -107,30 +123,39 @@ class RunFolder:
             return
         with open(self.path / "log.jsonl", "ab") as log:
             os.fsync(log.fileno())
-            resume = {"optimizer": optimizer.state_dict(), "log_bytes": log.tell(), "days": list(days)}
-        last = self.run.snapshot(day=self.run.budget.days_done(done), **done._asdict())
-        last |= {"code": CODE, "resume": resume}
+            resume = Resume(optimizer.state_dict(), log.tell(), list(days))
+        day = self.run.budget.days_done(done)
+        pretraining = Pretraining(self.run.inputs, self.run.sources, self.runtime.hardware(), CODE, day, *done)
+        last = dataclasses.replace(self.run.snapshot(), pretraining=pretraining, resume=resume)
         checkpoint.write(self.path / "last.pt", last)
         self.write_days(last)
 
     def write_days(self, last: Checkpoint) -> None:
-        weights = {key: value for key, value in last.items() if key != "resume"}
-        for day in last["resume"]["days"]:
-            if not (self.path / f"day{day}.pt").exists():
-                checkpoint.write(self.path / f"day{day}.pt", {**weights, "day": day})
+        assert last.pretraining and last.resume
+        for day in last.resume.days:
+            path = self.path / f"day{day}.pt"
+            if not path.exists():
+                pretraining = last.pretraining._replace(day=day)
+                checkpoint.write(path, dataclasses.replace(last, pretraining=pretraining, resume=None))
 
 
-def check_same_run(path: Path, last: Checkpoint, config: dict[str, Any]) -> None:
-    if "resume" not in last:
+def read_last(run: Run) -> Checkpoint | None:
+    """The checkpoint to resume from, if the run has begun. That of another run is refused."""
+    path = Path(run.settings.out, "last.pt")
+    if not path.exists():
+        return None
+    last = checkpoint.read(path)
+    if not (last.pretraining and last.resume):
         raise UserError(f"{path} holds weights only: start a new run from it with --init")
-    was, now = json.loads(json.dumps([last["settings"], config["settings"]]))  # tuples become lists on both sides
+    was, now = json.loads(json.dumps([last.settings, dataclasses.asdict(run.settings)]))  # tuples become lists
     changes = [f"{flag(key)} {now[key]} (was {was[key]})" for key in was if key not in FREE and was[key] != now[key]]
-    changes += [f"another {name}" for name, value in last["inputs"].items() if config["inputs"][name] != value]
+    changes += [f"another {name}" for name, value in last.pretraining.inputs.items() if run.inputs[name] != value]
     if changes:
         raise UserError(
             f"{path.parent} holds a run with other settings: {', '.join(changes)}. "
             "Repeat its command to resume, or choose another --out (--init starts from its weights)"
         )
+    return last
 
 
 def read_log(folder: Path) -> list[dict[str, Any]]:

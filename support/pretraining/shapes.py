@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 from model import Packing
 from objectives import IGNORE
-from support.task import Scored
+from support.seams.task import Scored
 
 MOST_SHAPES = 3
 SMALLEST_GAIN = 0.04  # a shape must be this much smaller than the next to repay compiling it

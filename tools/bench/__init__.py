@@ -25,13 +25,16 @@ import finetune
 import train
 from model import Config
 from objectives import IGNORE, OBJECTIVES
-from support import benchmarks, cli, sentences
-from support import tokenizer as tokenizers
+from support import cli
 from support.cli import UserError, option
+from support.corpus import sentences
+from support.corpus import tokenizer as tokenizers
+from support.corpus.sources import Reader
 from support.devices import PRECISIONS, device_name
 from support.files import write_json
+from support.finetuning import jobs, splits
+from support.pretraining.settings import size_name
 from support.runtime import Runtime
-from support.sources import Reader
 from tools.bench import commands, contenders
 from tools.bench.race import Work, compared, race
 
@@ -42,15 +45,16 @@ PRETRAINING = {  # the objective, and how full its rows of 512 are; the paper's 
     "mlm": ("mlm", 0.65),
     "full_rows": ("shuffle_random", 1.0),
 }
-CASES = (*PRETRAINING, "mrpc", "corruption", "prepare", "fast_recipe", "slow_corruption")
+USUAL_CASES = (*PRETRAINING, "mrpc", "corruption", "prepare")
+CASES = (*USUAL_CASES, "fast_recipe", "slow_corruption")
 TINY = "--objective shuffle_random --size tiny --recipe fast --seq-len 128 --batch-size 16"  # of the last two
 SLOWED_TO = 0.8  # of a step
 
 
 @dataclass(frozen=True)
 class Settings:
-    cases: tuple[str, ...] = option(CASES, "what to time", CASES, nargs="+")
-    size: str = option("small", "of the encoder", train.size_name)
+    cases: tuple[str, ...] = option(USUAL_CASES, "what to time", CASES, nargs="+")
+    size: str = option("small", "of the encoder", size_name)
     batch_size: int | None = option(None, "pretraining rows a step (default: 32 on a GPU, else 8)", cli.count)
     rounds: int | None = option(None, "timed turns of each contender (default: 10 on a GPU, else 4)", cli.count)
     task_data: str | None = option(None, "a GLUE root, for the mrpc case (default: the Hub)", cli.path)
@@ -87,7 +91,8 @@ def useful_flops(config: Config, ids: Tensor, objective: str) -> float:
     scored = int((labels != IGNORE).sum())
     lengths = (ids != contenders.PAD).sum(1).double()
     hidden = config.hidden
-    qkv, rest = 3 * hidden**2, hidden**2 + 2 * hidden * config.feed_forward
+    qkv = 3 * hidden**2
+    rest = hidden**2 + 2 * hidden * config.feed_forward
     linear = lengths.sum() * (config.layers * qkv + (config.layers - 1) * rest) + scored * rest
     attention = config.layers * 2 * hidden * lengths.square().sum()
     head = scored * hidden * (hidden + config.vocab_size) if objective == "mlm" else 0
@@ -119,10 +124,12 @@ def pretraining(case: str, settings: Settings, runtime: Runtime, rounds: int, pe
 
 
 def fine_tuning(settings: Settings, runtime: Runtime, rounds: int) -> list[dict[str, Any]]:
-    tokenizer, task = tokenizers.load(settings.tokenizer), finetune.TASKS["mrpc"]
-    folder = settings.task_data or str(benchmarks.download("mrpc", "Give a local copy with --task-data DIR"))
-    examples, _ = benchmarks.read_splits("mrpc", benchmarks.find_splits("mrpc", folder), task.classes)
-    stream = finetune.shuffled_batches(finetune.encode(examples["train"], tokenizer, 128), task.batch_size, seed=0)
+    tokenizer = tokenizers.load(settings.tokenizer)
+    task = finetune.TASKS["mrpc"]
+    folder = settings.task_data or str(splits.download(task, "Give a local copy with --task-data DIR"))
+    examples, _ = jobs.read_splits(task, splits.find_splits(task, folder, finetune.GLUE_NAMES), task.classes)
+    rows = task.kind.rows(examples["train"], tokenizer, task.recipe.max_length, for_training=True)
+    stream = finetune.shuffled_batches(rows, task.recipe.batch_size, seed=0)
     batches: list[Any] = [next(stream) for _ in range(20 if runtime.device.type == "cuda" else 4)]
     config = Config.of_size(settings.size, tokenizer.size)
     sides = {
@@ -174,7 +181,9 @@ def slow_corruption(settings: Settings, rounds: int) -> list[dict[str, Any]]:
 
 
 def corruption() -> list[dict[str, Any]]:
-    ids, cpu, rng = contenders.random_rows(8, 1.0), Runtime("cpu"), torch.Generator()
+    ids = contenders.random_rows(8, 1.0)
+    cpu = Runtime("cpu")
+    rng = torch.Generator()
     times = {name: seconds_of(partial(contenders.task_for(name).corrupt, ids, rng), cpu, 50) for name in OBJECTIVES}
     return [{"contender": n, "rate": 1000 * statistics.median(t), "unit": "ms, 32 x 512"} for n, t in times.items()]
 
@@ -194,7 +203,8 @@ def preparation(settings: Settings) -> list[dict[str, Any]]:
     for at in range(0, len(texts), 256):
         backend.encode_batch_fast(texts[at : at + 256], add_special_tokens=False)
     times = {"plainbert": middle - start, "encode_batch_fast": time.perf_counter() - middle}
-    size, ours = sum(map(len, texts)) / 1e6, times["plainbert"]
+    size = sum(map(len, texts)) / 1e6
+    ours = times["plainbert"]
     return [{"contender": n, "rate": size / t, "unit": "MB/s", "ratio": t / ours} for n, t in times.items()]
 
 
@@ -218,7 +228,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not importlib.util.find_spec("transformers"):
         raise UserError("the benchmark needs its peer: pip install transformers")
     runtime = Runtime(settings.device, settings.precision)
-    rounds, peak = settings.rounds or (10 if runtime.device.type == "cuda" else 4), matrix_rate(runtime)
+    rounds = settings.rounds or (10 if runtime.device.type == "cuda" else 4)
+    peak = matrix_rate(runtime)
     print(
         f"{runtime.hardware()}, torch {torch.__version__}, size {settings.size}; matrix rate {peak / 1e9:,.0f} GFLOP/s"
     )

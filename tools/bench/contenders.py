@@ -14,19 +14,19 @@ from torch import Tensor, nn
 import finetune
 import train
 from model import Config, Encoder, SequenceClassifier, true_positions
-from objectives import IGNORE, OBJECTIVES, Vocabulary
+from objectives import IGNORE, Vocabulary
 from support import feed
 from support.cli import UserError
-from support.devices import avoid_cudnn_attention, keep_freed_memory
-from support.flash import flash_works
-from support.optimizer import Optimizer
+from support.devices import keep_freed_memory
 from support.pretraining.compiling import Build, Compiled, compile_step
 from support.pretraining.run import Run
 from support.runtime import Runtime
-from support.task import Task
 from tools.bench.race import Steps
 
-VOCAB_SIZE, PAD, LENGTH, LR = 50_265, 1, 512, 5e-5  # RoBERTa's ids and the paper's rows
+VOCAB_SIZE = 50_265  # RoBERTa's
+PAD = 1
+LENGTH = 512
+LR = 5e-5
 BATCHES = 4  # and as many lengths, so that grouping by length leaves no padding at all
 
 
@@ -56,27 +56,21 @@ class MixedRows:
         return self.ids[numbers].numpy()
 
 
-def task_for(objective: str) -> Task:
+def task_for(objective: str) -> train.PaperTask:
     texts = [None] * 4 + ["word"] * (VOCAB_SIZE - 5) + [None]
     tokenizer: Any = SimpleNamespace(pad_id=PAD)
     vocab = Vocabulary.from_texts(texts, VOCAB_SIZE - 1)
-    return Task(tokenizer, vocab, train.Settings(objective), objective=OBJECTIVES[objective])
+    return train.PaperTask(tokenizer, vocab, train.Settings(objective))
 
 
 # Ours, as the commands run it.
 
 
-def tune(config: Config, runtime: Runtime) -> None:
-    keep_freed_memory()
-    avoid_cudnn_attention()
-    runtime.flash = flash_works(config, runtime)
-
-
 def our_pretraining(config: Config, objective: str, ids: Tensor, compiled: bool, runtime: Runtime) -> Steps:
-    tune(config, runtime)
+    runtime.tune(config)
     task = task_for(objective)
     network = task.network(Encoder(config)).to(runtime.device)
-    optimizer = Optimizer(network, train.WEIGHT_DECAY, runtime.precision)
+    optimizer = train.optimizer_for(network, "paper", runtime)
     size = len(ids) // BATCHES
     rows: Any = MixedRows(ids)
     run = Run(train.Settings(objective, batch_size=size, micro_batch_size=size), task, network, rows, None, {})
@@ -93,12 +87,12 @@ def our_pretraining(config: Config, objective: str, ids: Tensor, compiled: bool,
 
 
 def our_fine_tuning(config: Config, batches: Sequence[list[finetune.Row]], runtime: Runtime) -> Steps:
-    tune(config, runtime)
+    runtime.tune(config)
     network = SequenceClassifier(Encoder(config), 2).to(runtime.device)
-    optimizer = Optimizer(network, 0.0, runtime.precision)
+    optimizer = finetune.optimizer_for(network, runtime)
     with feed.ahead([map(finetune.training_batch, itertools.cycle(batches))], runtime) as ready:
         for batch in ready:
-            finetune.train_step(network, optimizer, batch, LR, runtime)
+            finetune.train_step(network, optimizer, finetune.Classes(), batch, LR, runtime)
             yield None
 
 
@@ -153,7 +147,7 @@ def their_fine_tuning(config: Config, batches: Sequence[list[finetune.Row]], way
         yield step(ids, ids != PAD, torch.tensor([row.target for row in rows]))
 
 
-def stock_pretrainer(config: Config, task: Task, runtime: Runtime) -> Any:
+def stock_pretrainer(config: Config, task: train.PaperTask, runtime: Runtime) -> Any:
     classes = task.objective.classes
     return stock_network("TokenClassification" if classes else "MaskedLM", config, len(classes) or 2, runtime)
 

@@ -1,0 +1,47 @@
+"""--arch convbert (Jiang et al. 2020): half of each layer's heads attend, and half are dynamic convolutions.
+
+A convolution head averages nine neighbouring values, with weights that each token computes from its query and from
+a key that sums up the same span. Shapes are as in model.py, with A for the heads of one kind and K for the span.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import model
+from extras.encoders.convolution import RowConvolution
+from model import Config, Encoder, Packing, self_attention
+
+SPAN = 9
+
+
+class Layer(model.Layer):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        hidden = config.hidden
+        self.heads = max(1, config.heads // 2)
+        half = self.heads * max(1, hidden // self.heads // 2)
+        self.qkv = nn.Linear(hidden, 3 * half)
+        self.span_mix = RowConvolution(hidden, SPAN)
+        nn.init.normal_(self.span_mix.weight, std=0.02)
+        self.span_key = nn.Linear(hidden, half)
+        self.span_value = nn.Linear(hidden, half)
+        self.kernel = nn.Linear(half, self.heads * SPAN)
+        self.attention_out = nn.Linear(2 * half, hidden)
+
+    def attend(self, x: Tensor, rows: Packing) -> Tensor:
+        qkv = self.qkv(x)
+        key = self.span_key(self.span_mix(x, rows))
+        weights = self.kernel(qkv.chunk(3, dim=1)[0] * key).unflatten(1, (self.heads, SPAN)).softmax(-1)  # (N, A, K)
+
+        values = F.pad(rows.pad(self.span_value(x)), (0, 0, SPAN // 2, SPAN // 2))  # (B, T + K - 1, A D)
+        place = rows.real + rows.real // rows.mask.size(1) * (SPAN - 1)  # where each token's span starts in that
+        spans = (place[:, None] + torch.arange(SPAN, device=x.device)).flatten()
+        near = values.flatten(0, 1).index_select(0, spans).unflatten(0, (-1, SPAN)).unflatten(2, (self.heads, -1))
+        convolved = (weights.transpose(1, 2)[..., None] * near).sum(1).flatten(1)  # from (N, K, A, D) to (N, A D)
+        return torch.cat([self_attention(qkv, rows, self.heads, self.dropout), convolved], dim=1)
+
+
+class ConvEncoder(Encoder):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config, Layer)

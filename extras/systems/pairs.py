@@ -1,0 +1,167 @@
+"""--objective mlm_nsp and mlm_sop: MLM on a pair of segments, plus a binary question about the pair.
+
+A row is cut in two at a random sentence boundary, or at a random token if it holds one sentence.
+"""
+
+import random
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Generator, Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from data import Rows
+from extras.systems.masked import MaskedTask
+from model import Encoder, MaskedLM, Packing, initialise
+from objectives import IGNORE, loss_sum
+from support.cli import UserError
+from support.seams.task import Outputs, Scored, count_scored
+
+Pair = tuple[list[int], list[int], int]  # two segments and their label
+
+
+class PairBatch(NamedTuple):
+    ids: Tensor
+    mask: Tensor
+    labels: Tensor
+    segments: Tensor
+    pair_labels: Tensor  # at each row's first token
+
+
+class PairInputs(NamedTuple):
+    ids: Tensor
+    segments: Tensor
+    rows: Packing
+    masked: Scored
+    pairs: Scored
+
+
+def text_of(rows: Rows, number: int) -> list[int]:
+    start, stop = rows.index[number]
+    return rows.corpus.tokens[start:stop].tolist()
+
+
+def cut_in_two(rows: Rows, number: int, rng: random.Random) -> tuple[list[int], list[int]]:
+    text = text_of(rows, number)
+    at = rng.choice(rows.sentence_starts(number) or range(1, max(2, len(text))))
+    return text[:at], text[at:]
+
+
+def sentence_order(rows: Rows, number: int, rng: random.Random) -> Pair:
+    """A B, or half the time B A."""
+    first, second = cut_in_two(rows, number, rng)
+    return (second, first, 1) if rng.random() < 0.5 else (first, second, 0)
+
+
+def next_sentence(rows: Rows, number: int, pool: Rows, room: int, rng: random.Random) -> Pair:
+    """A B, or half the time A and the end of a row of `pool` from another document. Together they fit `room`.
+
+    That end is cut as B was, and about as long, so that its shape does not give the label away.
+    """
+    first, second = cut_in_two(rows, number, rng)
+    if rng.random() < 0.5 or not second:
+        return first, second, 0
+    own = rows_of_document(pool, int(rows.index[number, 0]))
+    for _ in range(10):
+        other = rng.randrange(len(pool) - len(own))
+        if other >= own.start:
+            other += len(own)
+        text = text_of(pool, other)
+        if not rows.sentence_starts(number):
+            break
+        lengths = [len(text) - start for start in (0, *pool.sentence_starts(other))]
+        fitting = [length for length in lengths if length <= room - len(first)]
+        if fitting:
+            closest = min(fitting, key=lambda length: abs(length - len(second)))
+            return first, text[-closest:], 1
+    return first, text[-len(second) :], 1
+
+
+def rows_of_document(rows: Rows, offset: int) -> range:
+    """The numbers of the rows from the document that holds the store's token `offset`."""
+    documents = rows.corpus.documents
+    after = documents.searchsorted(offset, "right")
+    return range(*(bisect_left(rows.index, edge, key=lambda row: row[0]) for edge in documents[after - 1 : after + 1]))
+
+
+def is_one_document(rows: Rows) -> bool:
+    return len(rows_of_document(rows, int(rows.index[0, 0]))) == len(rows)
+
+
+class PairNetwork(MaskedLM):
+    """MLM's head, and BERT's pooler and one logit on the first token. Fine-tuning starts from that pooler."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__(encoder)
+        self.pooler = initialise(nn.Linear(encoder.config.hidden, encoder.config.hidden))
+        self.pair = initialise(nn.Linear(encoder.config.hidden, 1))
+
+    def forward(self, inputs: PairInputs) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        """Logits over the vocabulary for the masked tokens, and one for each pair."""
+        masked = inputs.masked.tokens
+        firsts = inputs.pairs.tokens
+        x = self.encoder(inputs.ids, inputs.rows, inputs.segments, torch.cat([masked, firsts]))
+        masked_states, first_states = x.split([len(masked), len(firsts)])
+        return self.wide_head(masked_states), self.pair(self.pooler(first_states).tanh())
+
+
+class SentenceOrder(MaskedTask):
+    """MLM and sentence-order prediction (ALBERT, Lan et al. 2020)."""
+
+    heads = {"": (), "pair_": ("in order", "swapped")}
+    segments = 2
+
+    @property
+    def added_tokens(self) -> int:
+        return len(self.tokenizer.pair_separator)
+
+    def check(self, rows: Rows) -> None:
+        if self.settings.rows != "doc":
+            raise UserError(f"{self.settings.objective} cuts pairs from one document: leave --rows full out")
+
+    def network(self, encoder: Encoder) -> nn.Module:
+        return PairNetwork(encoder)
+
+    def pairs(self, rows: Rows, numbers: Sequence[int], rng: random.Random) -> list[Pair]:
+        return [sentence_order(rows, number, rng) for number in numbers]
+
+    def batch(self, rows: Rows, numbers: Sequence[int], rng: Generator) -> PairBatch:
+        pairs = self.pairs(rows, numbers, random.Random(int(torch.randint(2**62, (), generator=rng))))
+        joined, second_starts = zip(*(self.tokenizer.join(first, second) for first, second, _ in pairs), strict=True)
+        ids = pad_sequence([torch.tensor(row) for row in joined], True, self.tokenizer.pad_id)
+        segments = (torch.arange(ids.size(1)) >= torch.tensor(second_starts)[:, None]).long()
+        pair_labels = torch.full_like(ids, IGNORE)
+        pair_labels[:, 0] = torch.tensor([label if first and second else IGNORE for first, second, label in pairs])
+        corrupted, labels = self.corrupt(ids, rng)
+        return PairBatch(corrupted, ids != self.tokenizer.pad_id, labels, segments, pair_labels)
+
+    def counts(self, whole: PairBatch) -> list[int]:
+        return [count_scored(whole.labels), count_scored(whole.pair_labels)]
+
+    def pack(self, part: PairBatch, whole: PairBatch) -> PairInputs:
+        masked = Scored.of(part.labels, part.mask)
+        pairs = Scored.of(part.pair_labels, part.mask)
+        return PairInputs(part.ids, part.segments, Packing.of(part.mask), masked, pairs)
+
+    def loss_sums(self, network: nn.Module, inputs: PairInputs) -> tuple[list[Tensor], Outputs]:
+        tokens, pairs = network(inputs)
+        outputs = [(tokens, inputs.masked.labels), (pairs, inputs.pairs.labels)]
+        return [loss_sum(logits, labels) for logits, labels in outputs], outputs
+
+
+class NextSentence(SentenceOrder):
+    """MLM and next-sentence prediction (BERT, Devlin et al. 2019)."""
+
+    heads = {"": (), "pair_": ("next", "another document")}
+
+    def check(self, rows: Rows) -> None:
+        super().check(rows)
+        if is_one_document(rows):
+            raise UserError("mlm_nsp needs several documents and the corpus has one: prepare it with --split-on")
+
+    def pairs(self, rows: Rows, numbers: Sequence[int], rng: random.Random) -> list[Pair]:
+        length = self.settings.seq_len - self.added_tokens
+        pool = rows.corpus.rows(length) if is_one_document(rows) else rows  # held-out text may be one document
+        return [next_sentence(rows, number, pool, length - 2, rng) for number in numbers]

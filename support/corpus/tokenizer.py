@@ -1,0 +1,229 @@
+"""Loading and training tokenizers, set up so that text stays text: "<mask>" in a sentence is never the mask id."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
+
+from support import hub
+from support.cli import UserError, first_line
+from support.files import digest, read_json
+
+ROBERTA = "FacebookAI/roberta-base"
+ROLES = {  # RoBERTa's name and BERT's
+    "cls": ("<s>", "[CLS]"),
+    "pad": ("<pad>", "[PAD]"),
+    "sep": ("</s>", "[SEP]"),
+    "unk": ("<unk>", "[UNK]"),
+    "mask": ("<mask>", "[MASK]"),
+}
+UNUSED = re.compile(r"\[unused\d+\]|madeupword\d{4}|<\|endoftext\|>")  # rows of BERT and RoBERTa that no text reaches
+SPACE = "\u2581"  # as SentencePiece writes it
+FILES = ["tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json", "merges.txt"]
+MIN_VOCAB_SIZE = 256 + len(ROLES)
+
+
+class Tokenizer:
+    """A `tokenizers.Tokenizer` with its special ids by role, and no truncation or padding."""
+
+    def __init__(self, definition: str) -> None:
+        try:
+            self.backend = tokenizers.Tokenizer.from_str(definition)
+        except Exception as error:  # the library raises nothing narrower
+            raise UserError(f"not a tokenizer.json: {first_line(error)}") from None
+        vocab = self.backend.get_vocab()
+        is_bert = "[CLS]" in vocab and "[MASK]" in vocab
+        names = {role: berts if is_bert else robertas for role, (robertas, berts) in ROLES.items()}
+        self.specials = {role: name for role, name in names.items() if name in vocab}
+        for role in ("cls", "pad", "sep", "mask"):
+            if role not in self.specials:
+                raise UserError(f"the tokenizer has no {' or '.join(ROLES[role])}: use a BERT or RoBERTa tokenizer")
+        self.cls_id = vocab[names["cls"]]
+        self.pad_id = vocab[names["pad"]]
+        self.sep_id = vocab[names["sep"]]
+        self.mask_id = vocab[names["mask"]]
+        self.size: int = max(vocab.values()) + 1
+        if isinstance(self.backend.model, models.Unigram):
+            self.backend = without_special_pieces(self.backend, self.specials.values())
+        self.backend.add_special_tokens([name for name in self.specials.values() if name not in self.special_names()])
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.backend.encode_special_tokens = True
+        # RoBERTa puts two separators between the texts of a pair, BERT one.
+        self.pair_separator = [self.sep_id] if is_bert else [self.sep_id, self.sep_id]
+        self.pair_overhead = 2 + len(self.pair_separator)  # special tokens in a pair's row
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tokenizer, (self.definition(),)  # copies go through __init__, as encode_special_tokens is not saved
+
+    def definition(self) -> str:
+        return self.backend.to_str()
+
+    def fingerprint(self) -> str:
+        """Equal for tokenizers whose ids mean the same."""
+        return digest(self.backend.get_vocab())
+
+    def special_names(self) -> set[str]:
+        return {token.content for token in self.backend.get_added_tokens_decoder().values() if token.special}
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode_with_offsets(self, texts: Sequence[str]) -> list[tuple[list[int], np.ndarray]]:
+        """With each token's first character and its end, (tokens, 2). White space at its start is left out."""
+        encoded = []
+        for text, one in zip(texts, self.backend.encode_batch(texts, add_special_tokens=False), strict=True):
+            offsets = [(end - len(text[start:end].lstrip()), end) for start, end in one.offsets]
+            encoded.append((one.ids, np.array(offsets, np.int32).reshape(-1, 2)))
+        return encoded
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.backend.decode(ids, skip_special_tokens=False)
+
+    def join(self, first: list[int], second: list[int] | None = None) -> tuple[list[int], int]:
+        """One text or a pair between special tokens, and the position at which the second segment starts."""
+        if second is None:
+            return [self.cls_id, *first, self.sep_id], len(first) + 2
+        head = [self.cls_id, *first, *self.pair_separator]
+        return [*head, *second, self.sep_id], len(head)
+
+    def mark_segments(self) -> None:
+        """Make the definition give the segment ids that `join` implies. RoBERTa's gives 0 throughout."""
+        cls, sep = self.specials["cls"], self.specials["sep"]
+        self.backend.post_processor = processors.TemplateProcessing(
+            single=[cls, "$A", sep],
+            pair=[cls, "$A", *[sep] * len(self.pair_separator), "$B:1", f"{sep}:1"],
+            special_tokens=[(cls, self.cls_id), (sep, self.sep_id)],
+        )
+
+    def texts(self) -> list[str | None]:
+        """What each id decodes to in the middle of a text, its space included; None for a special or unused one."""
+        special = self.special_names()
+        prefix = getattr(self.backend.model, "continuing_subword_prefix", None) or ""
+        texts: list[str | None] = [None] * self.size
+        for token, index in self.backend.get_vocab().items():
+            if token not in special and not UNUSED.fullmatch(token):
+                text = self.decode([index]).removeprefix(prefix)
+                has_space = not token.startswith(prefix) if prefix else token.startswith(SPACE)
+                texts[index] = " " + text.removeprefix(" ") if has_space else text
+        return texts
+
+
+def without_special_pieces(backend: tokenizers.Tokenizer, names: Iterable[str]) -> tokenizers.Tokenizer:
+    """A unigram model lists special tokens as ordinary pieces. Make them too unlikely ever to be picked."""
+    definition = json.loads(backend.to_str())
+    special = set(names)
+    for piece in definition["model"]["vocab"]:
+        if piece[0] in special:
+            piece[1] = -1e6
+    return tokenizers.Tokenizer.from_str(json.dumps(definition))
+
+
+def train(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+    """A byte-level BPE of RoBERTa's kind."""
+    backend = byte_level(models.BPE())
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        min_frequency=2,
+        special_tokens=[names[0] for names in ROLES.values()],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(map(with_short_words, texts), trainer)
+    return finish_roberta(backend)
+
+
+def train_unigram(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+    """A unigram model of SentencePiece's kind. Characters that it lacks are spelt in bytes, so none is lost."""
+    backend = tokenizers.Tokenizer(models.Unigram())
+    signs = pre_tokenizers.Split(tokenizers.Regex(rf"{SPACE}?[^\p{{L}}\p{{M}}\p{{N}}{SPACE}]+"), "isolated")
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Metaspace(), signs])
+    reserved = [names[0] for names in ROLES.values()] + [f"<0x{byte:02X}>" for byte in range(256)]
+    trainer = trainers.UnigramTrainer(vocab_size=vocab_size - len(reserved), show_progress=False)
+    try:
+        backend.train_from_iterator(map(with_short_words, texts), trainer)
+    except Exception as error:  # the library raises nothing narrower
+        raise UserError(f"no unigram tokenizer fits this text ({first_line(error)}): raise --vocab-size") from None
+    # The reserved names mix signs and letters, so the split above keeps any text from spelling one.
+    learnt = sorted(map(tuple, json.loads(backend.to_str())["model"]["vocab"]))
+    backend.model = models.Unigram([(name, 0.0) for name in reserved] + learnt, reserved.index("<unk>"), True)
+    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Metaspace()])
+    return finish_roberta(backend)
+
+
+TRAINERS = {"train": train, "train-unigram": train_unigram}
+
+
+def with_short_words(text: str) -> str:
+    """A trainer's time grows with the square of a word's length."""
+    return re.sub(r"(\S{100})(?=\S)", r"\1 ", text)
+
+
+def byte_level(model: models.BPE) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(model)
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def finish_roberta(backend: tokenizers.Tokenizer) -> Tokenizer:
+    backend.add_special_tokens([tokenizers.AddedToken("<mask>", lstrip=True, special=True)])
+    tokenizer = Tokenizer(backend.to_str())
+    ends = ("</s>", tokenizer.sep_id), ("<s>", tokenizer.cls_id)
+    tokenizer.backend.post_processor = processors.RobertaProcessing(*ends, add_prefix_space=False)
+    return tokenizer
+
+
+def word_piece(vocab: Path, settings: dict[str, Any]) -> Tokenizer:
+    backend = tokenizers.Tokenizer(models.WordPiece.from_file(str(vocab), unk_token="[UNK]"))
+    backend.normalizer = normalizers.BertNormalizer(
+        handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+        strip_accents=settings.get("strip_accents"),
+        lowercase=settings.get("do_lower_case", True),
+    )
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    backend.decoder = decoders.WordPiece()
+    tokenizer = Tokenizer(backend.to_str())
+    ends = ("[SEP]", tokenizer.sep_id), ("[CLS]", tokenizer.cls_id)
+    tokenizer.backend.post_processor = processors.BertProcessing(*ends)
+    return tokenizer
+
+
+def pick_files(names: Sequence[str]) -> list[str]:
+    """The files of a Hugging Face folder that define its tokenizer."""
+    for files in (["tokenizer.json"], ["vocab.txt"], ["vocab.json", "merges.txt"]):
+        if set(files) <= set(names):
+            return files + [name for name in names if name == "tokenizer_config.json"]
+    return []
+
+
+def load(name: str | Path) -> Tokenizer:
+    """From a tokenizer.json, a vocab.txt, a checkpoint, a corpus or model folder, or a model on the Hub."""
+    path = Path(name)
+    if hub.is_hub_id(str(name)):
+        path = hub.fetch(str(name), "model", FILES, "Use --tokenizer train, or --tokenizer FILE")
+    if path.is_dir():
+        files = pick_files([file.name for file in path.iterdir()])
+        if not files:
+            raise UserError(f"{name} holds no tokenizer.json, vocab.txt or vocab.json with merges.txt")
+        path /= files[0]
+    if not path.exists():
+        raise UserError(f"no tokenizer at {name}: give a file, a folder, a Hub id such as {ROBERTA}, or train")
+    if path.suffix == ".pt":
+        from support.tensors import read_checkpoint  # only here, as importing torch takes seconds
+
+        return Tokenizer(read_checkpoint(path)["tokenizer"])
+    settings = path.with_name("tokenizer_config.json")
+    try:
+        if path.suffix == ".txt":
+            return word_piece(path, read_json(settings) if settings.exists() else {})
+        if path.name == "vocab.json":
+            return finish_roberta(byte_level(models.BPE.from_file(str(path), str(path.with_name("merges.txt")))))
+        return Tokenizer(path.read_text(encoding="utf-8-sig"))
+    except Exception as error:
+        raise UserError(f"{path}: {first_line(error)}") from None

@@ -1,0 +1,1 @@
+"""Around the fine-tuning loop: task files, jobs and results."""

@@ -1,0 +1,116 @@
+"""From settings to a run: checking that all fits together, and building what the loop needs."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import Generator, nn
+
+import data
+from extras.encoders import ENCODERS
+from extras.encoders.own_forward import accepting_packings
+from extras.systems import SYSTEMS
+from model import Config, MaskedLM
+from objectives import Vocabulary
+from support.cli import UserError
+from support.corpus.stop_words import read_stop_words
+from support.corpus.tokenizer import Tokenizer
+from support.files import digest
+from support.pretraining.display import Display
+from support.pretraining.own_loss import OwnLoss
+from support.pretraining.run import Run
+from support.pretraining.run_folder import RunFolder
+from support.pretraining.settings import PaperSettings, Settings, settle
+from support.runtime import Runtime, seed_of
+from support.seams.task import Task
+from support.weights import checkpoint, pretrained
+from support.weights.checkpoint import Checkpoint
+
+EVALUATION_TOKENS = 2**17  # held-out rows x their length, at most
+
+
+@contextlib.contextmanager
+def launched(
+    given: dict[str, Any], paper_settings: PaperSettings, paper_task: type[Task]
+) -> Iterator[tuple[Run, RunFolder, Runtime]]:
+    """The run that the flags describe, with its folder locked and its ranks connected."""
+    init = pretrained.load(given["init"]) if "init" in given else None
+    settings = settle(given, init, paper_settings)
+    runtime = Runtime(settings.device, settings.precision)
+    display = Display(shown=runtime.rank == 0)
+    if settings.data == "sample":
+        display.say("A rehearsal on a small built-in sample. For the real corpus, first run: python data.py wikibooks")
+        corpus = data.sample(Path(settings.out, "sample"))
+    else:
+        corpus = data.Corpus(settings.data)
+
+    run = set_up(settings, corpus, init, paper_task, runtime.ranks)  # before the ranks meet, so none can time out
+    del init
+    runtime.tune(run.network.encoder.config)
+    if type(run.task).loss is not Task.loss:
+        run = dataclasses.replace(run, task=cast(Task, OwnLoss(run.task, runtime)))
+    parameters = sum(p.numel() for p in run.network.parameters())
+    display.say(f"{settings.objective}, {parameters:,} parameters, {len(run.rows):,} rows, on {runtime.hardware()}")
+    folder = RunFolder(run, runtime)
+    with folder.locked(), runtime.connected():
+        yield run, folder, runtime
+
+
+def set_up(
+    settings: Settings, corpus: data.Corpus, init: Checkpoint | None, paper_task: type[Task], ranks: int = 1
+) -> Run:
+    if settings.batch_size < ranks:
+        raise UserError(f"--batch-size {settings.batch_size} leaves some of the {ranks} ranks without a row")
+    tokenizer = corpus.tokenizer
+    teacher = pretrained.load(settings.teacher) if settings.teacher else None
+    stop_words = read_stop_words(settings.stop_words)
+    vocab = Vocabulary.from_texts(tokenizer.texts(), tokenizer.mask_id, stop_words)
+    task = SYSTEMS.get(settings.objective, paper_task)(tokenizer, vocab, settings, teacher)
+
+    length = settings.seq_len - task.added_tokens
+    if length < 4:
+        raise UserError(f"--seq-len is at least {4 + task.added_tokens} for {settings.objective}")
+    rows = corpus.rows(length, settings.rows)
+    if len(rows) < settings.batch_size:
+        raise UserError(f"the corpus has {len(rows)} row(s), too few for a step: lower --batch-size or --seq-len")
+    task.check(rows)
+    held_out = corpus.rows(length, settings.rows, held_out=True)
+    stride = math.ceil(len(held_out) * settings.seq_len / EVALUATION_TOKENS)
+    held_out_batch = task.batch(held_out, range(0, len(held_out), stride), Generator().manual_seed(0))
+
+    inputs = {
+        "corpus (--data)": corpus.meta["fingerprint"],
+        "tokenizer": tokenizer.fingerprint(),
+        "--stop-words": digest(sorted(stop_words)),
+        "--init": init.hash if init else None,
+        "--teacher": teacher.hash if teacher else None,
+    }
+    torch.manual_seed(seed_of(settings.seed, "weights"))
+    network = continued_network(settings, task, init) if init else fresh_network(settings, task)
+    return Run(settings, task, network, rows, held_out_batch, inputs)
+
+
+def fresh_network(settings: Settings, task: Task) -> nn.Module:
+    positions = max(Config.positions, settings.seq_len + Config.first_position)
+    config = Config.of_size(
+        settings.size, task.tokenizer.size, positions=positions, segments=task.segments, dropout=settings.dropout
+    )
+    return task.network(accepting_packings(ENCODERS[settings.arch](config)))
+
+
+def continued_network(settings: Settings, task: Task, init: Checkpoint) -> nn.Module:
+    """The encoder of --init, with its head too if that fits the task."""
+    if Tokenizer(init.tokenizer).fingerprint() != task.tokenizer.fingerprint():
+        raise UserError(f"--init has another tokenizer than the corpus: prepare it with --tokenizer {settings.init}")
+    if settings.seq_len > init.config.max_length:
+        raise UserError(f"--init has {init.config.max_length} positions: lower --seq-len to that")
+    network = task.network(checkpoint.encoder_of(init, dropout=settings.dropout))
+    if init.head.kind == settings.objective:
+        checkpoint.load_weights(network, init.weights)
+    elif isinstance(network, MaskedLM) and checkpoint.has_mlm_head(init):
+        checkpoint.load_weights(network, network.state_dict() | init.weights)
+    return network

@@ -1,0 +1,121 @@
+"""train.py's flags, and settling what they leave open."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from data import SEQUENCE_LENGTH
+from extras.encoders import ENCODERS
+from extras.systems import OWN_FLAGS, SYSTEMS
+from extras.systems.bart import CORRUPTIONS
+from model import SIZES, Config
+from objectives import OBJECTIVES
+from support import cli
+from support.cli import UserError, option
+from support.devices import PRECISIONS, device_name
+from support.weights.checkpoint import Checkpoint
+
+WIKIBOOKS = "corpora/wikibooks"
+REHEARSAL = {"day_length": 20.0, "seq_len": 128, "batch_size": 8, "log_every": 10}
+FAST_LR = 5e-3  # of --recipe fast at a width of 128; it falls in proportion as the width grows
+
+PaperSettings = Callable[[Any, str], dict[str, Any]]  # from an objective and a size
+
+size_name = cli.checked(str, lambda size: Config.of_size(size, 1), f"{', '.join(SIZES)} or L4-H256-A4 (A dividing H)")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A default of 0 is filled in by `settle`."""
+
+    objective: str = option("shuffle_random", "what the encoder learns to predict", [*OBJECTIVES, *SYSTEMS])
+    size: str = option("small", f"{', '.join(SIZES)}, or layers, width and heads as in L4-H256-A4", size_name)
+    data: str = option(WIKIBOOKS, "a corpus prepared by data.py, or sample for a rehearsal", cli.path)
+    out: str = option("", "the run folder (default: runs/OBJECTIVE-SIZE-CORPUS-seedSEED)", cli.path)
+    days: int = option(5, "the time limit in days, and the number of day files", cli.count)
+    day_length: float | None = option(None, "how long a day is (default: 24h; no limit with --steps)", cli.duration)
+    epochs: float | None = option(None, "the step limit in epochs (default: 15 for small, else 10)", cli.positive)
+    steps: int | None = option(None, "the step limit; it lifts the default time and epoch limits", cli.count)
+    exit_after: float | None = option(None, "save and leave this long after the launch, as in 23h", cli.duration)
+    batch_size: int = option(0, "rows a step over all ranks (default: 32 for base, else 64)", cli.count)
+    micro_batch_size: int = option(0, "rows a forward pass (default: 32 on a GPU, 4,096 tokens on a CPU)", cli.count)
+    seq_len: int = option(SEQUENCE_LENGTH, "the most tokens in a row", cli.at_least(4))
+    rows: str = option("doc", "rows stay within a document, or run on across documents", ["doc", "full"])
+    lr: float = option(0, "the peak learning rate (default: the paper's for the objective and size)", cli.positive)
+    dropout: float = option(Config.dropout, "on hidden states and attention", cli.probability)
+    rate: float | None = option(None, "of each corruption (default: the objective's)", cli.fraction)
+    stop_words: str = option("english", "for token_type and stop_word: a file of words, or an NLTK language")
+    seed: int = option(1, "of the weights, the order of rows, the corruption and dropout", cli.at_least(0))
+    recipe: str = option("paper", "fast is Muon at a high rate, --arch modern and no dropout", ["paper", "fast"])
+    arch: str = option("bert", "the kind of encoder", list(ENCODERS))
+    init: str | None = option(None, "start from a checkpoint, or a Hugging Face folder or id", cli.path)
+    teacher: str | None = option(None, "for distill: an MLM checkpoint, or a Hugging Face folder or id", cli.path)
+    temperature: float = option(2.0, "for distill", cli.positive)
+    corruptions: tuple[str, ...] = option(("permute", "infill"), "for bart", CORRUPTIONS, nargs="+")
+    precision: str = option("auto", "auto is native bf16, else fp16 on a GPU and fp32 elsewhere", list(PRECISIONS))
+    device: str = option("auto", "cpu, mps, cuda or cuda:N", device_name)
+    compile: bool = option(False, "compile the network and its loss; on a GPU, as CUDA graphs", bool, negatable=True)
+    log_every: int = option(100, "steps between training lines", cli.count)
+    eval_every: int | None = option(None, "steps between evaluations (default: 5,000, and each day)", cli.count)
+    save_every: float = option(15 * 60, "training seconds between saves, given as 30s, 10m or 24h", cli.duration)
+    tensorboard: bool = option(False, "also write the log as TensorBoard events", bool)
+
+
+def settle(given: dict[str, Any], init: Checkpoint | None, paper_settings: PaperSettings) -> Settings:
+    """The user's flags, laid over the paper's values, a rehearsal's or the fast recipe's."""
+    given = given | {"data": corpus_name(given), "size": size_of(given, init)}
+    if init and given.setdefault("arch", init.arch) != init.arch:
+        raise UserError(f"--arch {given['arch']} differs from that of --init, {init.arch}: leave --arch out")
+    asked = Settings(**given)
+    objective = OBJECTIVES.get(asked.objective) or SYSTEMS[asked.objective]
+    if asked.rate and asked.rate > objective.max_rate:
+        raise UserError(f"--rate is at most {objective.max_rate} for {asked.objective}")
+    for key, owner in OWN_FLAGS.items():
+        if key in given and owner != asked.objective:
+            raise UserError(f"{cli.flag(key)} goes with --objective {owner}")
+
+    defaults = paper_settings(objective, asked.size)
+    if asked.data == "sample":
+        defaults |= REHEARSAL
+    if asked.recipe == "fast":
+        width = Config.of_size(asked.size, 1).hidden
+        defaults |= {"arch": "modern", "dropout": 0.0, "lr": FAST_LR * 128 / max(128, width)}
+    if asked.steps:
+        defaults["epochs"] = None
+        if "days" not in given:
+            defaults["day_length"] = None
+    settings = Settings(**defaults | given)
+    return dataclasses.replace(settings, out=settings.out or run_name(settings, Settings(**defaults).arch))
+
+
+def corpus_name(given: dict[str, Any]) -> str:
+    if "data" in given or Path(WIKIBOOKS).exists():
+        return given.get("data", WIKIBOOKS)
+    if given.keys() & {"days", "day_length", "epochs", "steps"}:
+        raise UserError("a budget needs a corpus: give --data CORPUS or --data sample, or run data.py wikibooks")
+    return "sample"
+
+
+def size_of(given: dict[str, Any], init: Checkpoint | None) -> str:
+    """By its name, where the shape has one."""
+    asked = given.get("size", Settings.size)
+    shape = SIZES.get(asked, asked)
+    if init:
+        inits_shape = f"L{init.config.layers}-H{init.config.hidden}-A{init.config.heads}"
+        if "size" in given and shape != inits_shape:
+            raise UserError(f"--size {asked} differs from that of --init, {inits_shape}: leave --size out")
+        shape = inits_shape
+    return next((name for name in SIZES if SIZES[name] == shape), shape)
+
+
+def run_name(settings: Settings, usual_arch: str) -> str:
+    words = [settings.objective, settings.size, Path(settings.data).resolve().name, f"seed{settings.seed}"]
+    if settings.recipe == "fast":
+        words.append("fast")
+    if settings.arch != usual_arch:
+        words.append(settings.arch)
+    if settings.init:
+        words.append("init")
+    return f"runs/{'-'.join(words)}"

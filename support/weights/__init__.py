@@ -1,0 +1,1 @@
+"""Checkpoints, and Hugging Face models in and out."""

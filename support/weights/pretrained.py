@@ -1,0 +1,54 @@
+"""Finding the weights that --ckpt, --init or --teacher names."""
+
+import dataclasses
+from pathlib import Path
+
+from support import hub
+from support.cli import UserError, note
+from support.corpus import tokenizer as tokenizers
+from support.files import digest
+from support.weights import checkpoint, huggingface
+from support.weights.checkpoint import Checkpoint
+
+
+def find(name: str) -> Path | None:
+    """A file, a Hugging Face folder, or a bare name that one folder under runs/ holds. None means a Hub id."""
+    path = Path(name)
+    if path.is_dir() and (days := sorted(path.glob("day*.pt"))):
+        raise UserError(f"{name} is a run folder: name a file in it, such as {days[-1]}")
+    if path.exists():
+        return path
+    if hub.is_hub_id(name) and not name.startswith("runs/"):
+        return None
+    held = sorted(run / name for run in Path("runs").glob("*") if (run / name).is_file()) if path.name == name else []
+    if len(held) > 1:
+        raise UserError(f"several runs have a {name}; name one of {', '.join(map(str, held))}")
+    if not held:
+        raise UserError(
+            f"no checkpoint {name}, here or under runs/: give a file, a model folder or a namespace/name id"
+        )
+    note(f"{name} is {held[0]}")
+    return held[0]
+
+
+def download(repo: str) -> Path:
+    """Most models hold their weights in two formats, of which one will do."""
+    advice = "Give a checkpoint file or a local model folder"
+    for weights in huggingface.WEIGHT_FILES:
+        folder = hub.fetch(repo, "model", ["config.json", weights, *tokenizers.FILES], advice)
+        if (folder / weights).exists():
+            break
+    return folder
+
+
+def load(name: str) -> Checkpoint:
+    """The checkpoint, with its path and a hash of its files."""
+    path = find(name)
+    if path and path.is_file():
+        return dataclasses.replace(checkpoint.read(path), path=path, hash=digest(path))
+    folder = path or download(name)
+    files = huggingface.pick_files([file.name for file in folder.iterdir()])
+    if not files:
+        raise UserError(f"{name} is not a model folder: it needs config.json, weights and a tokenizer")
+    files_hash = digest(*(folder / file for file in files))
+    return dataclasses.replace(huggingface.read(folder, files), path=path, hash=files_hash)

@@ -1,0 +1,23 @@
+"""Every flag and public name of a release still works. Its subclasses and its files are tested beside this."""
+
+import interface
+import pytest
+from helpers import ROOT, read_json
+
+RELEASES = sorted((ROOT / "tests/fixtures").glob("interface-*.json"))
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.stem)
+def test_flags_keep_their_default_their_form_and_their_choices(release):
+    now = interface.flags()
+    for name, was in read_json(release)["flags"].items():
+        assert (now[name]["default"], now[name]["form"]) == (was["default"], was["form"]), name
+        assert set(was["choices"]) <= set(now[name]["choices"]), name
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.stem)
+def test_names_keep_their_arguments_and_new_ones_are_optional(release):
+    now = interface.names()
+    for name, was in read_json(release)["names"].items():
+        assert now[name][: len(was)] == was, name
+        assert all(default != "required" for _, _, default in now[name][len(was) :]), name

@@ -1,0 +1,119 @@
+import dataclasses
+import itertools
+import multiprocessing
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import load, log_of, run
+from hypothesis import given
+from hypothesis import strategies as st
+
+import train
+from objectives import OBJECTIVES
+from support import feed
+from support.cli import UserError
+from support.runtime import Runtime
+from support.signals import STOP_SIGNALS
+
+CPU = Runtime("cpu", "fp32")
+SMALL = "--size L1-H16-A2 --seq-len 32 --batch-size 8 --steps 10 --log-every 1 --device cpu --out run --data"
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere there are no workers")
+
+dtypes = st.sampled_from([torch.bool, torch.int32, torch.int64, torch.float32])
+shapes = st.lists(st.integers(0, 5), max_size=3)
+
+
+@given(st.lists(st.tuples(dtypes, shapes), max_size=6))
+def test_tensors_arrive_unchanged_and_aligned_in_one_buffer(kinds):
+    tensors = [torch.randint(3, shape).to(dtype).transpose(0, -1) for dtype, shape in kinds]
+    arrived = feed.deliver(tensors, CPU)
+    torch.testing.assert_close(arrived, tensors)
+    assert len({tensor.untyped_storage().data_ptr() for tensor in arrived}) <= 1
+    assert all(tensor.storage_offset() * tensor.itemsize % 16 == 0 for tensor in arrived)
+
+
+@pytest.mark.parametrize("platform", [sys.platform, "darwin"])
+def test_several_workers_keep_the_order(monkeypatch, platform):
+    monkeypatch.setattr(feed, "worker_count", lambda runtime: 3)
+    monkeypatch.setattr(feed.sys, "platform", platform)
+    with feed.steps(lambda step: [torch.tensor(step), os.getpid()], 7, CPU) as batches:
+        steps, builders = zip(*itertools.islice(batches, 10), strict=True)
+    assert [int(step) for step in steps] == list(range(7, 17)) and not multiprocessing.active_children()
+    assert len(set(builders) - {os.getpid()}) == (3 if platform == "linux" else 0)
+
+
+def first_two(start):
+    with feed.steps(lambda step: [step], start, CPU) as batches:
+        return next(batches) + next(batches)
+
+
+@on_linux
+def test_it_works_inside_a_users_pool():
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply(first_two, (3,)) == [3, 4]
+
+
+@on_linux
+def test_a_batch_is_built_before_it_is_asked_for_but_not_without_end():
+    def build(step):
+        Path(f"built{step}").touch()
+        return [torch.zeros(2**22)]
+
+    with feed.steps(build, 0, CPU) as batches:
+        next(batches)
+        deadline = time.monotonic() + 60
+        while not Path("built1").exists():
+            assert time.monotonic() < deadline
+        time.sleep(0.2)
+        assert not Path("built2").exists()
+
+
+@on_linux
+def test_workers_leave_signals_to_their_parent_and_a_death_is_named():
+    with feed.steps(lambda step: [torch.zeros(2**18), os.getpid()], 0, CPU) as batches:
+        _, worker = next(batches)
+        for number in STOP_SIGNALS:
+            os.kill(worker, number)
+        assert {builder for _, builder in itertools.islice(batches, 5)} == {worker}
+        os.kill(worker, signal.SIGKILL)
+        with pytest.raises(UserError, match="has died"):
+            list(itertools.islice(batches, 5))
+
+
+@pytest.mark.parametrize(("cores", "ranks", "expected"), [(16, 2, 4), (8, 2, 3), (2, 2, 1)])
+@on_linux
+def test_a_gpu_gets_the_spare_cores(monkeypatch, cores, ranks, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(cores))
+    gpu = Runtime("cpu")
+    gpu.device, gpu.local_ranks = torch.device("cuda"), ranks
+    assert feed.worker_count(gpu) == expected and feed.worker_count(CPU) == 1
+
+
+class Awkward(Exception):
+    def __init__(self, first, second):
+        super().__init__(f"{first} and {second}")
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [(UserError("a and b"), UserError), (ValueError("a and b"), ValueError), (Awkward("a", "b"), RuntimeError)],
+)
+@on_linux
+def test_an_objectives_error_comes_at_its_own_step(corpus, monkeypatch, error, kind):
+    plain, calls = OBJECTIVES["shuffle_random"], itertools.count()
+
+    def faulty_objective(*arguments):
+        if next(calls) == 6:  # the held-out rows come first
+            raise error
+        return plain.corrupt(*arguments)
+
+    monkeypatch.setitem(OBJECTIVES, "shuffle_random", dataclasses.replace(plain, corrupt=faulty_objective))
+    with pytest.raises(kind, match="a and b") as caught:
+        run(train.main, SMALL, corpus)
+    assert "in faulty_objective" in caught.value.__notes__[0] and "\n" not in str(caught.value)
+    assert len(log_of("run")) == 5 and load("run/last.pt")["step"] == 4 and not multiprocessing.active_children()

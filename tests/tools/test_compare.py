@@ -1,0 +1,239 @@
+import csv
+import json
+import re
+import shlex
+import shutil
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, load, read_json, refused, run, words
+
+import data
+import finetune
+import train
+from support.cli import UserError
+from support.weights.checkpoint import Pretraining
+from tools import compare
+from tools.compare import pareto, report
+from tools.compare.study import Day, Row, Run
+
+TRAIN = "--seq-len 32 --batch-size 8 --log-every 5 --precision fp32"
+TUNE = "--epochs 2 --lr 1e-2 --max-train 16 --precision fp32"
+
+
+def study(corpus, glue, out, *more):
+    grid = words("--sizes L1-H16-A2 --days 2 --tasks stsb cola --seeds 1 2 --data", corpus, "--task-data", glue)
+    return [*grid, "--out", str(out), "--train-args", TRAIN, "--finetune-args", TUNE, *words(*more)]
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Jobs skip the seconds that a new process spends on imports."""
+    mains = {data.__file__: data.main, train.__file__: train.main, finetune.__file__: finetune.main}
+
+    def execute(stage, jobs, slots=1):
+        for job in jobs:
+            if not job.is_complete:
+                mains[job.script](job.flags)
+
+    monkeypatch.setattr(compare, "execute", execute)
+
+
+def table(out):
+    return {row["Pretraining"]: row for row in csv.DictReader(Path(out, "table1.csv").read_text().splitlines())}
+
+
+def best_scores(pattern, task):
+    return [read_json(path)["best"] for path in sorted(Path().glob(f"{pattern}/{task}/*/seed*/result.json"))]
+
+
+def test_an_interrupted_study_finishes_and_its_report_matches_the_results(corpus, glue, tmp_path):
+    out = tmp_path / "study"
+    command = [sys.executable, "-m", "tools.compare", *study(corpus, glue, out, "--steps 200")]
+    process = subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True)
+    while not list(out.glob("runs/shuffle_random*/day1.pt")):
+        assert process.poll() is None
+        time.sleep(0.005)
+    process.send_signal(signal.SIGTERM)
+    assert "the same command continues" in process.communicate()[1] and process.returncode == 1
+    (stopped,) = out.glob("runs/shuffle_random*/last.pt")
+    assert 100 <= load(stopped)["step"] < 200
+    finished = {path: path.stat().st_mtime_ns for path in out.glob("runs/*/day*.pt")}
+
+    subprocess.run(command, cwd=ROOT, check=True)
+    assert len(finished) == 3 and finished == {path: path.stat().st_mtime_ns for path in finished}
+    rows, text = table(out), (out / "report.md").read_text()
+    folders = {"mlm": "mlm*/day2-results", "shuffle_random": "shuffle*/day2-results", "no pretraining": "*/*scratch*"}
+    assert list(rows) == list(folders)
+    for name, folder in folders.items():
+        stsb, cola = (best_scores(f"study/runs/{folder}", task) for task in ("stsb", "cola"))
+        assert len(stsb) == len(cola) == 2
+        assert float(rows[name]["STS-B"]) == pytest.approx(statistics.mean(stsb))
+        assert float(rows[name]["STS-B std"]) == pytest.approx(statistics.stdev(stsb))
+        assert float(rows[name]["Mean of 2"]) == pytest.approx(statistics.mean(stsb + cola))
+        shown = f"{statistics.mean(stsb):.1f} ({statistics.stdev(stsb):.1f})"
+        assert shown in text and shown in (out / "table1.tex").read_text()
+    assert [rows["mlm"][key] for key in ("Seeds", "Steps", "Ended by")] == ["1 x 2", "200", "steps"]
+    assert int(rows["shuffle_random"]["Tokens"]) == load(stopped)["tokens"]
+    assert "was capped" in text and "rows differ" not in text and "as published" not in text
+    assert sorted(path.name for path in out.glob("*.png")) == ["loss-L1-H16-A2.png", "scores-glue.png", "seeds.png"]
+
+
+def test_seeds_rates_days_and_baselines(corpus, glue, checkpoints, in_process):
+    shutil.copy(checkpoints["mlm"], "=a&b.pt")
+    more = "--objectives random --steps 4 --pretrain-seeds 1 2 --lrs 0.001 0.01 --every-day --baseline =a&b.pt"
+    compare.main(study(corpus, glue, "study", more))
+    rows = table("study")
+    assert list(rows) == ["random, --lr 0.001", "random, --lr 0.01", "no pretraining", "'=a&b.pt"]
+    scores = best_scores("study/runs/*lr0.01/day2-results", "stsb")
+    assert len(scores) == 4 and float(rows["random, --lr 0.01"]["STS-B"]) == pytest.approx(statistics.mean(scores))
+    assert len(best_scores("study/runs/*/day1-results", "stsb")) == 8
+    assert r"=a\&b.pt" in Path("study/table1.tex").read_text()
+    with pytest.raises(UserError, match=r"--steps 5 \(was 4\)"):
+        compare.main(study(corpus, glue, "study", more, "--steps 5"))
+
+
+def test_one_command_prepares_the_corpus_and_compares_two_recipes(glue, in_process):
+    Path("my text.txt").write_text("\n\n".join(f"The cat number {n} sat down. Then it left." for n in range(200)))
+    command = study("mine", glue, "study", "--objectives random --steps 4 --jobs 2")
+    command += ["--prepare", "'my text.txt' --tokenizer train --vocab-size 300", "--also", "random --recipe fast"]
+    compare.main([*command, "--finetune-args", f"{TUNE} --pooling mean"])
+    assert read_json("mine/meta.json")["sources"] == ["my text.txt"]
+    rows, text = table("study"), Path("study/report.md").read_text()
+    assert "rows differ" not in text and len(rows) == 4
+
+    seeds = list(csv.DictReader(Path("study/seeds.csv").read_text().splitlines()))
+    assert len(seeds) == 4 * 2 * 2
+    for recipe, arch, folder in [("paper", "bert", "*seed1"), ("fast", "modern", "*fast*")]:
+        name = f"random, --recipe {recipe}"
+        own, untrained = (best_scores(f"study/runs/{folder}/day2{end}-results", "stsb") for end in ("", "-scratch"))
+        assert [float(line["Best"]) for line in seeds if (line["Pretraining"], line["Task"]) == (name, "stsb")] == own
+        assert float(rows[f"no pretraining, --arch {arch}"]["STS-B"]) == pytest.approx(statistics.mean(untrained))
+        (line,) = [line for line in text.partition("## Gain")[2].splitlines() if name in line]
+        gain = statistics.mean(own) - statistics.mean(untrained)
+        assert float(line.split("|")[4].strip(" ~")) == pytest.approx(gain, abs=0.051)
+
+
+def test_pretrainings_take_turns_and_end_as_they_would_without(corpus, glue, in_process, capsys):
+    more = "--steps 3 --tasks cola --seeds 1"
+    compare.main(study(corpus, glue, "turns", more, "--turns 0.001s"))
+    assert re.findall(r"^(\w+), [\d,]+ parameters", capsys.readouterr().out, re.M) == ["mlm", "shuffle_random"] * 3
+    compare.main(study(corpus, glue, "whole", more))
+    for name in ("mlm", "shuffle_random"):
+        one, other = (load(next(Path(out).glob(f"runs/{name}*/day2.pt")))["model"] for out in ("turns", "whole"))
+        assert all(one[key].equal(other[key]) for key in one)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "day_length", "is_cautioned"),
+    [((100, 210, 310), 10, False), ((100, 250, 360), 10, True), ((100, 250, 360), None, False)],
+)
+def test_a_drifting_machine_is_named_when_the_budget_is_time(tokens, day_length, is_cautioned):
+    facts = {"code": "", "inputs": {"corpus (--data)": ""}, "hardware": "", "rehearsal": False}
+    settings = {"size": "tiny", "days": 3, "day_length": day_length, "epochs": None, "steps": 9}
+    reached = [
+        Pretraining(facts["inputs"], [], "", "", day, 3 * day, 0, n, 10 * day) for day, n in enumerate(tokens, 1)
+    ]
+    days = {one.day: Day(one, None, {}, {}) for one in reached}
+    row = Row("", "tiny", runs=[Run(Path(), facts | {"settings": settings}, days)])
+    cautions = " ".join(report.cautions([row]))
+    assert ("not steady" in cautions) == ("1.5 times as fast" in cautions) == is_cautioned
+
+
+def test_rows_with_flags_of_their_own_get_folders_of_their_own(capsys):
+    rows = ["mlm", "mlm --lr 1e-3", "mlm --lr 1e+3", "mlm --stop-words ../a/b", "mlm --lr 1e-3"]
+    compare.main([*words("--out study --objectives mlm --tasks rte cola --jobs 2 --dry-run --also"), *rows])
+    commands = [shlex.split(line) for line in capsys.readouterr().out.splitlines() if ".py " in line]
+    folders = [Path(command[-1]) for command in commands if command[1] == train.__file__]
+    assert len(set(folders)) == len(folders) == 4 and {folder.parent for folder in folders} == {Path("study/runs")}
+    assert [command[3] for command in commands[4:]] == ["rte", "cola"] * 5
+
+
+def test_a_report_on_runs_made_by_hand_says_what_differs(corpus, glue):
+    for out, flags in {
+        "a": "--steps 2",
+        "b": "--objective mlm --day-length 0.001s",
+        "c": "--exit-after 0.001s",
+    }.items():
+        run(train.main, TRAIN, "--size L1-H16-A2 --data", corpus, "--out", out, flags)
+    for out, flags in {"a": "", "b": "--lr 1e-4"}.items():
+        run(finetune.main, f"--task stsb --seeds 1 --ckpt {out}/day5.pt --data", glue, TUNE, flags)
+    config = read_json("a/config.json") | {"code": "other", "hardware": "other", "corpus": ["wikibooks"]}
+    config["settings"] |= {"steps": None, "day_length": 86400, "size": "small"}
+    config["inputs"]["corpus (--data)"] = "other"
+    Path("a/config.json").write_text(json.dumps(config))
+
+    run(compare.main, "--report-only --out report --runs a b c")
+    text = Path("report/report.md").read_text()
+    for caution in ("in code", "in corpora", "in hardware", "data for stsb", "Different limits", "c has not finished"):
+        assert caution in text
+    assert "| small | shuffle_random, as published | 84.6 |" in text and table("report")["mlm"]["Ended by"] == "time"
+
+
+def test_sizes_are_marked_on_the_pareto_front_and_flags_go_to_their_objective(corpus, glue, checkpoints, in_process):
+    arguments = study(corpus, glue, "study", "--objectives mlm distill --sizes L1-H16-A2 L3-H32-A2 --steps 2 --seeds 1")
+    compare.main([*arguments, "--train-args", f"{TRAIN} --teacher {checkpoints['mlm']}"])
+    lines = Path("study/report.md").read_text().partition("## Sizes")[2].splitlines()
+    cells = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if line.startswith("| L")]
+    assert [row[:2] for row in cells] == [
+        [size, name] for size in ("L3-H32-A2", "L1-H16-A2") for name in ("mlm", "distill")
+    ]
+    (small,) = Path("study/runs").glob("mlm-L1*/day2.pt")
+    weights = sum(weight.numel() for name, weight in load(small)["model"].items() if name.startswith("encoder."))
+    assert cells[2][3] == f"{weights:,}" and cells[2][4] == cells[3][4] and "yes" in (cells[2][5], cells[3][5])
+    points = [(-80, 10, 1), (-90, 20, 2), (-85, 20, 3), (-80, 10, 1), (-70, 30, 0.5), (-80, 10, 1.5)]
+    assert pareto.on_front(points) == [True, True, False, True, True, False]
+
+
+def row_of(*scores, **facts):
+    runs = [{"seed": seed, "best": score} for seed, score in enumerate(scores)]
+    return Row("", "tiny", [{"rte": {"mean": 0, "runs": runs}}], **facts)
+
+
+def test_differences_within_the_spread_are_marked():
+    rows = [row_of(60, 62), row_of(60, 60), row_of(50, 51)]
+    assert [report.cell(one, ["rte"], rows) for one in rows] == ["61.0 (1.4) *", "60.0 (0.0) ~", "50.5 (0.7)"]
+
+
+def test_a_gain_is_over_the_untrained_encoder_of_the_same_architecture():
+    pretrained = [("a", 60, 62), ("b", 60, 62), ("b", 40, 41), ("a", 55), ("c", 70, 71)]
+    rows = [row_of(*scores, arch=arch, runs=[None]) for arch, *scores in pretrained]
+    rows += [row_of(50, 51, arch="a"), row_of(58, 62, arch="b")]
+    assert [line[2] for line in report.gains(rows, {"RTE": ["rte"]})] == ["RTE", "+10.5", "+1.0 ~", "-19.5", "+4.5 ?"]
+    assert report.gains(rows[:5], {"RTE": ["rte"]}) == []
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ("--task-data missing", "missing does not exist"),
+        ("--data missing", "no corpus at missing"),
+        ("--baseline missing.pt", "no checkpoint missing.pt"),
+        ("--train-args --seed=3", "may not hold --seed"),
+        ("--train-args --batch-size=9999", "too few for a step"),
+        ("--finetune-args --epoch", "unrecognized"),
+        ("--also shufle", "an objective and flags"),
+        ("--prepare --out=elsewhere", "may not hold --out"),
+        ("--prepare sample --data sample", "another name than sample"),
+        ("--ranks 9", "without a row"),
+    ],
+)
+def test_mistakes_show_before_any_training(corpus, glue, more, message):
+    with pytest.raises(UserError, match=message):
+        compare.main(study(corpus, glue, "study", more))
+    assert not Path("study").exists()
+
+
+def test_a_dry_run_of_the_papers_grid(capsys):
+    run(compare.main, "--paper --ranks 2 --out study --dry-run")
+    lines = capsys.readouterr().out.splitlines()
+    pretrainings = [shlex.split(line) for line in lines if "train.py" in line]
+    assert len(pretrainings) == 18 and all("--nproc_per_node" in command for command in pretrainings)
+    assert sum("finetune.py" in line for line in lines) == 18 * 5 + 3 + 1
+    assert not Path("study").exists()
+    assert "no finished run" in refused(compare.main, "--report-only --out study")

@@ -1,0 +1,171 @@
+"""A study's pictures: each seed's score, scores by epoch and day (the paper's Figures 2 and 6), and losses (3 to 5)."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from finetune import GLUE_NAMES
+from support.files import replacing
+from support.finetuning.results import deviation
+from support.pretraining.run_folder import read_log
+from tools.compare.study import Row, Run, scores
+
+
+class Point(NamedTuple):
+    """A day that was fine-tuned."""
+
+    epoch: float
+    day: int
+    mean: float
+    deviation: float
+
+
+def draw(out: Path, rows: Sequence[Row], columns: dict[str, list[str]]) -> list[str]:
+    """Returns the names of the files."""
+    sizes = list(dict.fromkeys(row.size for row in rows if row.runs))
+    pictures = {}
+    for size in sizes:
+        pictures[f"loss-{size}.png"] = loss_curves([row for row in rows if row.runs and row.size == size])
+    if sizes:
+        # Of GLUE's columns only the last is drawn, which is their mean.
+        headings = {"glue" if tasks[0] in GLUE_NAMES else tasks[0]: heading for heading, tasks in columns.items()}
+        for name, heading in headings.items():
+            pictures[f"scores-{name}.png"] = score_curves(rows, sizes, heading, columns[heading])
+    if columns:
+        pictures["seeds.png"] = seed_dots(rows, columns)
+    for name, figure in pictures.items():
+        with replacing(out / name) as file:
+            figure.savefig(file, format="png", dpi=110)
+    return list(pictures)
+
+
+def panels(count: int, most_across: int, sharey: bool = False) -> tuple[Any, Any]:
+    """A figure and its grid of panels, of which the first `count` are shown."""
+    from matplotlib.figure import Figure
+
+    across = min(count, most_across)
+    down = math.ceil(count / across)
+    figure = Figure(figsize=(max(6.5, 4.4 * across), 3.4 * down + 0.4), layout="constrained")
+    grid = figure.subplots(down, across, squeeze=False, sharey=sharey)
+    for panel in grid.flat[count:]:
+        panel.set_visible(False)
+    return figure, grid
+
+
+def label(row: Row) -> str:
+    return row.name.replace("$", r"\$")
+
+
+# Each seed's score.
+
+
+def seed_dots(rows: Sequence[Row], columns: dict[str, list[str]]) -> Any:
+    """A panel for each column of the table, and in it a line for each row."""
+    figure, grid = panels(len(columns), most_across=5, sharey=True)
+    down, across = grid.shape
+    figure.set_size_inches(3.2 + 2 * max(2, across), 0.5 + down * (0.8 + 0.28 * len(rows)))
+    figure.suptitle("Best dev scores: a dot for each seed, a bar for their mean", fontsize="medium")
+    for panel, (heading, tasks) in zip(grid.flat, columns.items(), strict=False):
+        draw_dots(panel, rows, tasks)
+        panel.set_title(heading)
+    has_several_sizes = len({row.size for row in rows if row.runs}) > 1
+    names = [f"{row.size}: {label(row)}" if has_several_sizes and row.size != "other" else label(row) for row in rows]
+    grid[0, 0].set_yticks(range(len(rows)), names)
+    grid[0, 0].set_ylim(len(rows) - 0.5, -0.5)
+    return figure
+
+
+def draw_dots(panel: Any, rows: Sequence[Row], tasks: Sequence[str]) -> None:
+    for place, row in enumerate(rows):
+        if values := scores(row.jobs, tasks):
+            not_pretrained = "C1" if row.size == "other" else "C7"
+            colour = "C0" if row.runs else not_pretrained
+            panel.plot(values, [place for _ in values], "o", color=colour, alpha=0.55, markersize=5)
+            panel.plot(statistics.fmean(values), place, "|", color="black", markersize=11)
+    panel.grid(alpha=0.25)
+
+
+# Scores by epoch and by day.
+
+
+def score_curves(rows: Sequence[Row], sizes: Sequence[str], heading: str, tasks: Sequence[str]) -> Any:
+    """A column for each size: scores by epoch, and below them by day if several were fine-tuned."""
+    has_days = any(len(points_of(row, tasks)) > 1 for row in rows)
+    figure, grid = panels(2 * len(sizes) if has_days else len(sizes), most_across=len(sizes), sharey=True)
+    figure.set_figheight(figure.get_figheight() + 1.2)  # for the legend
+    entries: dict[str, Any] = {}
+    for column, size in zip(grid.T, sizes, strict=True):
+        draw_scores(column[0], rows, size, tasks, along="epoch")
+        column[0].set(title=size, xlabel="epochs of pretraining", ylabel=heading, xlim=(0, None))
+        if has_days:
+            draw_scores(column[1], rows, size, tasks, along="day")
+            column[1].set(xlabel="day", ylabel=heading, xlim=(0, None))
+            column[1].locator_params(axis="x", integer=True)
+        lines, names = column[0].get_legend_handles_labels()
+        entries |= dict(zip(names, lines, strict=True))
+    figure.legend(entries.values(), entries, loc="outside lower center", ncols=2, fontsize="small", frameon=False)
+    return figure
+
+
+def draw_scores(panel: Any, rows: Sequence[Row], size: str, tasks: Sequence[str], along: str) -> None:
+    """Rows that we did not pretrain are level lines. A name has one style in all panels."""
+    pretrained = list(dict.fromkeys(row.name for row in rows if row.runs))
+    level = list(dict.fromkeys(row.name for row in rows if not row.runs))
+    for row in rows:
+        if row.size not in (size, "other"):
+            continue
+        if points := points_of(row, tasks):
+            number = pretrained.index(row.name)
+            style = {"color": f"C{number % 10}", "marker": "os^D"[number // 10 % 4], "capsize": 3}
+            places = [getattr(point, along) for point in points]
+            means = [point.mean for point in points]
+            panel.errorbar(places, means, [point.deviation for point in points], label=label(row), **style)
+        elif values := scores(row.jobs, tasks):
+            dashes = ("--", ":", "-.", "-")[level.index(row.name) % 4]
+            panel.axhline(statistics.fmean(values), color="0.3", ls=dashes, linewidth=1, label=label(row))
+
+
+def points_of(row: Row, tasks: Sequence[str]) -> list[Point]:
+    points = []
+    for number in sorted({number for run in row.runs for number in run.days}):
+        days = [run.days[number] for run in row.runs if number in run.days]
+        if values := scores([day.jobs for day in days], tasks):
+            epoch = statistics.fmean(day.reached.epoch for day in days)
+            points.append(Point(epoch, number, statistics.fmean(values), deviation(values) or 0))
+    return points
+
+
+# Losses.
+
+
+def loss_curves(rows: Sequence[Row]) -> Any:
+    """A panel for each objective, since their losses are on different scales."""
+    by_objective: dict[str, list[Row]] = {}
+    for row in rows:
+        by_objective.setdefault(row.runs[0].settings["objective"], []).append(row)
+    figure, grid = panels(len(by_objective), most_across=3)
+    figure.suptitle(f"Size {rows[0].size}: training loss (faint) and held-out loss; x marks a day", fontsize="medium")
+    for panel, (objective, own_rows) in zip(grid.flat, by_objective.items(), strict=False):
+        for number, row in enumerate(own_rows):
+            draw_losses(panel, row, colour=f"C{number % 10}")
+        panel.set(title=objective, xlabel="step", ylabel="loss", xlim=(0, None))
+        panel.legend(fontsize="small", frameon=False)
+    return figure
+
+
+def draw_losses(panel: Any, row: Row, colour: str) -> None:
+    for run in row.runs:
+        training = logged(run, "loss")
+        held_out = logged(run, "val_loss")
+        name = label(row) if run is row.runs[0] else None
+        panel.plot(list(training), list(training.values()), color=colour, alpha=0.3, linewidth=1)
+        panel.plot(list(held_out), list(held_out.values()), color=colour, label=name)
+        known = training | held_out
+        nearest = [min((abs(step - day.reached.step), step) for step in known)[1] for day in run.days.values()]
+        panel.plot(nearest, [known[step] for step in nearest], "x", color=colour)
+
+
+def logged(run: Run, key: str) -> dict[int, float]:
+    return {line["step"]: line[key] for line in read_log(run.folder) if line.get(key) is not None}
