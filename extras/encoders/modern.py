@@ -78,7 +78,8 @@ def rotary_angles(positions: Tensor, head_size: int) -> Angles:
 def rotate(qkv: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     """In queries and keys, turn each pair of dimensions (i, i + D / 2) by its angle. If D is odd, the last stays."""
     pairs = sin.size(-1)
-    first, second = slice(0, pairs), slice(pairs, 2 * pairs)
+    first = slice(0, pairs)
+    second = slice(pairs, 2 * pairs)
     turned = qkv * cos.to(qkv.dtype)
     turned[:, :2, :, first].addcmul_(qkv[:, :2, :, second], sin, value=-direction)
     turned[:, :2, :, second].addcmul_(qkv[:, :2, :, first], sin, value=direction)

@@ -19,7 +19,9 @@ from support.corpus.tokenizer import Tokenizer
 from support.runtime import Runtime
 from support.weights import checkpoint
 
-YELLOW, GREEN, RED = "33", "32", "31"
+YELLOW = "33"
+GREEN = "32"
+RED = "31"
 Cell = tuple[str, str | None]  # text and colour
 Lines = dict[str, list[Cell]]
 
@@ -137,5 +139,6 @@ def render(lines: Lines, colour: bool) -> str:
             used = 13
         used += size
         for i, (text, code) in enumerate(column):
-            blocks[-1][i] += (f"\x1b[{code}m{text}\x1b[0m" if colour and code else text) + " " * (size - width(text))
+            shown = f"\x1b[{code}m{text}\x1b[0m" if colour and code else text
+            blocks[-1][i] += shown + " " * (size - width(text))
     return "\n\n".join("\n".join(line.rstrip() for line in block) for block in blocks)
