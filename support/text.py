@@ -16,7 +16,7 @@ from support.cli import UserError
 MAX_RECORD = 64 * 2**20  # characters in one JSON line or table row; plain text has no limit
 SURROGATE = re.compile("[\ud800-\udfff]")
 NOT_TEXT = (b"%PDF-", b"PK\x03\x04", b"BZh9", b"\x28\xb5\x2f\xfd", b"\x89PNG", b"\xff\xd8\xff")
-BINARY_ADVICE = "unpack or convert it first; or, if it is UTF-16 with no mark, add --encoding utf-16-le"
+BINARY_ADVICE = "unpack it, or save it as UTF-8 with no NUL characters. UTF-16 with no mark needs --encoding utf-16-le"
 
 # Undecodable bytes become a surrogate, which no valid text holds, so that the error can name their line.
 codecs.register_error("plainbert-mark", lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))

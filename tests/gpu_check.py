@@ -24,7 +24,8 @@ def read_tests(path):
     outcomes = {}
     for case in ElementTree.parse(path).iter("testcase"):
         faults = [f"{part.tag}: {part.get('message')}" for part in case if part.tag in ("failure", "error")]
-        outcomes[case.get("name")] = faults[0] if faults else "passed" if case.find("skipped") is None else "skipped"
+        without_fault = "passed" if case.find("skipped") is None else "skipped"
+        outcomes[case.get("name")] = faults[0] if faults else without_fault
     return outcomes
 
 

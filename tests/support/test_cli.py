@@ -22,8 +22,12 @@ NUMBERS = [
 
 @pytest.mark.parametrize(("command", "field"), NUMBERS)
 def test_senseless_numbers_are_refused_by_name(command, field):
-    values = ["-1", "nan", "inf", "many", "-1s", "nans", "0s", *["0"] * (field.name not in MAY_BE_ZERO)]
-    for value in values + ["1.5"] * (field.name in ("rate", "dropout")):
+    values = ["-1", "nan", "inf", "many", "-1s", "nans", "0s"]
+    if field.name not in MAY_BE_ZERO:
+        values.append("0")
+    if field.name in ("rate", "dropout"):
+        values.append("1.5")
+    for value in values:
         assert cli.flag(field.name) in refused(command.main, f"{cli.flag(field.name)}={value}")
 
 

@@ -20,7 +20,7 @@ from extras.systems import noise, words
 from objectives import IGNORE, Vocabulary
 from support.corpus import tokenizer as tokenizers
 
-WORDS = words.Words.from_texts([text and " " * (i % 3 == 0) + "a" for i, text in enumerate(TEXTS)])  # 3 ids a word
+WORDS = words.Words.from_texts([text and ("a" if i % 3 else " a") for i, text in enumerate(TEXTS)])  # 3 ids a word
 MASKERS = pytest.mark.parametrize("masker", [words.whole_word, words.span])
 NOISES = {
     "mask": lambda ids, rng, rate: noise.mask_tokens(ids, VOCAB, rng, rate),

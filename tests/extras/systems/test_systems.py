@@ -243,7 +243,9 @@ CASES = [f"--objective {name}" for name in ("stop_word", *SYSTEMS)] + [
 
 @pytest.mark.parametrize("case", CASES)
 def test_it_learns_resumes_bit_for_bit_and_fine_tunes(corpus, checkpoints, pets, capsys, case):
-    flags = (SMALL, case, "--steps 25 --data", corpus, *["--teacher", checkpoints["mlm"]] * ("distill" in case))
+    flags = (SMALL, case, "--steps 25 --data", corpus)
+    if "distill" in case:
+        flags += ("--teacher", checkpoints["mlm"])
     run(train.main, *flags, "--out whole --eval-every 1")
     for extra in ("--exit-after 0.001s", "--exit-after 0.001s", ""):
         run(train.main, *flags, "--out parts", extra)

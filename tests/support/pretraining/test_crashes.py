@@ -96,7 +96,8 @@ def test_hits_at_random_moments_lose_nothing(flags):
             kind = ["SIGTERM to the launcher", "SIGKILL to all", "SIGKILL to one worker"][number % 3]
             for pid in [[launcher.pid], [*workers, launcher.pid], [rng.choice(workers)]][number % 3]:
                 os.kill(pid, signal.SIGKILL if "KILL" in kind else signal.SIGTERM)
-        hits.update([kind] + ["left half a file"] * bool(list(Path("run").glob(".*.tmp"))))
+        hits[kind] += 1
+        hits["left half a file"] += any(Path("run").glob(".*.tmp"))
         assert not Path("run/day5.pt").exists()
         assert all(checkpoint.read(path) for path in Path("run").glob("*.pt"))
         assert "KILL" in kind or load("run/last.pt")["step"] == logged_steps()
