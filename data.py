@@ -22,7 +22,7 @@ from tqdm import tqdm
 
 from support import cli
 from support.cli import UserError, option
-from support.corpus import sentences, store
+from support.corpus import sentences, store, tokenizer_files
 from support.corpus import tokenizer as tokenizers
 from support.corpus.sources import BUILT_IN, Reader, Source, spread_sample
 from support.files import digest, lock, make_folder, write_json, write_text
@@ -51,7 +51,7 @@ class Settings:
     )
     out: str = option("", "the corpus folder (default: corpora/NAME for a single source)", cli.path)
     tokenizer: str = option(
-        "", f"a Hub model, file, folder or checkpoint; or train or train-unigram (default: {tokenizers.ROBERTA})"
+        "", f"a Hub model, file, folder or checkpoint; or train or train-unigram (default: {tokenizer_files.ROBERTA})"
     )
     vocab_size: int | None = option(
         None, "the most ids of a trained tokenizer (default: 8192)", cli.at_least(tokenizers.MIN_VOCAB_SIZE)
@@ -98,13 +98,13 @@ def sample(out: Path) -> "Corpus":
 
 
 def choose_tokenizer(settings: Settings, sources: Sequence[Source]) -> tokenizers.Tokenizer:
-    name = settings.tokenizer or ("train" if settings.sources == ("sample",) else tokenizers.ROBERTA)
+    name = settings.tokenizer or ("train" if settings.sources == ("sample",) else tokenizer_files.ROBERTA)
     if name in tokenizers.TRAINERS:
         texts = sample_text(settings, sources, TOKENIZER_SAMPLE, whole=True)
         return tokenizers.TRAINERS[name](texts, settings.vocab_size or 8192)
     if settings.vocab_size:
         raise UserError("--vocab-size goes with --tokenizer train")
-    return tokenizers.load(name)
+    return tokenizer_files.load(name)
 
 
 def sample_text(settings: Settings, sources: Sequence[Source], characters: int, whole: bool) -> list[str]:
@@ -170,7 +170,7 @@ class Corpus:
         self.tokens = store.mapped(folder / "tokens.bin", meta["dtype"], meta["tokens"])
         self.sentences = store.mapped(folder / "sentences.bin", "<i8", meta["sentences"] + 1)
         self.documents = store.mapped(folder / "documents.bin", "<i8", meta["documents"] + 1)
-        self.tokenizer = tokenizers.load(folder / "tokenizer.json")
+        self.tokenizer = tokenizer_files.load(folder / "tokenizer.json")
 
     def rows(self, length: int, kind: str = "doc", held_out: bool = False) -> "Rows":
         """The training or held-out rows of at most `length` tokens, the special ones included."""

@@ -23,7 +23,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from model import Encoder, Packing, SequenceClassifier, TokenClassifier
+from model import Encoder, Packing
 from support import cli, feed
 from support.cli import note, option
 from support.corpus.tokenizer import Tokenizer
@@ -36,7 +36,7 @@ from support.finetuning.tasks import Job, Outcome, Recipe, Task
 from support.optimizer import Optimizer
 from support.runtime import Runtime, seed_of
 from support.seams.kind import Example, Kind
-from support.weights.checkpoint import encoder_of, load_weights
+from support.weights.checkpoint import encoder_of, load_pretrained_head, load_weights
 
 __all__ = ["Settings", "main"]
 
@@ -85,8 +85,7 @@ class Classes:
         return rows
 
     def network(self, encoder: Encoder, classes: Sequence[str], pooling: str) -> nn.Module:
-        activation = "tanh" if encoder.config.segments else "relu"  # DistilBERT, which has no segments, uses ReLU
-        return SequenceClassifier(encoder, len(classes) or 1, pooling, activation)
+        return encoder.sequence_classifier(len(classes) or 1, pooling)  # a model.SequenceClassifier, for BERT
 
     def loss(self, logits: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
         return F.cross_entropy(logits, targets)  # (B, C) and (B,)
@@ -159,7 +158,7 @@ class Spans:
         return windows
 
     def network(self, encoder: Encoder, classes: Sequence[str], pooling: str) -> nn.Module:
-        return TokenClassifier(encoder, outputs=2)
+        return encoder.span_classifier()  # a model.TokenClassifier with two outputs, for BERT
 
     def loss(self, logits: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
         """A softmax over each row's tokens, for the start and for the end."""
@@ -332,10 +331,8 @@ def build(job: Job) -> nn.Module:
     network = job.task.kind.network(encoder, job.classes, settings.pooling)
     if settings.eval_only:
         load_weights(network, fitted_weights(job.source, job.task, job.classes))
-    elif (
-        isinstance(network, SequenceClassifier) and "pooler.weight" in job.source.weights and not settings.from_scratch
-    ):
-        load_weights(network.pooler, job.source.weights, "pooler.")  # BERT pretrains its pooler
+    elif not settings.from_scratch:
+        load_pretrained_head(network, job.source.weights)  # such as BERT's pooler
     return network
 
 
@@ -451,7 +448,7 @@ class Settings:
     out: str | None = option(None, "the results folder (default: beside the checkpoint)", cli.path)
     seeds: tuple[int, ...] = option((1, 2, 3, 4, 5), "one run for each", cli.at_least(0), nargs="+")
     epochs: float = option(0, "at most (default: 20; 10 for SQuAD)", cli.positive)
-    lr: float = option(PEAK_LR, "the peak learning rate", cli.positive)
+    lr: float = option(PEAK_LR, "the peak learning rate, which is higher after --recipe fast", cli.positive)
     batch_size: int = option(0, "rows a step (default: 32; 16 for SQuAD)", cli.count)
     max_length: int = option(0, "the most tokens in a row (default: 128; 384 for SQuAD)", cli.at_least(8))
     max_train: int | None = option(None, "train on a fixed random sample of this many rows", cli.count)
@@ -460,7 +457,7 @@ class Settings:
     no_early_stop: bool = option(False, "train for all the epochs", bool)
     from_scratch: bool = option(False, "the checkpoint's architecture and tokenizer, with fresh weights", bool)
     pooling: str = option(
-        "", "the first token, or the mean of all (default: cls; mean after --recipe fast)", ["cls", "mean"]
+        "", "the first token, or the mean of all (default: the model's own; else cls)", ["cls", "mean"]
     )
     eval_only: bool = option(False, "score a model that is already fine-tuned", bool)
     save_best: bool = option(False, "keep each seed's best model", bool)

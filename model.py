@@ -24,6 +24,7 @@ from torch import Tensor, nn
 __all__ = ["SIZES", "Config", "Encoder", "MaskedLM", "SequenceClassifier", "TokenClassifier"]
 
 SIZES = {"tiny": "L2-H128-A2", "small": "L4-H512-A8", "medium": "L8-H512-A8", "base": "L12-H768-A12"}
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"tanh": torch.tanh, "relu": torch.relu, "gelu": F.gelu}
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ class Config:
 
 
 class Encoder(nn.Module):
+    config_type = Config  # a subclass may have more settings
+
     def __init__(self, config: Config, layer: Callable[[Config], nn.Module] | None = None) -> None:
         super().__init__()
         self.config = config
@@ -97,6 +100,20 @@ class Encoder(nn.Module):
             x = layer(x, rows)
         return last(x, rows, keep)
 
+    # The parts of heads in which published encoders differ.
+
+    def head_layers(self) -> tuple[nn.Module, nn.Module]:
+        """The dense layer and the norm that lead from a hidden state back to the token embeddings."""
+        width = self.tokens.embedding_dim
+        return initialise(nn.Linear(self.config.hidden, width)), nn.LayerNorm(width, self.config.norm_eps)
+
+    def sequence_classifier(self, outputs: int, pooling: str) -> nn.Module:
+        activation = "tanh" if self.config.segments else "relu"  # DistilBERT, which has no segments, uses ReLU
+        return SequenceClassifier(self, outputs, pooling, activation)
+
+    def span_classifier(self) -> nn.Module:
+        return TokenClassifier(self, outputs=2)
+
 
 class Layer(nn.Module):
     """Self-attention, then a feed-forward network, each added to its input and normalised."""
@@ -124,7 +141,7 @@ class Layer(nn.Module):
 
 
 def attention(qkv: Tensor, mask: Tensor | None, heads: int, dropout: Dropout) -> Tensor:
-    """softmax(q k^T / sqrt(D)) v, from (B, T, 3H) to (B, T, H). `mask` is (B, 1, 1, T), true on real keys."""
+    """softmax(q k^T / sqrt(D)) v, from (B, T, 3H) to (B, T, H). `mask` is true on the keys that are seen."""
     q, k, v = (part.unflatten(2, (heads, -1)).transpose(1, 2) for part in qkv.chunk(3, dim=2))  # (B, A, T, D)
     if dropout.rate and is_eager_cpu(qkv):  # the CPU has no fused kernel with dropout
         scores = (q * q.size(-1) ** -0.5) @ k.transpose(2, 3)  # (B, A, T, T)
@@ -136,13 +153,18 @@ def attention(qkv: Tensor, mask: Tensor | None, heads: int, dropout: Dropout) ->
     return context.transpose(1, 2).flatten(2)
 
 
-def self_attention(qkv: Tensor, rows: Packing, heads: int, dropout: Dropout) -> Tensor:
-    """Attention within each row of packed tokens, from (N, 3H) to (N, H). All three ways give the last one's result."""
+def self_attention(qkv: Tensor, rows: Packing, heads: int, dropout: Dropout, reach: int | None = None) -> Tensor:
+    """Attention within each row of packed tokens, from (N, 3H) to (N, H). All three ways give the last one's result.
+
+    BERT's sees the whole row. With a `reach`, a token sees only that many to each side.
+    """
+    if reach is not None and reach + 1 >= rows.mask.size(1):
+        reach = None
     if rows.flash and suits_flash(qkv.dtype, head_size=qkv.size(1) // (3 * heads)):
-        return flash_attention(qkv, rows, heads, dropout)
-    if is_eager_cpu(qkv):
+        return flash_attention(qkv, rows, heads, dropout, reach)
+    if is_eager_cpu(qkv) and reach is None:
         return attention_by_length(qkv, rows, heads, dropout)
-    return rows.pack(attention(rows.pad(qkv), rows.mask[:, None, None, :], heads, dropout))
+    return rows.pack(attention(rows.pad(qkv), rows.seen(reach), heads, dropout))
 
 
 # Heads. Each takes the encoder's inputs and returns logits.
@@ -166,11 +188,9 @@ class MaskedLM(nn.Module):
 
     def __init__(self, encoder: Encoder) -> None:
         super().__init__()
-        config = encoder.config
         self.encoder = encoder
-        self.transform = initialise(nn.Linear(config.hidden, config.hidden))
-        self.norm = nn.LayerNorm(config.hidden, config.norm_eps)
-        self.bias = nn.Parameter(torch.zeros(config.vocab_size))
+        self.transform, self.norm = encoder.head_layers()
+        self.bias = nn.Parameter(torch.zeros(encoder.config.vocab_size))
 
     def forward(self, ids: Tensor, mask: Mask, segments: Tensor | None = None, scored: Tensor | None = None) -> Tensor:
         x = self.encoder(ids, mask, segments, scored)
@@ -185,7 +205,7 @@ class MaskedLM(nn.Module):
 
 
 class SequenceClassifier(nn.Module):
-    """One vector a row (its first token, or the mean of its tokens), BERT's pooler and a linear layer."""
+    """One vector a row, BERT's pooler and a linear layer."""
 
     def __init__(self, encoder: Encoder, outputs: int, pooling: str = "cls", activation: str = "tanh") -> None:
         super().__init__()
@@ -195,18 +215,22 @@ class SequenceClassifier(nn.Module):
         self.encoder = encoder
         self.pooling = pooling
         self.pooler = initialise(nn.Linear(config.hidden, config.hidden))
-        self.activation = {"tanh": torch.tanh, "relu": torch.relu}[activation]  # DistilBERT's heads use ReLU
+        self.activation = ACTIVATIONS[activation]
         self.dropout = Dropout(config.dropout)
         self.output = initialise(nn.Linear(config.hidden, outputs))
 
     def forward(self, ids: Tensor, mask: Mask, segments: Tensor | None = None) -> Tensor:
-        if self.pooling == "cls":
-            first = mask.starts[:-1] if isinstance(mask, Packing) else mask.cumsum(1) == 1
-            x = self.encoder(ids, mask, segments, scored=first)  # (B, H)
-        else:
-            lengths = Packing.of(mask, ids.device).starts.diff()
-            x = self.encoder(ids, mask, segments).sum(1) / lengths[:, None]
+        x = pooled(self.encoder, ids, mask, segments, self.pooling)
         return self.output(self.dropout(self.activation(self.pooler(x))))
+
+
+def pooled(encoder: Encoder, ids: Tensor, mask: Mask, segments: Tensor | None, pooling: str) -> Tensor:
+    """(B, H): the first token's hidden state (cls), or the mean of a row's."""
+    if pooling == "cls":
+        first = mask.starts[:-1] if isinstance(mask, Packing) else mask.cumsum(1) == 1
+        return encoder(ids, mask, segments, scored=first)
+    lengths = Packing.of(mask, ids.device).starts.diff()
+    return encoder(ids, mask, segments).sum(1) / lengths[:, None]
 
 
 # Parts.
@@ -216,7 +240,7 @@ def initialise(root: nn.Module) -> nn.Module:
     for module in root.modules():
         if isinstance(module, nn.Linear | nn.Embedding):
             nn.init.normal_(module.weight, std=0.02)
-        if isinstance(module, nn.Linear):
+        if isinstance(module, nn.Linear) and module.bias is not None:
             nn.init.zeros_(module.bias)
     return root
 
@@ -245,6 +269,15 @@ class Packing(NamedTuple):
 
     def places(self) -> Tensor:
         return self.positions
+
+    def seen(self, reach: int | None = None) -> Tensor:
+        """The keys that each query sees: (B, 1, 1, T), or (B, 1, T, T) within a `reach`."""
+        keys = self.mask[:, None, None, :]
+        if reach is None:
+            return keys
+        place = torch.arange(keys.size(3), device=keys.device)
+        distance = (place[:, None] - place).abs()
+        return keys & (distance <= reach) | (distance == 0)  # so that even padding sees something
 
     def pad(self, packed: Tensor) -> Tensor:
         blank = packed.new_zeros(self.mask.numel(), packed.size(1))
@@ -276,12 +309,13 @@ def suits_flash(dtype: torch.dtype, head_size: int) -> bool:
     return dtype in (torch.float16, torch.bfloat16) and head_size % 8 == 0 and head_size <= 192
 
 
-def flash_attention(qkv: Tensor, rows: Packing, heads: int, dropout: Dropout) -> Tensor:
+def flash_attention(qkv: Tensor, rows: Packing, heads: int, dropout: Dropout, reach: int | None) -> Tensor:
     """For a GPU: one kernel, with no padding and no mask. Its public wrapper, varlen_attn, has no dropout."""
     q, k, v = qkv.unflatten(1, (3, heads, -1)).unbind(1)  # (N, A, D)
     longest = rows.mask.size(1)
+    options = {"is_causal": False, "return_debug_mask": False, "window_size_left": reach, "window_size_right": reach}
     context, *_ = torch.ops.aten._flash_attention_forward(
-        q, k, v, rows.starts, rows.starts, longest, longest, dropout.rate, is_causal=False, return_debug_mask=False
+        q, k, v, rows.starts, rows.starts, longest, longest, dropout.rate, **options
     )
     return context.flatten(1)
 
@@ -295,7 +329,7 @@ def attention_by_length(qkv: Tensor, rows: Packing, heads: int, dropout: Dropout
             context = attention(tokens.unflatten(0, (len(lengths), -1)), None, heads, dropout).flatten(0, 1)
         else:
             group = Packing.of(torch.arange(max(lengths)) < torch.tensor(lengths)[:, None])
-            context = group.pack(attention(group.pad(tokens), group.mask[:, None, None, :], heads, dropout))
+            context = group.pack(attention(group.pad(tokens), group.seen(), heads, dropout))
         contexts.append(context)
     return torch.cat(contexts) if len(contexts) > 1 else contexts[0]
 

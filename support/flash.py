@@ -9,6 +9,7 @@ from support.devices import PRECISIONS
 
 LENGTHS = (150, 1, 37, 8)  # one row is longer than the kernel's blocks of 128
 HEADS = 2
+REACH = 3  # of local attention
 TOLERANCE = 0.03  # bf16 keeps 8 bits
 
 
@@ -37,11 +38,12 @@ def find_fault(head_size: int, dtype: torch.dtype, device: torch.device) -> str 
     weights = torch.randn(sum(LENGTHS), HEADS * head_size, generator=rng).to(dtype)
     flash_rows = Packing.of(mask, device)._replace(flash=True)
 
-    expected = attend(qkv.float(), Packing.of(mask), weights, dropout=0.0)
-    found = attend(qkv.to(device), flash_rows, weights, dropout=0.0)
-    for name, ours, plain in zip(("output", "gradient"), found, expected, strict=True):
-        if not is_close(ours, plain, TOLERANCE):
-            return f"its {name} differs from plain attention's"
+    for reach in (None, REACH):
+        expected = attend(qkv.float(), Packing.of(mask), weights, 0.0, reach)
+        found = attend(qkv.to(device), flash_rows, weights, 0.0, reach)
+        for name, ours, plain in zip(("output", "gradient"), found, expected, strict=True):
+            if not is_close(ours, plain, TOLERANCE):
+                return f"its {name} differs from plain attention's"
 
     # With equal scores and values of 1, a token's output is the share of its weights that were kept, over 1 - rate.
     # For a rate of a half, in a row of T tokens, that has a mean of 1 and a variance of 1 / T.
@@ -58,12 +60,14 @@ def find_fault(head_size: int, dtype: torch.dtype, device: torch.device) -> str 
     return None
 
 
-def attend(qkv: Tensor, rows: Packing, weights: Tensor, dropout: float) -> tuple[Tensor, Tensor]:
+def attend(
+    qkv: Tensor, rows: Packing, weights: Tensor, dropout: float, reach: int | None = None
+) -> tuple[Tensor, Tensor]:
     """The output, and the gradient of its weighted sum. The random stream is left as it was."""
     qkv = qkv.clone().requires_grad_()
     with torch.random.fork_rng([qkv.device] if qkv.is_cuda else []):
         torch.manual_seed(0)
-        output = self_attention(qkv, rows, HEADS, Dropout(dropout))
+        output = self_attention(qkv, rows, HEADS, Dropout(dropout), reach)
     (gradient,) = torch.autograd.grad(output, qkv, weights.to(output))
     return output.detach().float().cpu(), gradient.float().cpu()
 

@@ -37,7 +37,12 @@ def answers() -> bool:
 
 
 def failure(repo: str, error: Exception | None, advice: str) -> UserError:
+    from huggingface_hub.errors import GatedRepoError
+
     cause = first_line(error) if error else "it cannot be reached"
+    if isinstance(error, GatedRepoError) or "is a gated dataset" in cause:
+        cause = "it is gated"
+        advice = "Ask for access on its page, and then log in with: hf auth login"
     return UserError(f"could not get {repo} from the Hugging Face Hub ({cause}). {advice}")
 
 

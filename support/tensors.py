@@ -1,4 +1,4 @@
-"""Files that torch.save wrote, read without running code and with their damage named."""
+"""Files of tensors, read without running code and with their damage named."""
 
 import pickle
 import zipfile
@@ -11,6 +11,14 @@ from support.cli import UserError, first_line
 from support.files import check_format
 
 CHECKPOINT_FORMAT = 1
+
+
+def safetensors() -> Any:
+    try:
+        import safetensors.torch
+    except ImportError:
+        raise UserError("Hugging Face weights need an extra: pip install safetensors") from None
+    return safetensors.torch
 
 
 def read_tensors(path: Path) -> Any:

@@ -16,7 +16,7 @@ from extras.systems import SYSTEMS
 from objectives import Vocabulary
 from support import hub
 from support.cli import UserError
-from support.corpus import tokenizer as tokenizers
+from support.corpus import tokenizer_files
 from support.pretraining import launch, settings
 
 ROOT = Path(__file__).parents[1]
@@ -145,7 +145,7 @@ def days(folder):
 
 def from_hub(repo):
     try:
-        return hub.fetch(repo, "model", tokenizers.FILES, "")
+        return hub.fetch(repo, "model", ["config.json", *tokenizer_files.FILES], "")
     except UserError as error:
         pytest.skip(f"needs the Hub: {error}")
 

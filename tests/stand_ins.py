@@ -16,13 +16,16 @@ aten = torch.ops.aten
 # Flash attention.
 
 
-def row_by_row(q, k, v, starts, longest, dropout, seed):
+def row_by_row(q, k, v, starts, longest, dropout, seed, window):
     """As in the real kernel, tokens past the last row are never written."""
     assert starts.dtype == torch.int32 and q.dtype in (torch.float16, torch.bfloat16) and q.stride(-1) == 1
     rng, rows = torch.Generator().manual_seed(seed), []
     for start, stop in pairwise(starts.tolist()):
         assert 0 < stop - start <= longest
         scores = torch.einsum("qad,kad->aqk", q[start:stop].float(), k[start:stop].float()) / q.size(-1) ** 0.5
+        if window:
+            band = torch.ones_like(scores).triu(-window["window_size_left"]).tril(window["window_size_right"])
+            scores = scores + band.log()
         weights = scores.softmax(-1) * (torch.rand(scores.shape, generator=rng) >= dropout) / (1 - dropout)
         rows.append(torch.einsum("aqk,kad->qad", weights, v[start:stop].float()))
     return torch.cat([*rows, q[stop:].float() * torch.nan]).to(q.dtype)
@@ -33,24 +36,30 @@ def flash_on_the_cpu(fault=None):
     """CPU kernels for the two operators, so that PyTorch's own schema and derivative are used. Yields the calls."""
     calls = Counter()
 
-    def forward(q, k, v, starts, key_starts, longest, longest_key, dropout, is_causal, return_debug_mask):
+    def forward(q, k, v, starts, key_starts, longest, longest_key, dropout, is_causal, return_debug_mask, **window):
         calls["forward"] += 1
         assert not is_causal and torch.equal(starts, key_starts) and longest == longest_key
         if fault == "missing":
             raise RuntimeError("USE_FLASH_ATTENTION was not enabled for build.")
+        if fault == "no window":
+            window = {}
         if fault == "rows mix":
             starts, longest = starts[[0, -1]], len(q)
         seed = int(torch.randint(2**31, ())) if dropout else 0
         with torch.autocast("cpu", enabled=False):
-            output = row_by_row(q, k, v, starts, longest, 0.0 if fault == "no dropout" else dropout, seed)
+            output = row_by_row(q, k, v, starts, longest, 0.0 if fault == "no dropout" else dropout, seed, window)
         state = torch.tensor([seed, 0], dtype=torch.uint64)
         return output, torch.zeros(q.size(1), len(q)), state, state[1].clone(), q.new_empty(0)
 
-    def backward(gradient, q, k, v, out, logsumexp, starts, key_starts, longest, _, dropout, is_causal, state, unused):
+    def backward(
+        gradient, q, k, v, out, logsumexp, starts, key_starts, longest, _, dropout, is_causal, state, unused, **window
+    ):
         seed = int(state[0]) + (fault == "other mask")
         with torch._C._ForceDispatchKeyGuard(*plain_dispatch), torch.enable_grad():
             inputs = [part.detach().requires_grad_() for part in (q, k, v)]
-            gradients = torch.autograd.grad(row_by_row(*inputs, starts, longest, dropout, seed), inputs, gradient)
+            gradients = torch.autograd.grad(
+                row_by_row(*inputs, starts, longest, dropout, seed, window), inputs, gradient
+            )
         return tuple(part * torch.nan if fault == "nan" else part.contiguous() for part in gradients)
 
     plain_dispatch = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()

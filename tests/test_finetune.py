@@ -4,18 +4,20 @@ import os
 import shutil
 import statistics
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+import transformers
 from helpers import ROOT, free_port, load, read_json, refused, run, script
 from scipy import stats
 from sklearn import metrics
 
 import finetune
 from support.cli import UserError
-from support.corpus import tokenizer as tokenizers
-from support.finetuning import results
+from support.corpus import tokenizer_files
+from support.finetuning import jobs, results
 from support.seams.kind import Example
 from tools import demo
 
@@ -59,7 +61,7 @@ def test_exact_scores_have_no_loss():
 
 
 def test_rows_equal_the_tokenizers_own_and_keep_text_as_text(corpus):
-    tokenizer, oracle = tokenizers.load(corpus), tokenizers.load(corpus).backend
+    tokenizer, oracle = tokenizer_files.load(corpus), tokenizer_files.load(corpus).backend
     oracle.enable_truncation(16)
     texts = [" cat" * n for n in (1, 5, 7, 30)] + ["a <mask> b </s> c<pad>"]
     examples = [Example("", first, second, 0) for first in texts for second in [None, *texts]]
@@ -126,6 +128,74 @@ def test_the_best_score_is_the_best_of_the_history(tune, glue):
         "runs"
     ]
     assert one["best"] == max(score for _, score in one["history"]) > one["last"] == one["history"][-1][1]
+
+
+def test_padding_takes_no_share_of_a_spans_loss():
+    mask = torch.tensor([[True, True, False, False]])
+    assert finetune.Spans().loss(torch.zeros(1, 4, 2), torch.tensor([[0, 1]]), mask) == pytest.approx(np.log(2))
+
+
+def test_each_epoch_has_every_row_once_in_a_new_order():
+    batches = finetune.shuffled_batches(range(50), 20, seed=1)
+    first, second = ([row for _ in range(3) for row in next(batches)] for _ in range(2))
+    assert sorted(first) == sorted(second) == list(range(50)) and first != second
+
+
+def test_the_learning_rate_follows_the_usual_linear_schedule(tune, pets, monkeypatch):
+    rates = []
+    monkeypatch.setattr(finetune, "train_step", lambda *arguments: rates.append(arguments[4]))
+    tune("--task custom --data pets --batch-size 1 --lr 1")
+    theirs = transformers.get_linear_schedule_with_warmup(torch.optim.SGD([torch.zeros(1)]), 6, 97).lr_lambdas[0]
+    assert rates == pytest.approx([theirs(step) for step in range(1, 97)])
+
+
+@pytest.fixture
+def started_from(tune, pets, monkeypatch):
+    """The network that each seed begins with."""
+
+    def started_from(*flags):
+        networks = []
+        monkeypatch.setattr(finetune, "finetune", lambda network, *rest: networks.append(network) or [])
+        tune("--task custom --data pets", *flags)
+        return networks
+
+    return started_from
+
+
+def test_what_is_inherited_and_what_each_seed_draws(started_from, pretrain):
+    path = pretrain("run", "--objective mlm_sop --steps 1 --dropout 0") / "day5.pt"
+    saved = load(path)["model"]
+    first, second = started_from("--seeds 1 2 --ckpt", path)
+    (fresh,) = started_from("--from-scratch --ckpt", path)
+    for name in ("encoder.tokens.weight", "pooler.weight"):
+        assert first.state_dict()[name].equal(saved[name]) and not fresh.state_dict()[name].equal(saved[name])
+    assert not first.output.weight.equal(second.output.weight)
+    assert first.encoder.config.dropout == 0.1
+
+
+def test_predictions_are_made_without_dropout(tune, glue):
+    tune("--task stsb --save-best --data", glue)
+    tune("--task stsb --eval-only --out again --data", glue, "--ckpt", only("out/*/*/*/best.pt"))
+    assert only("out/*/*/*/dev.jsonl").read_text() == only("again/*/*/*/dev.jsonl").read_text()
+
+
+def test_a_finished_seed_is_run_again_for_what_it_lacks(tune, glue):
+    tune("--task stsb --data", glue)
+    tune("--task stsb --save-best --data", glue)
+    assert only("out/*/*/*/best.pt")
+    tune("--task stsb --predict --data", glue)
+    assert only("out/*/*/*/STS-B.tsv")
+
+
+def test_submitted_scores_stay_in_their_range():
+    task = finetune.TASKS["stsb"]
+    task.files.write(Path(), SimpleNamespace(task=task, classes=()), "test", [-0.2, 2.5, 5.1])
+    assert Path("STS-B.tsv").read_text().split()[3::2] == ["0.000", "2.500", "5.000"]
+
+
+def test_a_capped_dev_set_keeps_the_labelled_rows():
+    examples = [Example(str(i), "", None, None if i % 10 else 1) for i in range(50)]
+    assert jobs.sample(examples, 5) == examples[::10]
 
 
 def test_a_sweep_continues_and_no_result_replaces_another(tune, pets, checkpoints, monkeypatch):

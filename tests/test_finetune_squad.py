@@ -5,16 +5,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import finetune
-from support.corpus import tokenizer as tokenizers
+from support.corpus import tokenizer_files
 from support.finetuning import questions
 from support.seams.kind import Example
 
 SPANS = finetune.Spans()
 
 
-@pytest.fixture(scope="module", params=["trained", tokenizers.ROBERTA, "google/bert_uncased_L-2_H-128_A-2"])
+@pytest.fixture(scope="module", params=["trained", tokenizer_files.ROBERTA, "google/bert_uncased_L-2_H-128_A-2"])
 def tokenizer(request, corpus):
-    return tokenizers.load(corpus if request.param == "trained" else from_hub(request.param))
+    return tokenizer_files.load(corpus if request.param == "trained" else from_hub(request.param))
 
 
 def question(context, answer, text="Where?"):
@@ -36,9 +36,9 @@ def test_gold_positions_decode_to_the_answer(tokenizer, lead):
 
 
 @needs_real_data
-@pytest.mark.parametrize("name", [tokenizers.ROBERTA, "google/bert_uncased_L-2_H-128_A-2"])
+@pytest.mark.parametrize("name", [tokenizer_files.ROBERTA, "google/bert_uncased_L-2_H-128_A-2"])
 def test_gold_positions_decode_on_the_real_dev_set(name):
-    tokenizer = tokenizers.load(from_hub(name))
+    tokenizer = tokenizer_files.load(from_hub(name))
     examples = questions.read_questions([REAL_DATA / "squad/dev-v1.1.json"], None, for_training=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(finetune, "MAX_ANSWER", 128)  # a few gold answers are longer than a prediction may be
@@ -55,7 +55,7 @@ def test_gold_positions_decode_on_the_real_dev_set(name):
 
 @given(st.integers(0, 60), st.integers(1, 20), st.integers(0, 60), st.integers(32, 60))
 def test_positive_windows_are_those_with_the_whole_answer_and_there_is_one(corpus, before, length, after, max_length):
-    tokenizer = tokenizers.load(corpus)
+    tokenizer = tokenizer_files.load(corpus)
     example = question("the" + " the" * before + " owl" * length + " the" * after, " ".join(["owl"] * length), "the")
     ((owl,),) = tokenizer.encode([" owl"])
     windows = SPANS.rows([example], tokenizer, max_length, for_training=True)

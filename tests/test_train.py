@@ -192,3 +192,52 @@ def test_training_imports_neither_datasets_nor_nltk(corpus):
 def test_running_out_of_memory_names_the_flag(corpus):
     done = script(ROOT / "train.py", "--size L1-H10000000000000-A1 --data", corpus)
     assert done.returncode == 1 and len(done.stderr.splitlines()) == 1 and "--micro-batch-size" in done.stderr
+
+
+# What each setting does.
+
+
+def losses(folder):
+    return [line["loss"] for line in log_of(folder)]
+
+
+def test_the_precision_reaches_the_network(pretrain):
+    full, half = (losses(pretrain(name, f"--steps 3 --dropout 0 --precision {name}")) for name in ("fp32", "bf16"))
+    assert full != half and full == pytest.approx(half, rel=0.02)
+
+
+def test_own_stop_words_give_the_labels(corpus):
+    Path("stop.txt").write_text("kittens\n")
+    settings = train.Settings("stop_word", "L1-H8-A1", batch_size=4, seq_len=32, rate=1.0, stop_words="stop.txt")
+    session = set_up(settings, data.Corpus(corpus))
+    ids = torch.tensor(session.task.tokenizer.encode([" the kittens"]))
+    assert session.task.corrupt(ids, torch.Generator())[1].tolist() == [[0, 1]]
+
+
+def test_held_out_figures_are_those_of_the_network_without_dropout(corpus):
+    settings = train.Settings("shuffle_random", "L1-H32-A2", batch_size=4, seq_len=32, micro_batch_size=3, dropout=0.5)
+    session = set_up(settings, data.Corpus(corpus))
+    figures = train.evaluate(session, Runtime("cpu", "fp32"))
+    assert session.network.training
+
+    ids, mask, labels = session.held_out
+    logits = session.network.eval()(ids, mask)[labels != IGNORE].detach()
+    labels = labels[labels != IGNORE]
+    hits = (logits.argmax(1) == labels).double()
+    shares = labels.bincount() / len(labels)
+    assert figures.pop("val_recall") == pytest.approx([hits[labels == label].mean() for label in range(3)])
+    assert figures == pytest.approx(
+        {
+            "val_loss": float(torch.nn.functional.cross_entropy(logits, labels)),
+            "val_accuracy": float(hits.mean()),
+            "val_prior_loss": float(-(shares * shares.log()).sum()),
+            "val_rows": len(ids),
+        },
+        rel=1e-5,
+    )
+
+
+def test_a_second_head_reports_its_own_loss(corpus):
+    session = set_up(train.Settings("mlm_sop", "L1-H32-A2", batch_size=4, seq_len=32), data.Corpus(corpus))
+    figures = train.evaluate(session, Runtime("cpu", "fp32"))
+    assert figures["val_pair_loss"] == pytest.approx(math.log(2), abs=0.02)  # an untrained head guesses

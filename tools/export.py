@@ -6,7 +6,7 @@ from pathlib import Path
 
 from support import cli
 from support.cli import UserError, option
-from support.weights import huggingface, pretrained
+from support.weights import exporting, pretrained
 
 __all__ = ["main"]
 
@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     folder = Path(settings.folder)
     if folder.is_dir() and any(folder.iterdir()) and not settings.overwrite:
         raise UserError(f"{folder} is not empty: choose another folder, or add --overwrite")
-    model_class = huggingface.write(pretrained.load(settings.ckpt), folder, with_head=not settings.encoder_only)
+    model_class = exporting.write(pretrained.load(settings.ckpt), folder, with_head=not settings.encoder_only)
     print(f"wrote a {model_class} and its tokenizer to {folder}")
 
 

@@ -14,6 +14,7 @@ from data import Rows
 from extras.systems import noise
 from model import Config, Dropout, Encoder, Packing, initialise, vocabulary_logits
 from objectives import IGNORE, loss_sum
+from support.cli import UserError
 from support.seams.task import Outputs, Scored, Task
 
 CORRUPTIONS = ("permute", "rotate", "infill", "delete", "mask")  # in the order in which they are applied
@@ -116,6 +117,8 @@ class Bart(Task):
     max_rate = 0.5
 
     def network(self, encoder: Encoder) -> nn.Module:
+        if encoder.tokens.embedding_dim != encoder.config.hidden:
+            raise UserError("bart's decoder shares the embeddings, and those of --init are narrower than its layers")
         return BartNetwork(encoder)
 
     def batch(self, rows: Rows, numbers: Sequence[int], rng: Generator) -> BartBatch:

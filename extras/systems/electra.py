@@ -54,10 +54,10 @@ class SmallGenerator(nn.Module):
         narrow = dataclasses.replace(config, vocab_size=1, hidden=hidden, heads=heads, feed_forward=4 * hidden)
         self.project = initialise(nn.Linear(config.hidden, hidden))
         self.body = type(encoder)(narrow)
-        for name in ("tokens", "positions", "segments", "norm"):
+        for name in ("tokens", "positions", "segments", "norm", "project"):  # all that `embed` uses
             setattr(self.body, name, None)
-        self.transform = initialise(nn.Linear(hidden, config.hidden))
-        self.norm = nn.LayerNorm(config.hidden, config.norm_eps)
+        self.transform = initialise(nn.Linear(hidden, encoder.tokens.embedding_dim))
+        self.norm = nn.LayerNorm(encoder.tokens.embedding_dim, config.norm_eps)
         self.bias = nn.Parameter(torch.zeros(config.vocab_size))
 
     def forward(self, encoder: Encoder, ids: Tensor, rows: Packing, scored: Tensor) -> Tensor:

@@ -1,20 +1,17 @@
-"""Loading and training tokenizers, set up so that text stays text: "<mask>" in a sentence is never the mask id."""
+"""Tokenizers, and training them. Text stays text: "<mask>" in a sentence is never the mask id."""
 
 import json
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tokenizers
-from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
-from support import hub
 from support.cli import UserError, first_line
-from support.files import digest, read_json
+from support.files import digest
 
-ROBERTA = "FacebookAI/roberta-base"
 ROLES = {  # RoBERTa's name and BERT's
     "cls": ("<s>", "[CLS]"),
     "pad": ("<pad>", "[PAD]"),
@@ -24,7 +21,6 @@ ROLES = {  # RoBERTa's name and BERT's
 }
 UNUSED = re.compile(r"\[unused\d+\]|madeupword\d{4}|<\|endoftext\|>")  # rows of BERT and RoBERTa that no text reaches
 SPACE = "\u2581"  # as SentencePiece writes it
-FILES = ["tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json", "merges.txt"]
 MIN_VOCAB_SIZE = 256 + len(ROLES)
 
 
@@ -177,53 +173,3 @@ def finish_roberta(backend: tokenizers.Tokenizer) -> Tokenizer:
     ends = ("</s>", tokenizer.sep_id), ("<s>", tokenizer.cls_id)
     tokenizer.backend.post_processor = processors.RobertaProcessing(*ends, add_prefix_space=False)
     return tokenizer
-
-
-def word_piece(vocab: Path, settings: dict[str, Any]) -> Tokenizer:
-    backend = tokenizers.Tokenizer(models.WordPiece.from_file(str(vocab), unk_token="[UNK]"))
-    backend.normalizer = normalizers.BertNormalizer(
-        handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
-        strip_accents=settings.get("strip_accents"),
-        lowercase=settings.get("do_lower_case", True),
-    )
-    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    backend.decoder = decoders.WordPiece()
-    tokenizer = Tokenizer(backend.to_str())
-    ends = ("[SEP]", tokenizer.sep_id), ("[CLS]", tokenizer.cls_id)
-    tokenizer.backend.post_processor = processors.BertProcessing(*ends)
-    return tokenizer
-
-
-def pick_files(names: Sequence[str]) -> list[str]:
-    """The files of a Hugging Face folder that define its tokenizer."""
-    for files in (["tokenizer.json"], ["vocab.txt"], ["vocab.json", "merges.txt"]):
-        if set(files) <= set(names):
-            return files + [name for name in names if name == "tokenizer_config.json"]
-    return []
-
-
-def load(name: str | Path) -> Tokenizer:
-    """From a tokenizer.json, a vocab.txt, a checkpoint, a corpus or model folder, or a model on the Hub."""
-    path = Path(name)
-    if hub.is_hub_id(str(name)):
-        path = hub.fetch(str(name), "model", FILES, "Use --tokenizer train, or --tokenizer FILE")
-    if path.is_dir():
-        files = pick_files([file.name for file in path.iterdir()])
-        if not files:
-            raise UserError(f"{name} holds no tokenizer.json, vocab.txt or vocab.json with merges.txt")
-        path /= files[0]
-    if not path.exists():
-        raise UserError(f"no tokenizer at {name}: give a file, a folder, a Hub id such as {ROBERTA}, or train")
-    if path.suffix == ".pt":
-        from support.tensors import read_checkpoint  # only here, as importing torch takes seconds
-
-        return Tokenizer(read_checkpoint(path)["tokenizer"])
-    settings = path.with_name("tokenizer_config.json")
-    try:
-        if path.suffix == ".txt":
-            return word_piece(path, read_json(settings) if settings.exists() else {})
-        if path.name == "vocab.json":
-            return finish_roberta(byte_level(models.BPE.from_file(str(path), str(path.with_name("merges.txt")))))
-        return Tokenizer(path.read_text(encoding="utf-8-sig"))
-    except Exception as error:
-        raise UserError(f"{path}: {first_line(error)}") from None

@@ -16,6 +16,8 @@ from support.finetuning.tasks import Job, Splits, Task
 from support.seams.kind import Example
 from support.weights.checkpoint import Checkpoint
 
+FAST_LR_SHARE = 0.2  # of the learning rate of a pretraining with --recipe fast
+
 
 def read_jobs(
     tasks: Sequence[Task], asked: Any, given: Collection[str], source: Checkpoint, glue: Collection[str]
@@ -45,8 +47,10 @@ def settle(task: Task, asked: Any, given: Collection[str], source: Checkpoint) -
         "epochs": task.recipe.epochs,
         "batch_size": task.recipe.batch_size,
         "max_length": task.recipe.max_length,
-        "pooling": "mean" if source.settings.get("recipe") == "fast" else "cls",
+        "pooling": source.head.pooling or "cls",
     }
+    if source.settings.get("recipe") == "fast":  # its weights are large, and the paper's rate would hardly move them
+        defaults |= {"pooling": "mean", "lr": max(asked.lr, FAST_LR_SHARE * source.settings["lr"])}
     if source.rehearsal:
         train_rows, dev_rows = task.rehearsal_rows
         small = {"seeds": 1, "epochs": 2, "max_train": train_rows, "max_eval": dev_rows}
@@ -54,7 +58,6 @@ def settle(task: Task, asked: Any, given: Collection[str], source: Checkpoint) -
         if used := [f"{flag(key)} {value}" for key, value in small.items() if key not in given]:
             note(f"this is a rehearsal checkpoint, so {task.name} runs with {' '.join(used)}")
     if asked.eval_only:
-        defaults["pooling"] = source.head.pooling or defaults["pooling"]
         defaults["max_length"] = source.head.max_length or defaults["max_length"]
     settings = dataclasses.replace(asked, **{key: value for key, value in defaults.items() if key not in given})
 

@@ -10,7 +10,7 @@ from support.finetuning import results
 from support.finetuning.jobs import read_jobs, with_rows
 from support.finetuning.tasks import Job, Outcome, Task
 from support.runtime import Runtime
-from support.weights import pretrained
+from support.weights import exporting, pretrained
 
 LEFT_BEHIND = {  # of the objectives that train a second network
     "bart": "only its encoder is fine-tuned, not its decoder",
@@ -35,9 +35,13 @@ def sweep(
     runtime.tune(source.config)
     if source.head.kind in LEFT_BEHIND:
         note(f"{source.head.kind}: {LEFT_BEHIND[source.head.kind]}")
-    if source.settings.get("recipe") == "fast" and "lr" not in given and not asked.from_scratch:
-        note("--recipe fast leaves large weights, which the paper's --lr hardly moves: try 1e-3 at size tiny")
     jobs = read_jobs(tasks, asked, given, source, glue)  # all of them, so that a mistake shows before any training
+    if asked.save_best:
+        for reason in dict.fromkeys(
+            exporting.why_not(source, job.task.kind.head, job.settings.pooling) for job in jobs
+        ):
+            if reason:
+                note(f"best.pt will work here, but cannot be exported whole, as {reason}")
     out = Path(asked.out or results.default_folder(asked.ckpt, source.path, asked.from_scratch))
 
     for job in map(with_rows, jobs):

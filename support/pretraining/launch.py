@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
@@ -16,7 +17,7 @@ from extras.encoders.own_forward import accepting_packings
 from extras.systems import SYSTEMS
 from model import Config, MaskedLM
 from objectives import Vocabulary
-from support.cli import UserError
+from support.cli import UserError, note
 from support.corpus.stop_words import read_stop_words
 from support.corpus.tokenizer import Tokenizer
 from support.files import digest
@@ -113,4 +114,6 @@ def continued_network(settings: Settings, task: Task, init: Checkpoint) -> nn.Mo
         checkpoint.load_weights(network, init.weights)
     elif isinstance(network, MaskedLM) and checkpoint.has_mlm_head(init):
         checkpoint.load_weights(network, network.state_dict() | init.weights)
+    elif os.environ.get("RANK", "0") == "0":
+        note(f"--init has no head for {settings.objective}, so the head starts from fresh weights")
     return network

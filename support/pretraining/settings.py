@@ -15,11 +15,14 @@ from objectives import OBJECTIVES
 from support import cli
 from support.cli import UserError, option
 from support.devices import PRECISIONS, device_name
+from support.files import read_json
 from support.weights.checkpoint import Checkpoint
 
 WIKIBOOKS = "corpora/wikibooks"
 REHEARSAL = {"day_length": 20.0, "seq_len": 128, "batch_size": 8, "log_every": 10}
 FAST_LR = 5e-3  # of --recipe fast at a width of 128; it falls in proportion as the width grows
+IMPORTED_LR = 2e-5  # at most, for --init from a Hugging Face model
+CONTINUED_SHARE = 0.2  # of the learning rate of a fast run, for going on from its weights
 
 PaperSettings = Callable[[Any, str], dict[str, Any]]  # from an objective and a size
 
@@ -43,12 +46,12 @@ class Settings:
     micro_batch_size: int = option(0, "rows a forward pass (default: 32 on a GPU, 4,096 tokens on a CPU)", cli.count)
     seq_len: int = option(SEQUENCE_LENGTH, "the most tokens in a row", cli.at_least(4))
     rows: str = option("doc", "rows stay within a document, or run on across documents", ["doc", "full"])
-    lr: float = option(0, "the peak learning rate (default: the paper's for the objective and size)", cli.positive)
+    lr: float = option(0, "the peak learning rate (default: the recipe's, or less with --init)", cli.positive)
     dropout: float = option(Config.dropout, "on hidden states and attention", cli.probability)
     rate: float | None = option(None, "of each corruption (default: the objective's)", cli.fraction)
     stop_words: str = option("english", "for token_type and stop_word: a file of words, or an NLTK language")
     seed: int = option(1, "of the weights, the order of rows, the corruption and dropout", cli.at_least(0))
-    recipe: str = option("paper", "fast is Muon at a high rate, --arch modern and no dropout", ["paper", "fast"])
+    recipe: str = option("paper", "fast is Muon, a high rate, --arch modernbert, no dropout", ["paper", "fast"])
     arch: str = option("bert", "the kind of encoder", list(ENCODERS))
     init: str | None = option(None, "start from a checkpoint, or a Hugging Face folder or id", cli.path)
     teacher: str | None = option(None, "for distill: an MLM checkpoint, or a Hugging Face folder or id", cli.path)
@@ -63,8 +66,16 @@ class Settings:
     tensorboard: bool = option(False, "also write the log as TensorBoard events", bool)
 
 
-def settle(given: dict[str, Any], init: Checkpoint | None, paper_settings: PaperSettings) -> Settings:
-    """The user's flags, laid over the paper's values, a rehearsal's or the fast recipe's."""
+def settle(
+    given: dict[str, Any],
+    init: Checkpoint | None,
+    paper_settings: PaperSettings,
+    folder: Callable[[str], str] = "runs/{}".format,
+) -> Settings:
+    """The user's flags, laid over the paper's values, a rehearsal's or the fast recipe's.
+
+    Without --out, `folder` makes the run's folder from its name.
+    """
     given = given | {"data": corpus_name(given), "size": size_of(given, init)}
     if init and given.setdefault("arch", init.arch) != init.arch:
         raise UserError(f"--arch {given['arch']} differs from that of --init, {init.arch}: leave --arch out")
@@ -77,17 +88,49 @@ def settle(given: dict[str, Any], init: Checkpoint | None, paper_settings: Paper
             raise UserError(f"{cli.flag(key)} goes with --objective {owner}")
 
     defaults = paper_settings(objective, asked.size)
+    papers_lr = defaults["lr"]
     if asked.data == "sample":
         defaults |= REHEARSAL
-    if asked.recipe == "fast":
-        width = Config.of_size(asked.size, 1).hidden
-        defaults |= {"arch": "modern", "dropout": 0.0, "lr": FAST_LR * 128 / max(128, width)}
     if asked.steps:
         defaults["epochs"] = None
         if "days" not in given:
             defaults["day_length"] = None
+    if asked.recipe == "fast":
+        width = Config.of_size(asked.size, 1).hidden
+        defaults |= {"arch": "modernbert", "dropout": 0.0, "lr": FAST_LR * 128 / max(128, width)}
+
+    # A run that an earlier version began under its own defaults resumes under those.
+    former = laid_over(defaults | {"arch": "modern" if asked.recipe == "fast" else "bert"}, given, folder)
+    if has_begun(former):
+        return former
+    if init:
+        defaults |= defaults_after(init, asked.recipe, papers_lr)
+    return laid_over(defaults, given, folder)
+
+
+def laid_over(defaults: dict[str, Any], given: dict[str, Any], folder: Callable[[str], str]) -> Settings:
     settings = Settings(**defaults | given)
-    return dataclasses.replace(settings, out=settings.out or run_name(settings, Settings(**defaults).arch))
+    name = run_name(settings, usual_arch=Settings(**defaults).arch)
+    return dataclasses.replace(settings, out=settings.out or folder(name))
+
+
+def has_begun(settings: Settings) -> bool:
+    config = Path(settings.out, "config.json")
+    stored = read_json(config).get("settings") if config.is_file() else None
+    return isinstance(stored, dict) and all(
+        stored.get(key) == getattr(settings, key) for key in ("arch", "lr", "dropout")
+    )
+
+
+def defaults_after(init: Checkpoint, recipe: str, papers_lr: float) -> dict[str, Any]:
+    """A rate that suits fresh weights would wreck trained ones."""
+    if not init.settings:  # published, and most often trained far longer and at a larger batch size
+        dropout = 0.0 if recipe == "fast" else init.config.dropout
+        return {"lr": min(papers_lr, IMPORTED_LR), "dropout": dropout}
+    if recipe == init.settings.get("recipe") == "fast":
+        was_fresh = not init.settings["init"]
+        return {"lr": init.settings["lr"] * CONTINUED_SHARE if was_fresh else init.settings["lr"]}
+    return {"lr": papers_lr}
 
 
 def corpus_name(given: dict[str, Any]) -> str:
@@ -118,4 +161,4 @@ def run_name(settings: Settings, usual_arch: str) -> str:
         words.append(settings.arch)
     if settings.init:
         words.append("init")
-    return f"runs/{'-'.join(words)}"
+    return "-".join(words)

@@ -97,11 +97,15 @@ def write(path: Path, checkpoint: Checkpoint) -> None:
 
 def read(path: Path) -> Checkpoint:
     stored = read_checkpoint(path)
+    if stored["arch"] in ENCODERS:
+        config = ENCODERS[stored["arch"]].config_type(**stored["architecture"])
+    else:  # its tokenizer and its record can still be read
+        config = Config(**{field.name: stored["architecture"][field.name] for field in dataclasses.fields(Config)})
     is_from_run = stored.keys() >= set(Pretraining._fields)
     return Checkpoint(
         weights=stored["model"],
         arch=stored["arch"],
-        config=Config(**stored["architecture"]),
+        config=config,
         tokenizer=stored["tokenizer"],
         head=Head(*map(stored["head"].get, Head._fields)),
         settings=stored.get("settings", {}),
@@ -125,7 +129,15 @@ def encoder_of(checkpoint: Checkpoint, fresh: bool = False, dropout: float | Non
 
 
 def has_mlm_head(checkpoint: Checkpoint) -> bool:
-    return "transform.weight" in checkpoint.weights
+    return checkpoint.weights.keys() >= {"transform.weight", "bias"}
+
+
+def load_pretrained_head(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """The layers of a fine-tuning head that were pretrained: BERT's pooler, or ModernBERT's first two."""
+    for names in (["pooler"], ["transform", "norm"]):
+        if hasattr(network, names[0]) and f"{names[0]}.weight" in weights:
+            for name in names:
+                load_weights(getattr(network, name), weights, f"{name}.")
 
 
 def load_weights(module: nn.Module, weights: Mapping[str, Tensor], prefix: str = "") -> None:

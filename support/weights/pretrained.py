@@ -5,9 +5,9 @@ from pathlib import Path
 
 from support import hub
 from support.cli import UserError, note
-from support.corpus import tokenizer as tokenizers
-from support.files import digest
-from support.weights import checkpoint, huggingface
+from support.corpus import tokenizer_files
+from support.files import digest, read_json
+from support.weights import checkpoint, importing
 from support.weights.checkpoint import Checkpoint
 
 
@@ -32,12 +32,16 @@ def find(name: str) -> Path | None:
 
 
 def download(repo: str) -> Path:
-    """Most models hold their weights in two formats, of which one will do."""
+    """The small files come first, so that a model that cannot be imported is refused before its weights are fetched."""
     advice = "Give a checkpoint file or a local model folder"
-    for weights in huggingface.WEIGHT_FILES:
-        folder = hub.fetch(repo, "model", ["config.json", weights, *tokenizers.FILES], advice)
-        if (folder / weights).exists():
-            break
+    folder = hub.fetch(repo, "model", ["config.json", "modules.json", *tokenizer_files.FILES], advice)
+    if not (folder / "config.json").exists():
+        return folder
+    importing.read_config(read_json(folder / "config.json"), repo)
+    tokenizer_files.check(folder)
+    for name in importing.WEIGHT_FILES:  # a model may hold its weights in several forms, of which one will do
+        if (hub.fetch(repo, "model", [name], advice) / name).exists():
+            return hub.fetch(repo, "model", importing.weight_files(folder), advice)
     return folder
 
 
@@ -47,8 +51,9 @@ def load(name: str) -> Checkpoint:
     if path and path.is_file():
         return dataclasses.replace(checkpoint.read(path), path=path, hash=digest(path))
     folder = path or download(name)
-    files = huggingface.pick_files([file.name for file in folder.iterdir()])
-    if not files:
+    weights = importing.weight_files(folder)
+    if not (folder / "config.json").exists() or not weights:
         raise UserError(f"{name} is not a model folder: it needs config.json, weights and a tokenizer")
-    files_hash = digest(*(folder / file for file in files))
-    return dataclasses.replace(huggingface.read(folder, files), path=path, hash=files_hash)
+    imported = importing.read(folder, name)
+    files = ["config.json", *weights, *tokenizer_files.check(folder)]
+    return dataclasses.replace(imported, path=path, hash=digest(*(folder / file for file in files)))

@@ -32,6 +32,7 @@ def test_a_sound_kernel_passes_and_draws_nothing(card, capsys, precision, size):
     [
         ("missing", "not enabled"),
         ("rows mix", "output differs"),
+        ("no window", "output differs"),
         ("nan", "gradient differs"),
         ("no dropout", "another rate"),
         ("other mask", "drops other weights"),

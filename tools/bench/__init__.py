@@ -27,8 +27,7 @@ from model import Config
 from objectives import IGNORE, OBJECTIVES
 from support import cli
 from support.cli import UserError, option
-from support.corpus import sentences
-from support.corpus import tokenizer as tokenizers
+from support.corpus import sentences, tokenizer_files
 from support.corpus.sources import Reader
 from support.devices import PRECISIONS, device_name
 from support.files import write_json
@@ -61,7 +60,7 @@ class Settings:
     text: str | None = option(None, "a file or folder of text, for the prepare case", cli.path)
     data: str | None = option(None, "a prepared corpus, for fast_recipe and slow_corruption", cli.path)
     against: str | None = option(None, "another checkout of plainbert, to time beside this one on those", cli.path)
-    tokenizer: str = option(tokenizers.ROBERTA, "for the mrpc and prepare cases")
+    tokenizer: str = option(tokenizer_files.ROBERTA, "for the mrpc and prepare cases")
     compile: bool = option(False, "also time both sides under torch.compile", bool)
     device: str = option("auto", "cpu, mps, cuda or cuda:N", device_name)
     precision: str = option("auto", "for all contenders", list(PRECISIONS))
@@ -124,7 +123,7 @@ def pretraining(case: str, settings: Settings, runtime: Runtime, rounds: int, pe
 
 
 def fine_tuning(settings: Settings, runtime: Runtime, rounds: int) -> list[dict[str, Any]]:
-    tokenizer = tokenizers.load(settings.tokenizer)
+    tokenizer = tokenizer_files.load(settings.tokenizer)
     task = finetune.TASKS["mrpc"]
     folder = settings.task_data or str(splits.download(task, "Give a local copy with --task-data DIR"))
     examples, _ = jobs.read_splits(task, splits.find_splits(task, folder, finetune.GLUE_NAMES), task.classes)
@@ -192,7 +191,7 @@ def preparation(settings: Settings) -> list[dict[str, Any]]:
     """The whole command, from launch to exit, beside the tokenizer alone on the same text, already in memory."""
     if not settings.text:
         raise UserError("it needs --text FOLDER")
-    backend = tokenizers.load(settings.tokenizer).backend
+    backend = tokenizer_files.load(settings.tokenizer).backend
     passages = [passage for source in Reader().open(settings.text, Path()) for passage in source.passages()]
     texts = ["".join(sentences.paragraphs(passage, False)) for passage in passages]
     with tempfile.TemporaryDirectory() as out:

@@ -1,6 +1,5 @@
 """From a study's settings to its jobs, and checking those before any is run."""
 
-import dataclasses
 import functools
 import itertools
 import re
@@ -96,10 +95,13 @@ def plan_pretraining(settings: Settings) -> list[Pretraining]:
         flags = ["--objective", objective, "--size", size, "--seed", str(seed), *for_objective(objective, shared), *own]
         given = cli.parse(train.Settings, None, flags)
         init = load_once(given["init"]) if "init" in given else None
-        run = settle(given, init, train.paper_settings)
-        folder = str(Path(settings.out, "runs", Path(run.out).name + ending))
-        planned[folder] = Pretraining(flags, dataclasses.replace(run, out=folder), init)
+        run = settle(given, init, train.paper_settings, functools.partial(run_folder, settings.out, ending))
+        planned[run.out] = Pretraining(flags, run, init)
     return list(planned.values())
+
+
+def run_folder(study: str, ending: str, name: str) -> str:
+    return str(Path(study, "runs", name + ending))
 
 
 def folder_ending(flags: Sequence[str]) -> str:

@@ -19,7 +19,7 @@ from extras.systems.bart import CORRUPTIONS
 from objectives import IGNORE, OBJECTIVES, Vocabulary
 from support import cli
 from support.cli import UserError, option
-from support.corpus import sources
+from support.corpus import sources, tokenizer_files
 from support.corpus import tokenizer as tokenizers
 from support.corpus.stop_words import read_stop_words
 from support.seams.task import Task
@@ -38,7 +38,7 @@ class Settings:
     sentence: str = option(cli.REQUIRED, "any text, in quotes", positional=True)
     objective: str | None = option(None, "(default: the checkpoint's, or the paper's)", [*OBJECTIVES, *SYSTEMS])
     ckpt: str | None = option(None, "also show what this pretrained model predicts", cli.path)
-    tokenizer: str | None = option(None, f"without --ckpt (default: {tokenizers.ROBERTA})")
+    tokenizer: str | None = option(None, f"without --ckpt (default: {tokenizer_files.ROBERTA})")
     rate: float | None = option(None, "of each corruption (default: the checkpoint's, or the paper's)", cli.fraction)
     corruptions: tuple[str, ...] = option((), "for bart (default: the checkpoint's)", CORRUPTIONS, nargs="+")
     seed: int = option(1, "of the corruption", cli.at_least(0))
@@ -46,7 +46,7 @@ class Settings:
 
 def default_tokenizer() -> tokenizers.Tokenizer:
     try:
-        return tokenizers.load(tokenizers.ROBERTA)
+        return tokenizer_files.load(tokenizer_files.ROBERTA)
     except UserError:
         cli.note("RoBERTa's tokenizer is out of reach, so this uses one trained on the built-in sample")
         return tokenizers.train(filter(None, sources.sample()), 8192)
@@ -114,7 +114,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if source:
         tokenizer = tokenizers.Tokenizer(source.tokenizer)
     else:
-        tokenizer = tokenizers.load(settings.tokenizer) if settings.tokenizer else default_tokenizer()
+        tokenizer = tokenizer_files.load(settings.tokenizer) if settings.tokenizer else default_tokenizer()
     tasks = tasks_to_show(names, settings, source, tokenizer)
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
 

@@ -19,6 +19,7 @@ import train
 from extras.systems import noise, words
 from objectives import IGNORE, Vocabulary
 from support.corpus import tokenizer as tokenizers
+from support.corpus import tokenizer_files
 
 WORDS = words.Words.from_texts([text and ("a" if i % 3 else " a") for i, text in enumerate(TEXTS)])  # 3 ids a word
 MASKERS = pytest.mark.parametrize("masker", [words.whole_word, words.span])
@@ -88,7 +89,7 @@ def test_each_kind_of_tokenizer_gives_the_same_words(kind):
     pieces = "[PAD] [UNK] [CLS] [SEP] [MASK] l ' é ##té ( 18 ##57 ) , in ##fini ##ment do ##ux ."
     Path("vocab.txt").write_text("\n".join(pieces.split()), encoding="utf-8")
     if kind == "wordpiece":
-        tokenizer = tokenizers.word_piece(Path("vocab.txt"), {"do_lower_case": False})
+        tokenizer = tokenizer_files.word_piece(Path("vocab.txt"), {"do_lower_case": False})
     else:
         tokenizer = tokenizers.TRAINERS[kind](["le chat dort, finement et sans doute."] * 9, 300)
     found, tokens = words_of(tokenizer, "l'été (1857), infiniment doux.")

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.corpus import tokenizer as tokenizers
-from support.corpus import word_cache
+from support.corpus import tokenizer_files, word_cache
 
 
 def test_special_tokens_in_text_stay_text(prepare):
@@ -31,14 +31,14 @@ def test_saved_truncation_and_padding_are_switched_off(corpus):
     saved.enable_truncation(3)
     saved.enable_padding(length=50)
     saved.save("tokenizer.json")
-    assert tokenizers.load("tokenizer.json").encode([JOINED]) == tokenizers.load(corpus).encode([JOINED])
+    assert tokenizer_files.load("tokenizer.json").encode([JOINED]) == tokenizer_files.load(corpus).encode([JOINED])
 
 
 @pytest.fixture(scope="module")
 def cached_tokenizers(tmp_path_factory):
     vocab = tmp_path_factory.mktemp("vocab") / "vocab.txt"
     vocab.write_text("\n".join("[PAD] [UNK] [CLS] [SEP] [MASK] a ##a s ##s ' . 1 ##1 e".split()))
-    return tokenizers.train(["a's as. 's aa 11 1a \u00e9 a.a ... ' s"] * 9, 300), tokenizers.word_piece(vocab, {})
+    return tokenizers.train(["a's as. 's aa 11 1a \u00e9 a.a ... ' s"] * 9, 300), tokenizer_files.word_piece(vocab, {})
 
 
 @given(st.lists(st.text(st.sampled_from("as'.1 \u00e9\u0301\u4e2d\x00\u200b<>") | st.characters(codec="utf-8"))))

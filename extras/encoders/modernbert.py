@@ -1,0 +1,139 @@
+"""--arch modernbert (Warner et al. 2024), with the weights of transformers' class. It is the encoder of --recipe fast.
+
+- LayerNorm comes before each block, and the feed-forward network is gated (GeGLU).
+- Positions are rotary. A layer is global or local, and each kind has its own rotary base.
+- There are no segment embeddings, and the heads start with a dense layer, GELU and LayerNorm.
+
+Fresh weights are ours: see aiming.py. Shapes are as in model.py.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from extras.encoders.aiming import aim_heads
+from extras.encoders.rotary import Angles, Rotation, rotary_angles
+from model import Config, Dropout, Encoder, Mask, Packing, initialise, pooled, self_attention
+
+FIRST_BASE = 100.0
+LATER_BASE = 100_000.0
+GATED_WIDTH = 2  # times the hidden width
+
+
+@dataclass(frozen=True)
+class ModernBertConfig(Config):
+    """`feed_forward` is the width after the gate."""
+
+    local_layers: tuple[int, ...] = ()
+    reach: int = 64  # tokens to each side that a local layer sees
+    global_base: float = 160_000.0
+    local_base: float = 10_000.0
+    attention_bias: bool = True
+    feed_forward_bias: bool = True
+    norm_bias: bool = True
+    head_bias: bool = True
+
+    @classmethod
+    def fresh(cls, config: Config) -> "ModernBertConfig":
+        """The first layer has a low base, to tell near positions apart, and the others a high one, to match content.
+
+        Only local layers can have the second base, so the others are called local, with a reach that covers any row.
+        """
+        shape = dataclasses.asdict(config) | {
+            "feed_forward": int(GATED_WIDTH * config.hidden),
+            "positions": config.max_length,
+            "first_position": 0,
+            "segments": 0,
+        }
+        later = tuple(range(1, config.layers))
+        return cls(**shape, local_layers=later, reach=config.max_length, global_base=FIRST_BASE, local_base=LATER_BASE)
+
+
+class ModernBertEncoder(Encoder):
+    config: ModernBertConfig
+    config_type = ModernBertConfig
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config if isinstance(config, ModernBertConfig) else ModernBertConfig.fresh(config), Layer)
+        self.positions = None
+        self.norm = norm_of(self.config)
+        self.final_norm = norm_of(self.config)
+        self.layers[0].attention_norm = nn.Identity()  # the embeddings have just been normalised
+        if self.config.attention_bias:
+            for number, layer in enumerate(self.layers):
+                aim_heads(layer, number, self.frequencies(number in self.config.local_layers))
+
+    def frequencies(self, is_local: bool, device: torch.device | None = None) -> Tensor:
+        """The angle by which each pair of a head's dimensions turns from one position to the next."""
+        base = self.config.local_base if is_local else self.config.global_base
+        size = self.config.hidden // self.config.heads
+        return 1 / base ** (torch.arange(0, size - 1, 2, device=device) / size)
+
+    def encode(self, x: Tensor, rows: Packing, keep: Tensor | None = None) -> Tensor:
+        config = self.config
+        size = config.hidden // config.heads
+        global_angles = rotary_angles(rows.places(), self.frequencies(False, x.device), size)
+        local_angles = rotary_angles(rows.places(), self.frequencies(True, x.device), size)
+        for number, layer in enumerate(self.layers):
+            kept = keep if number == config.layers - 1 else None
+            if number in config.local_layers:
+                x = layer(x, rows, local_angles, config.reach, kept)
+            else:
+                x = layer(x, rows, global_angles, None, kept)
+        return self.final_norm(x)
+
+    def head_layers(self) -> tuple[nn.Module, nn.Module]:
+        hidden = self.config.hidden
+        return initialise(nn.Linear(hidden, hidden, self.config.head_bias)), norm_of(self.config)
+
+    def sequence_classifier(self, outputs: int, pooling: str) -> nn.Module:
+        return Classifier(self, outputs, pooling)
+
+    def span_classifier(self) -> nn.Module:
+        return Classifier(self, outputs=2, pooling=None)
+
+
+def norm_of(config: ModernBertConfig) -> nn.LayerNorm:
+    return nn.LayerNorm(config.hidden, config.norm_eps, bias=config.norm_bias)
+
+
+class Layer(nn.Module):
+    def __init__(self, config: Config) -> None:
+        assert isinstance(config, ModernBertConfig)
+        super().__init__()
+        self.heads = config.heads
+        self.attention_norm = norm_of(config)
+        self.qkv = nn.Linear(config.hidden, 3 * config.hidden, config.attention_bias)
+        self.attention_out = nn.Linear(config.hidden, config.hidden, config.attention_bias)
+        self.feed_forward_norm = norm_of(config)
+        self.up = nn.Linear(config.hidden, 2 * config.feed_forward, config.feed_forward_bias)
+        self.down = nn.Linear(config.feed_forward, config.hidden, config.feed_forward_bias)
+        self.dropout = Dropout(config.dropout)
+
+    def forward(self, x: Tensor, rows: Packing, angles: Angles, reach: int | None, keep: Tensor | None) -> Tensor:
+        qkv = self.qkv(self.attention_norm(x)).unflatten(1, (3, self.heads, -1))  # (N, 3, A, D)
+        context = self_attention(Rotation.apply(qkv, *angles).flatten(1), rows, self.heads, self.dropout, reach)
+        if keep is not None:
+            x, context = x.index_select(0, keep), context.index_select(0, keep)
+        x = x + self.dropout(self.attention_out(context))
+        value, gate = self.up(self.feed_forward_norm(x)).chunk(2, dim=1)
+        return x + self.down(self.dropout(F.gelu(value) * gate))
+
+
+class Classifier(nn.Module):
+    """Of each row; or, with no pooling, of each token. Its first two layers are those of the masked-LM head."""
+
+    def __init__(self, encoder: ModernBertEncoder, outputs: int, pooling: str | None) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.pooling = pooling
+        self.transform, self.norm = encoder.head_layers()
+        self.dropout = Dropout(encoder.config.dropout)
+        self.output = initialise(nn.Linear(encoder.config.hidden, outputs))
+
+    def forward(self, ids: Tensor, mask: Mask, segments: Tensor | None = None) -> Tensor:
+        x = pooled(self.encoder, ids, mask, segments, self.pooling) if self.pooling else self.encoder(ids, mask)
+        return self.output(self.dropout(self.norm(F.gelu(self.transform(x)))))

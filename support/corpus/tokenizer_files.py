@@ -1,0 +1,128 @@
+"""Finding and reading a published tokenizer, so that it gives the ids that transformers gives."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
+
+from support import hub
+from support.cli import UserError, first_line, note
+from support.corpus.tokenizer import Tokenizer, byte_level, finish_roberta
+from support.files import read_json
+
+ROBERTA = "FacebookAI/roberta-base"
+VOCABULARIES = [["tokenizer.json"], ["vocab.txt"], ["vocab.json", "merges.txt"]]  # of which the first found counts
+SIDE_FILES = ["tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"]
+FILES = [name for names in [*VOCABULARIES, SIDE_FILES] for name in names]
+# Classes of transformers that do nothing to a text beyond what those files say.
+KNOWN_FAMILIES = "PreTrained Bert DistilBert Electra ConvBert MobileBert MPNet Roberta XLMRoberta Camembert Bart"
+KNOWN_CLASSES = {"TokenizersBackend", *(f"{family}Tokenizer" for family in KNOWN_FAMILIES.split())}
+BERT_SETTINGS = {  # its normaliser's, and their names in tokenizer_config.json
+    "lowercase": "do_lower_case",
+    "strip_accents": "strip_accents",
+    "handle_chinese_chars": "tokenize_chinese_chars",
+}
+
+
+def load(name: str | Path) -> Tokenizer:
+    """From a tokenizer.json, a vocab.txt, a checkpoint, a corpus or model folder, or a model on the Hub."""
+    path = Path(name)
+    if hub.is_hub_id(str(name)):
+        path = hub.fetch(str(name), "model", FILES, "Use --tokenizer train, or --tokenizer FILE")
+    if path.is_dir():
+        path /= check(path)[0]
+    if not path.exists():
+        raise UserError(f"no tokenizer at {name}: give a file, a folder, a Hub id such as {ROBERTA}, or train")
+    if path.suffix == ".pt":
+        from support.tensors import read_checkpoint  # only here, as importing torch takes seconds
+
+        return Tokenizer(read_checkpoint(path)["tokenizer"])
+    settings = settings_of(path.parent)
+    try:
+        if path.suffix == ".txt":
+            tokenizer = word_piece(path, settings)
+        elif path.name == "vocab.json":
+            tokenizer = finish_roberta(byte_level(models.BPE.from_file(str(path), str(path.with_name("merges.txt")))))
+        else:
+            tokenizer = Tokenizer(path.read_text(encoding="utf-8-sig"))
+        if path.with_name("tokens.bin").exists():  # a corpus's stays as that was prepared
+            return tokenizer
+        return with_settings(tokenizer, settings, added_ids(path.parent, settings))
+    except Exception as error:  # the library raises nothing narrower
+        raise UserError(f"{path}: {first_line(error)}") from None
+
+
+def check(folder: Path) -> list[str]:
+    """The files that define the folder's tokenizer, if it is one that we can follow."""
+    settings_of(folder)
+    for names in VOCABULARIES:
+        if all((folder / name).exists() for name in names):
+            return names + [name for name in ("tokenizer_config.json", "added_tokens.json") if (folder / name).exists()]
+    raise UserError(
+        f"{folder} holds no tokenizer.json, vocab.txt or vocab.json with merges.txt. "
+        "For a SentencePiece model, transformers' save_pretrained writes a tokenizer.json"
+    )
+
+
+def read_if_there(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def settings_of(folder: Path) -> dict[str, Any]:
+    settings = read_if_there(folder / "special_tokens_map.json") | read_if_there(folder / "tokenizer_config.json")
+    their_class = settings.get("tokenizer_class") or read_if_there(folder / "config.json").get("tokenizer_class")
+    if their_class and their_class.removesuffix("Fast") not in KNOWN_CLASSES:
+        splitter = f", which splits words with {name}" if (name := settings.get("word_tokenizer_type")) else ""
+        raise UserError(f"the tokenizer in {folder} is a {their_class}{splitter}; its ids cannot be reproduced here")
+    return settings
+
+
+def added_ids(folder: Path, settings: dict[str, Any]) -> dict[str, int]:
+    listed = {token["content"]: int(id) for id, token in settings.get("added_tokens_decoder", {}).items()}
+    return read_if_there(folder / "added_tokens.json") | listed
+
+
+def word_piece(vocab: Path, settings: dict[str, Any]) -> Tokenizer:
+    backend = tokenizers.Tokenizer(models.WordPiece.from_file(str(vocab), unk_token="[UNK]"))
+    backend.normalizer = normalizers.BertNormalizer()
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    backend.decoder = decoders.WordPiece()
+    tokenizer = Tokenizer(backend.to_str())
+    ends = ("[SEP]", tokenizer.sep_id), ("[CLS]", tokenizer.cls_id)
+    tokenizer.backend.post_processor = processors.BertProcessing(*ends)
+    cased = [token for token in backend.get_vocab() if token != token.lower() and not token.startswith(("[", "<"))]
+    if cased and "do_lower_case" not in settings:
+        note(
+            f"{vocab} has capitals, as in {min(cased)!r}, but text is lower-cased, as transformers would do. To keep "
+            'case, put {"do_lower_case": false} in a tokenizer_config.json beside it'
+        )
+    return tokenizer
+
+
+def with_settings(tokenizer: Tokenizer, settings: dict[str, Any], added: dict[str, int]) -> Tokenizer:
+    """With what the side files add. Markers such as [E1] stay whole in a text; only the control tokens do not."""
+    backend = tokenizer.backend
+    if isinstance(backend.normalizer, normalizers.BertNormalizer):
+        for ours, theirs in BERT_SETTINGS.items():
+            if theirs in settings:
+                setattr(backend.normalizer, ours, settings[theirs])
+    if isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel) and "add_prefix_space" in settings:
+        backend.pre_tokenizer.add_prefix_space = settings["add_prefix_space"]
+
+    listed = [*(settings.get("additional_special_tokens") or []), *(settings.get("extra_special_tokens") or [])]
+    markers = [marker if isinstance(marker, str) else marker["content"] for marker in listed]
+    markers = [marker for marker in markers if marker in added or backend.token_to_id(marker) is not None]
+    flags = {token["content"]: token for token in settings.get("added_tokens_decoder", {}).values()}
+    present = {token.content for token in backend.get_added_tokens_decoder().values()}
+    for content in dict.fromkeys([*sorted(added, key=added.__getitem__), *markers]):
+        if content not in present:
+            backend.add_tokens([AddedToken(**flags.get(content, {"content": content, "special": content in markers}))])
+        if backend.token_to_id(content) != added.get(content, backend.token_to_id(content)):
+            raise UserError(f"the added token {content} has id {added[content]}, which does not follow the vocabulary")
+
+    definition = json.loads(tokenizer.definition())
+    for token in definition["added_tokens"]:
+        token["special"] = token["content"] in tokenizer.specials.values()
+    return Tokenizer(json.dumps(definition))
