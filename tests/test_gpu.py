@@ -70,7 +70,9 @@ def test_a_run_moves_between_gpu_and_cpu(corpus):
 
 
 @pytest.mark.parametrize("name", ["mlm", "shuffle", *SYSTEMS])
-@pytest.mark.parametrize(("arch", "recipe"), [("bert", "paper"), ("modern", "fast"), ("convbert", "paper")])
+@pytest.mark.parametrize(
+    ("arch", "recipe"), [("bert", "paper"), ("modernbert", "fast"), ("modern", "fast"), ("convbert", "paper")]
+)
 def test_a_step_never_waits_for_the_gpu(corpus, checkpoints, name, arch, recipe):
     gpu, teacher = Runtime("cuda"), str(checkpoints["mlm"]) if name == "distill" else None
     settings = train.Settings(name, "tiny", batch_size=4, seq_len=32, arch=arch, teacher=teacher)

@@ -1,43 +1,45 @@
-"""Initial weights under which rotary attention heads start out looking where they would only later learn to."""
+"""Initial weights that aim rotary attention heads at once where they would take thousands of steps to learn to look.
+
+Rotary positions turn each pair of a head's dimensions by its frequency w for every position.
+
+- A neighbour head needs only its biases. If the key's is (1, 0) on a pair and the query's is (cos wd, sin wd), the
+  pair scores cos w(j - i - d) from token i to token j. Summed over the fast pairs, that peaks d tokens away.
+- A same-token head gives its query and key one projection, on the pairs that hardly turn, so equal tokens score high
+  at any distance. It subtracts the mean of what it finds from the token's own state.
+"""
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-PEAK = 2.5  # how much higher a neighbour head scores its offset than the positions beside that
-MATCH = 8.0  # the score of a token with its like, in a same-token head
-FAST = 0.05  # radians a position: pairs of dimensions that turn faster tell near positions apart
-SLOW = 0.02  # and those that turn slower hardly see them
-
-
-def offsets_of(number: int, heads: int) -> list[int | None]:
-    first = [-1, 1, -2, 2]
-    second = [None, -1, 1, None] if heads > 2 else [None, None]
-    return ([first, second, []][min(number, 2)])[:heads]
+SAME_TOKEN = 0
+TARGETS = [[-1, 1, -2, 2], [-1, SAME_TOKEN, 1, SAME_TOKEN]]  # by layer and head; all others stay random
+PEAK = 2.5  # how much higher a neighbour head scores its target than the tokens beside that
+MATCH = 8.0  # about the score of equal tokens in a same-token head
+FAST = 0.05  # radians a position
+SLOW = 0.02
 
 
 @torch.no_grad()
-def aim_heads(layer: Any, number: int, frequencies: Tensor) -> None:
-    pairs = len(frequencies)
+def aim_heads(layer: Any, targets: list[int], frequencies: Tensor) -> None:
+    """Dimension i of a head pairs with i + D / 2. Shapes are as in model.py."""
     query, key, value = layer.qkv.weight.unflatten(0, (3, layer.heads, -1))  # (A, D, H)
     query_bias, key_bias, _ = layer.qkv.bias.unflatten(0, (3, layer.heads, -1))  # (A, D)
     out = layer.attention_out.weight.unflatten(1, (layer.heads, -1))  # (H, A, D)
     size = query.size(1)
-    for head, offset in enumerate(offsets_of(number, layer.heads)):
-        if offset is not None:
-            fast = frequencies > FAST
-            length = fast * (PEAK * size**0.5 / (1 - frequencies.cos()).mul(fast).sum()).sqrt()
-            key_bias[head, :pairs] = length
-            query_bias[head, :pairs] = length * (offset * frequencies).cos()
-            query_bias[head, pairs : 2 * pairs] = length * (offset * frequencies).sin()
+    pairs = len(frequencies)
+    for head, target in enumerate(targets[: layer.heads]):
+        if target == SAME_TOKEN:
+            slow = F.pad((frequencies < SLOW).repeat(2), (0, size % 2))
+            gain = (MATCH * size**0.5 / slow.sum().clamp(min=1)).sqrt()
+            query[head] = key[head] = gain * slow[:, None] * nn.init.orthogonal_(torch.empty_like(query[head]))
+            out[:, head] = -nn.init.orthogonal_(value[head], gain=0.5).T
         else:
-            slow = F_pad(frequencies < SLOW, size)
-            shared = nn.init.orthogonal_(torch.empty_like(query[head])) * slow[:, None]
-            query[head] = key[head] = shared * (MATCH * size**0.5 / slow.sum().clamp(min=1)).sqrt()
-            nn.init.orthogonal_(value[head], gain=0.5)
-            out[:, head] = -value[head].T
-
-
-def F_pad(x, size):
-    return nn.functional.pad(x.repeat(2), (0, size % 2))
+            fast = frequencies > FAST
+            drop_at_one_token = (fast * (1 - frequencies.cos())).sum()
+            length = fast * (PEAK * size**0.5 / drop_at_one_token).sqrt()
+            key_bias[head, :pairs] = length
+            query_bias[head, :pairs] = length * (target * frequencies).cos()
+            query_bias[head, pairs : 2 * pairs] = length * (target * frequencies).sin()

@@ -14,13 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from extras.encoders.aiming import aim_heads
+from extras.encoders.aiming import TARGETS, aim_heads
 from extras.encoders.rotary import Angles, Rotation, rotary_angles
 from model import Config, Dropout, Encoder, Mask, Packing, initialise, pooled, self_attention
-
-FIRST_BASE = 100.0
-LATER_BASE = 100_000.0
-GATED_WIDTH = 2  # times the hidden width
 
 
 @dataclass(frozen=True)
@@ -29,7 +25,7 @@ class ModernBertConfig(Config):
 
     local_layers: tuple[int, ...] = ()
     reach: int = 64  # tokens to each side that a local layer sees
-    global_base: float = 160_000.0
+    global_base: float = 10_000.0
     local_base: float = 10_000.0
     attention_bias: bool = True
     feed_forward_bias: bool = True
@@ -38,18 +34,9 @@ class ModernBertConfig(Config):
 
     @classmethod
     def fresh(cls, config: Config) -> "ModernBertConfig":
-        """The first layer has a low base, to tell near positions apart, and the others a high one, to match content.
-
-        Only local layers can have the second base, so the others are called local, with a reach that covers any row.
-        """
-        shape = dataclasses.asdict(config) | {
-            "feed_forward": int(GATED_WIDTH * config.hidden),
-            "positions": config.max_length,
-            "first_position": 0,
-            "segments": 0,
-        }
-        later = tuple(range(1, config.layers))
-        return cls(**shape, local_layers=later, reach=config.max_length, global_base=FIRST_BASE, local_base=LATER_BASE)
+        """With ModernBERT-base's ratio of widths. At 512 tokens local layers would save little, so all are global."""
+        shape = {"feed_forward": 3 * config.hidden // 2, "positions": config.max_length}
+        return cls(**dataclasses.asdict(config) | shape | {"first_position": 0, "segments": 0})
 
 
 class ModernBertEncoder(Encoder):
@@ -63,8 +50,8 @@ class ModernBertEncoder(Encoder):
         self.final_norm = norm_of(self.config)
         self.layers[0].attention_norm = nn.Identity()  # the embeddings have just been normalised
         if self.config.attention_bias:
-            for number, layer in enumerate(self.layers):
-                aim_heads(layer, number, self.frequencies(number in self.config.local_layers))
+            for layer, targets in zip(self.layers, TARGETS, strict=False):
+                aim_heads(layer, targets, self.frequencies(is_local=False))
 
     def frequencies(self, is_local: bool, device: torch.device | None = None) -> Tensor:
         """The angle by which each pair of a head's dimensions turns from one position to the next."""
@@ -75,14 +62,13 @@ class ModernBertEncoder(Encoder):
     def encode(self, x: Tensor, rows: Packing, keep: Tensor | None = None) -> Tensor:
         config = self.config
         size = config.hidden // config.heads
-        global_angles = rotary_angles(rows.places(), self.frequencies(False, x.device), size)
-        local_angles = rotary_angles(rows.places(), self.frequencies(True, x.device), size)
+        angles: dict[bool, Angles] = {}
         for number, layer in enumerate(self.layers):
-            kept = keep if number == config.layers - 1 else None
-            if number in config.local_layers:
-                x = layer(x, rows, local_angles, config.reach, kept)
-            else:
-                x = layer(x, rows, global_angles, None, kept)
+            is_local = number in config.local_layers
+            if is_local not in angles:
+                angles[is_local] = rotary_angles(rows.places(), self.frequencies(is_local, x.device), size)
+            reach = config.reach if is_local else None
+            x = layer(x, rows, angles[is_local], reach, keep if layer is self.layers[-1] else None)
         return self.final_norm(x)
 
     def head_layers(self) -> tuple[nn.Module, nn.Module]:

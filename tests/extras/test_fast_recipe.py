@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_same_weights, load, log_of, on_ranks, read_json, refused, run
+from helpers import assert_same_weights, load, log_of, on_ranks, read_json, run
 
 import finetune
 import train
@@ -13,7 +13,6 @@ from extras import muon
 from extras.encoders import modern
 from model import Config, TokenClassifier
 from objectives import OBJECTIVES
-from tools import export
 
 FAST = "--recipe fast --size L2-H32-A2 --seq-len 32 --batch-size 8 --precision fp32 --device cpu --data"
 
@@ -124,9 +123,9 @@ def test_two_ranks_then_fine_tuning_with_mean_pooling(corpus, pets):
     run(train.main, FAST, corpus, "--steps 5 --out one")
     final = Path("runs/shuffle_random-L2-H32-A2-patterns-seed1-fast/day5.pt")
     assert_same_weights(final, "one/day5.pt", 1e-3)
-    assert (load(final)["arch"], load(final)["settings"]["dropout"]) == ("modern", 0)
+    assert (load(final)["arch"], load(final)["settings"]["dropout"]) == ("modernbert", 0)
 
-    run(finetune.main, "--task custom --data pets --ckpt day5.pt --seeds 1 --lr 3e-3 --out out")
+    run(finetune.main, "--task custom --data pets --ckpt day5.pt --seeds 1 --out out")
     merged = read_json("out/results.json")
     assert merged["model"]["pooling"] == "mean" and merged["tasks"]["custom"]["mean"] == 100
-    assert "no stock transformers class" in refused(export.main, "day5.pt exported")
+    assert merged["tasks"]["custom"]["settings"]["lr"] == 1e-3
