@@ -1,6 +1,7 @@
 """Fetching from the Hugging Face Hub, failing in seconds when it cannot be reached."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,6 +27,7 @@ def is_hub_id(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not looks_like_file and not Path(name).exists()
 
 
+@functools.cache
 def answers() -> bool:
     """Asked first, since behind a firewall the Hub's clients wait or retry for minutes."""
     from huggingface_hub import constants, get_session

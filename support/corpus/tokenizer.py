@@ -19,7 +19,8 @@ ROLES = {  # RoBERTa's name and BERT's
     "unk": ("<unk>", "[UNK]"),
     "mask": ("<mask>", "[MASK]"),
 }
-UNUSED = re.compile(r"\[unused\d+\]|madeupword\d{4}|<\|endoftext\|>")  # rows of BERT and RoBERTa that no text reaches
+# Rows of published vocabularies that ordinary text never reaches.
+UNUSED = re.compile(r"\[unused\d+\]|madeupword\d{4}|<\|(endoftext|padding)\|>|</?s>NOTUSED")
 SPACE = "\u2581"  # as SentencePiece writes it
 MIN_VOCAB_SIZE = 256 + len(ROLES)
 

@@ -1,6 +1,7 @@
 """Finding and reading a published tokenizer, so that it gives the ids that transformers gives."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,8 @@ ROBERTA = "FacebookAI/roberta-base"
 VOCABULARIES = [["tokenizer.json"], ["vocab.txt"], ["vocab.json", "merges.txt"]]  # of which the first found counts
 SIDE_FILES = ["tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"]
 FILES = [name for names in [*VOCABULARIES, SIDE_FILES] for name in names]
-# Classes of transformers that do nothing to a text beyond what those files say.
-KNOWN_FAMILIES = "PreTrained Bert DistilBert Electra ConvBert MobileBert MPNet Roberta XLMRoberta Camembert Bart"
-KNOWN_CLASSES = {"TokenizersBackend", *(f"{family}Tokenizer" for family in KNOWN_FAMILIES.split())}
+# Classes of transformers that read a bare vocabulary as BERT's or RoBERTa's does. A tokenizer.json speaks for itself.
+PLAIN_CLASS = re.compile(r"(Bert|DistilBert|Electra|ConvBert|MobileBert|MPNet|Roberta|Longformer|Bart)Tokenizer(Fast)?")
 BERT_SETTINGS = {  # its normaliser's, and their names in tokenizer_config.json
     "lowercase": "do_lower_case",
     "strip_accents": "strip_accents",
@@ -72,10 +72,12 @@ def read_if_there(path: Path) -> dict[str, Any]:
 
 def settings_of(folder: Path) -> dict[str, Any]:
     settings = read_if_there(folder / "special_tokens_map.json") | read_if_there(folder / "tokenizer_config.json")
-    their_class = settings.get("tokenizer_class") or read_if_there(folder / "config.json").get("tokenizer_class")
-    if their_class and their_class.removesuffix("Fast") not in KNOWN_CLASSES:
-        splitter = f", which splits words with {name}" if (name := settings.get("word_tokenizer_type")) else ""
-        raise UserError(f"the tokenizer in {folder} is a {their_class}{splitter}; its ids cannot be reproduced here")
+    if splitter := settings.get("word_tokenizer_type"):
+        raise UserError(f"the tokenizer in {folder} splits words with {splitter}, so its ids cannot be reproduced here")
+    if not (folder / "tokenizer.json").exists():
+        name = settings.get("tokenizer_class") or read_if_there(folder / "config.json").get("tokenizer_class")
+        if name and not PLAIN_CLASS.fullmatch(name):
+            raise UserError(f"the tokenizer in {folder} is a {name}, whose ids cannot be reproduced from its files")
     return settings
 
 

@@ -37,11 +37,9 @@ def sweep(
         note(f"{source.head.kind}: {LEFT_BEHIND[source.head.kind]}")
     jobs = read_jobs(tasks, asked, given, source, glue)  # all of them, so that a mistake shows before any training
     if asked.save_best:
-        for reason in dict.fromkeys(
-            exporting.why_not(source, job.task.kind.head, job.settings.pooling) for job in jobs
-        ):
-            if reason:
-                note(f"best.pt will work here, but cannot be exported whole, as {reason}")
+        reasons = {exporting.why_not(source, job.task.kind.head, job.settings.pooling) for job in jobs}
+        for reason in sorted(filter(None, reasons)):
+            note(f"best.pt will work here, but cannot be exported whole, as {reason}")
     out = Path(asked.out or results.default_folder(asked.ckpt, source.path, asked.from_scratch))
 
     for job in map(with_rows, jobs):

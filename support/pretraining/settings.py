@@ -117,9 +117,9 @@ def laid_over(defaults: dict[str, Any], given: dict[str, Any], folder: Callable[
 def has_begun(settings: Settings) -> bool:
     config = Path(settings.out, "config.json")
     stored = read_json(config).get("settings") if config.is_file() else None
-    return isinstance(stored, dict) and all(
-        stored.get(key) == getattr(settings, key) for key in ("arch", "lr", "dropout")
-    )
+    if not isinstance(stored, dict):
+        return False
+    return all(stored.get(key) == getattr(settings, key) for key in ("arch", "lr", "dropout"))
 
 
 def defaults_after(init: Checkpoint, recipe: str, papers_lr: float) -> dict[str, Any]:

@@ -34,8 +34,11 @@ DEFAULTS = {  # transformers', for settings that a config.json may leave out
 def weight_files(folder: Path) -> list[str]:
     """One file, or the shards that an index lists, or none."""
     for name in WEIGHT_FILES:
-        if (folder / name).exists():
-            return sorted(set(read_json(folder / name).get("weight_map", {}).values())) if "index" in name else [name]
+        if not (folder / name).exists():
+            continue
+        if name.endswith(".json"):
+            return sorted({Path(shard).name for shard in read_json(folder / name).get("weight_map", {}).values()})
+        return [name]
     return []
 
 
