@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from support.cli import UserError, first_line
 
@@ -18,7 +18,8 @@ class QuietBar(tqdm):
     """Shown only on a terminal, and only if there is something to wait for."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"disable": None, "delay": 1, "leave": False})
+        options.update(disable=None, delay=1, leave=False)
+        super().__init__(*arguments, **options)
 
 
 def is_hub_id(name: str) -> bool:

@@ -86,7 +86,7 @@ def test_nor_in_fine_tuning(gpu, arch, head):
 
 
 @pytest.mark.parametrize(
-    ("size", "recipe", "most"), [("small", "paper", 215), ("small", "fast", 400), ("base", "fast", 800)]
+    ("size", "recipe", "most"), [("small", "paper", 215), ("small", "fast", 320), ("base", "fast", 640)]
 )
 def test_the_number_of_launches(corpus, gpu, size, recipe, most):
     watch = watched_pretraining(corpus, gpu, recipe, size=size, recipe=recipe)

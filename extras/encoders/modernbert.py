@@ -35,8 +35,11 @@ class ModernBertConfig(Config):
     @classmethod
     def fresh(cls, config: Config) -> "ModernBertConfig":
         """With ModernBERT-base's ratio of widths. At 512 tokens local layers would save little, so all are global."""
-        shape = {"feed_forward": 3 * config.hidden // 2, "positions": config.max_length}
-        return cls(**dataclasses.asdict(config) | shape | {"first_position": 0, "segments": 0})
+        width = 3 * config.hidden // 2
+        config = dataclasses.replace(
+            config, feed_forward=width, positions=config.max_length, first_position=0, segments=0
+        )
+        return cls(**dataclasses.asdict(config))
 
 
 class ModernBertEncoder(Encoder):

@@ -22,7 +22,7 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-DEFAULTS = {  # transformers', for settings that a config.json may leave out
+DEFAULTS: dict[str, Any] = {  # transformers', for settings that a config.json may leave out
     "type_vocab_size": 2,
     "layer_norm_eps": 1e-12,
     "norm_eps": 1e-5,

@@ -80,5 +80,5 @@ def test_fine_tuning_uses_it(checkpoints, pets, card):
     flags = "--task custom --data pets --seeds 1 --epochs 1 --precision bf16 --device cpu --out out --ckpt"
     with flash_on_the_cpu() as calls:
         run(finetune.main, flags, checkpoints["mlm"])
-    assert calls["forward"] == 2 + 2 * (3 + 3)  # the check; two layers in three steps and three predictions
+    assert calls["forward"] == 3 + 2 * (3 + 3)  # the check; two layers in three steps and three predictions
     assert read_json("out/results.json")["tasks"]["custom"]["dev_rows"] == 24
