@@ -120,7 +120,8 @@ def with_settings(tokenizer: Tokenizer, settings: dict[str, Any], added: dict[st
     present = {token.content for token in backend.get_added_tokens_decoder().values()}
     for content in dict.fromkeys([*sorted(added, key=added.__getitem__), *markers]):
         if content not in present:
-            backend.add_tokens([AddedToken(**flags.get(content, {"content": content, "special": content in markers}))])
+            token = flags.get(content, {"content": content, "special": content in markers})
+            backend.add_tokens([AddedToken(**token)])
         if backend.token_to_id(content) != added.get(content, backend.token_to_id(content)):
             raise UserError(f"the added token {content} has id {added[content]}, which does not follow the vocabulary")
 

@@ -82,6 +82,8 @@ def write(source: Checkpoint, folder: Path, with_head: bool = True) -> str:
 
 def their_weights(weights: dict[str, Tensor], family: Family, head: str | None) -> dict[str, Tensor]:
     modules = {"encoder", *family.heads[head]} if head else {"encoder"}
+    if missing := modules - {name.partition(".")[0] for name in weights}:
+        raise UserError(f"the checkpoint lacks the weights of {min(missing)}")
     stored = {}
     for ours, weight in weights.items():
         if ours.partition(".")[0] not in modules:

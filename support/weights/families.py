@@ -150,7 +150,7 @@ DISTILBERT = dataclasses.replace(
         "span": SPAN_HEAD,
     },
 )
-MODERNBERT_HEAD = {"transform": "head.dense", "norm": "head.norm", "output": "classifier", "bias": "decoder.bias"}
+MODERNBERT_HEAD = {"transform": "head.dense", "norm": "head.norm"}
 MODERNBERT = Family(
     title="ModernBert",
     arch="modernbert",
@@ -176,7 +176,11 @@ MODERNBERT = Family(
         "up": "mlp.Wi",
         "down": "mlp.Wo",
     },
-    heads=dict.fromkeys(HEAD_CLASSES, MODERNBERT_HEAD),
+    heads={
+        "mlm": MODERNBERT_HEAD | {"bias": "decoder.bias"},
+        "sequence": MODERNBERT_HEAD | {"output": "classifier"},
+        "span": MODERNBERT_HEAD | {"output": "classifier"},
+    },
 )
 
 FAMILIES = {  # by model_type
