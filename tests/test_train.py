@@ -225,7 +225,7 @@ def test_held_out_figures_are_those_of_the_network_without_dropout(corpus):
     labels = labels[labels != IGNORE]
     hits = (logits.argmax(1) == labels).double()
     shares = labels.bincount() / len(labels)
-    assert figures.pop("val_recall") == pytest.approx([hits[labels == label].mean() for label in range(3)])
+    assert figures.pop("val_recall") == pytest.approx([float(hits[labels == kind].mean()) for kind in range(3)])
     assert figures == pytest.approx(
         {
             "val_loss": float(torch.nn.functional.cross_entropy(logits, labels)),

@@ -10,7 +10,7 @@ from helpers import assert_same_weights, load, log_of, on_ranks, read_json, run
 import finetune
 import train
 from extras import muon
-from extras.encoders import modern
+from extras.encoders import modern, rotary
 from model import Config, TokenClassifier
 from objectives import OBJECTIVES
 
@@ -51,7 +51,8 @@ def test_a_padded_batch_equals_each_row_alone(lengths):
 @pytest.mark.parametrize("head_size", [2, 5, 8])
 def test_the_rotations_gradient(head_size):
     qkv = torch.randn(4, 3, 2, head_size, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradcheck(modern.Rotation.apply, (qkv, *modern.rotary_angles(torch.arange(4), head_size)))
+    angles = rotary.rotary_angles(torch.arange(4), torch.linspace(1, 0.1, head_size // 2), head_size)
+    assert torch.autograd.gradcheck(rotary.Rotation.apply, (qkv, *angles))
 
 
 @pytest.mark.parametrize("shape", [(32, 32), (96, 32), (32, 128)])
@@ -110,7 +111,7 @@ def test_muon_follows_pytorchs_and_skips_a_bad_step():
 
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_every_objective_learns_and_resumes_bit_for_bit(corpus, name):
-    flags = (FAST, corpus, f"--objective {name} --steps 30")
+    flags = (FAST, corpus, f"--objective {name} --steps 80")
     run(train.main, *flags, "--out whole")
     for extra in ("--exit-after 0.001s", "--exit-after 0.001s", ""):
         run(train.main, *flags, "--out parts", extra)

@@ -89,7 +89,8 @@ def test_each_kind_of_tokenizer_gives_the_same_words(kind):
     pieces = "[PAD] [UNK] [CLS] [SEP] [MASK] l ' é ##té ( 18 ##57 ) , in ##fini ##ment do ##ux ."
     Path("vocab.txt").write_text("\n".join(pieces.split()), encoding="utf-8")
     if kind == "wordpiece":
-        tokenizer = tokenizer_files.word_piece(Path("vocab.txt"), {"do_lower_case": False})
+        Path("tokenizer_config.json").write_text('{"do_lower_case": false}')
+        tokenizer = tokenizer_files.load("vocab.txt")
     else:
         tokenizer = tokenizers.TRAINERS[kind](["le chat dort, finement et sans doute."] * 9, 300)
     found, tokens = words_of(tokenizer, "l'été (1857), infiniment doux.")
