@@ -237,9 +237,13 @@ class Rows:
             padded[: len(row)] = row
         return ids
 
-    def for_step(self, step: int, batch_size: int, seed: int) -> list[int]:
-        """The row numbers of a step, counted from 0. Each epoch has its own order; a step may straddle two."""
-        places = (divmod(place, len(self)) for place in range(step * batch_size, (step + 1) * batch_size))
+    def for_step(self, step: int, batch_size: int, seed: int, seen: int = 0) -> list[int]:
+        """The row numbers of a step, counted from 0. Each epoch has its own order; a step may straddle two.
+
+        A run that continues another has `seen` so many rows before its first step.
+        """
+        first = seen + step * batch_size
+        places = (divmod(place, len(self)) for place in range(first, first + batch_size))
         return [shuffled(place, len(self), key=f"{seed} {epoch}") for epoch, place in places]
 
 

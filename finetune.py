@@ -328,6 +328,7 @@ def build(job: Job) -> nn.Module:
     """The checkpoint's encoder under a fresh head, or under its own head with --eval-only."""
     settings = job.settings
     encoder = encoder_of(job.source, fresh=settings.from_scratch, dropout=DROPOUT)
+    encoder.tokens.requires_grad_(not settings.freeze_embeddings)
     network = job.task.kind.network(encoder, job.classes, settings.pooling)
     if settings.eval_only:
         load_weights(network, fitted_weights(job.source, job.task, job.classes))
@@ -398,7 +399,7 @@ def finetune(network: nn.Module, job: Job, seed: int, runtime: Runtime) -> list[
     best_weights = {}
     stale = 0
     with (
-        feed.ahead([stream], runtime) as batches,
+        feed.ahead(stream, runtime) as batches,
         tqdm(range(1, steps + 1), desc=f"{task.name}, seed {seed}", leave=False, disable=None) as bar,
     ):
         for step in bar:
@@ -465,6 +466,7 @@ class Settings:
     encoding: str | None = option(None, "of the files that are not Unicode, such as cp1252", cli.encoding)
     device: str = option("auto", "cpu, mps, cuda or cuda:N", device_name)
     precision: str = option("auto", "auto is native bf16, else fp16 on a GPU and fp32 elsewhere", list(PRECISIONS))
+    freeze_embeddings: bool = option(False, "the token embeddings stay as pretrained", bool)
 
 
 def tasks_named(asked: Sequence[str]) -> list[Task]:

@@ -3,7 +3,7 @@
 An objective is a pure function of padded ids (B rows, T tokens), a Vocabulary, a random generator and a rate.
 It changes no argument and runs on the device of its arguments. Special tokens and padding are never chosen,
 drawn or scored, and the amount of padding changes no draw. A label says "changed" exactly when the token
-differs from the original. To add an objective, write a function and a row of OBJECTIVES.
+differs from the original. A new one is a function and an Objective, here or in a file of your own.
 """
 
 import string
@@ -21,11 +21,14 @@ __all__ = [
     "STOP_WORDS",
     "Objective",
     "Vocabulary",
+    "choose",
     "first_char",
     "loss_sum",
     "mlm",
+    "permute",
     "predict",
     "random",
+    "replace",
     "shuffle",
     "shuffle_random",
     "stop_word",

@@ -12,7 +12,7 @@ The recipe is the paper's (section 3 and Table 2). The file follows one step fro
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ from support import cli, feed
 from support.optimizer import Optimizer
 from support.pretraining.budget import Budget, Progress
 from support.pretraining.clock import running_clock
-from support.pretraining.compiling import compile_step
+from support.pretraining.compiling import Build, compile_step
 from support.pretraining.launch import launched
 from support.pretraining.monitor import Monitor
 from support.pretraining.run import MicroBatch, Run, Step
@@ -90,13 +90,14 @@ class PaperTask(Task):
         return [loss_sum(logits, labels)], [(logits, labels)]
 
 
-def build_step(run: Run, runtime: Runtime, step: int) -> Step:
-    """Draw a step's rows and corrupt them."""
+def build_step(run: Run, runtime: Runtime, step: int, progress: float = 0.0) -> Step:
+    """Draw a step's rows and corrupt them. `progress` is the share of the budget that is spent."""
     settings = run.settings
-    numbers = run.rows.for_step(step, settings.batch_size, settings.seed)
+    numbers = run.rows.for_step(step, settings.batch_size, settings.seed, run.rows_seen)
     rng = Generator().manual_seed(seed_of(settings.seed, "corruption", step))
+    run.task.move_rate(progress)  # towards --final-rate, if there is one
     batch = run.task.batch(run.rows, numbers, rng)  # those rows, padded and put through `corrupt`
-    epoch = (step + 1) * settings.batch_size / len(run.rows)
+    epoch = (run.rows_seen + (step + 1) * settings.batch_size) / len(run.rows)
     return Step(micro_batches(run, batch, runtime), int(batch.mask.sum()), epoch)
 
 
@@ -124,7 +125,7 @@ def micro_batches(run: Run, batch: Any, runtime: Runtime) -> list[MicroBatch]:
 
 def share_of_mean(sums: list[Tensor], part: MicroBatch) -> Tensor:
     """The 1 / N of equations 1 and 2. N is the whole batch's, so the shares of all micro-batches add up to its mean."""
-    return (torch.stack(sums) / part.counts).sum()
+    return torch.stack(sums) / part.counts  # (terms,)
 
 
 class Loss(nn.Module):
@@ -171,15 +172,15 @@ def schedule(done: Progress, budget: Budget) -> float:
 def train_step(
     loss_of: nn.Module, optimizer: Optimizer, parts: Sequence[MicroBatch], lr: float, runtime: Runtime
 ) -> tuple[Tensor, Tensor]:
-    """One update. Returns this rank's share of the mean loss, and the gradient's norm."""
-    total = torch.zeros((), device=runtime.device)
+    """One update. Returns this rank's share of each term's mean loss, and the gradient's norm."""
+    total = torch.zeros(len(parts[0].counts), device=runtime.device)
     for part in parts:
         with contextlib.ExitStack() as context:
             if isinstance(loss_of, DistributedDataParallel) and part is not parts[-1]:
                 context.enter_context(loss_of.no_sync())  # gradients cross ranks once, with the last micro-batch
             with runtime.autocast():  # torch.autocast in bf16 or fp16; nothing in fp32
                 loss = loss_of(part)
-            optimizer.backward(loss * runtime.ranks)  # DDP averages over ranks, where we want the sum
+            optimizer.backward(loss.sum() * runtime.ranks)  # DDP averages over ranks, where we want the sum
         total += loss.detach()
     norm = optimizer.step(lr, MAX_GRADIENT_NORM)  # clip, update and clear the gradients
     return total, norm
@@ -197,7 +198,7 @@ def evaluate(run: Run, runtime: Runtime) -> dict[str, Any]:
         part = feed.deliver(part, runtime)
         with runtime.autocast():
             sums, outputs = run.task.loss_sums(run.network, part.inputs)
-        tally.add(share_of_mean(sums, part), outputs, part.rows)
+        tally.add(share_of_mean(sums, part).sum(), outputs, part.rows)
     run.network.train()
     return tally.figures(runtime)
 
@@ -211,7 +212,7 @@ def pretrain(run: Run, folder: RunFolder, runtime: Runtime) -> None:
     monitor = Monitor(folder, optimizer, runtime, done)
 
     loss_of: nn.Module = Loss(network, run.task)
-    build: Callable[[int], Step] = functools.partial(build_step, run, runtime)
+    build: Build = functools.partial(build_step, run, runtime)
     if settings.compile and not budget.is_spent(done):
         loss_of, build = compile_step(loss_of, build, runtime)
     if runtime.ranks > 1:
@@ -219,11 +220,11 @@ def pretrain(run: Run, folder: RunFolder, runtime: Runtime) -> None:
 
     with (
         running_clock(runtime, done.seconds, settings.exit_after) as clock,
-        feed.steps(build, done.step, runtime) as batches,
+        feed.steps(build, budget.steps_from(done, clock), runtime) as batches,
     ):
         while not budget.is_spent(done) and not clock.stop:
             batch = next(batches)
-            lr = settings.lr * schedule(done, budget)
+            lr = run.peak_lr * schedule(done, budget)
             torch.manual_seed(seed_of(settings.seed, "dropout", done.step, runtime.rank))
             loss, norm = train_step(loss_of, optimizer, batch.parts, lr, runtime)
             done = done.after(batch, clock.tick())

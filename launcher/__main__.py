@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 COMMANDS = {name: name for name in ("data", "train", "finetune")}
-COMMANDS |= {name: f"tools.{name}" for name in ("bench", "compare", "demo", "download", "explain", "export")}
+COMMANDS |= {name: f"tools.{name}" for name in ("bench", "compare", "demo", "download", "explain", "export", "probe")}
 USAGE = f"usage: plainbert {{{','.join(COMMANDS)}}} [--help] ..."
 
 

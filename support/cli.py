@@ -95,7 +95,7 @@ def checked(convert: Callable[[str], Any], is_valid: Callable[[Any], object], wa
         try:
             if is_valid(value := convert(text)):
                 return value
-        except (ValueError, LookupError):
+        except (ValueError, LookupError, argparse.ArgumentTypeError):
             pass
         raise argparse.ArgumentTypeError(f"expected {wanted}, not {text!r}")
 

@@ -30,6 +30,7 @@ from support.signals import STOP_SIGNALS
 Item = TypeVar("Item")  # tensors in lists and named tuples
 ALIGNMENT = 64  # bytes; compiled kernels assume 16
 MOST_WORKERS = 4
+ORDERS_AHEAD = 2 * MOST_WORKERS  # the same with any number of workers, since an order may read the clock
 
 
 # One buffer for all of a batch's tensors.
@@ -98,31 +99,45 @@ def worker_count(runtime: Runtime) -> int:
 
 
 def steps(
-    build: Callable[[int], Item], first: int, runtime: Runtime
+    build: Callable[..., Item], orders: Iterator[tuple[Any, ...]], runtime: Runtime
 ) -> contextlib.AbstractContextManager[Iterator[Item]]:
-    """build(first), build(first + 1) and so on, shared out among the workers."""
-    workers = worker_count(runtime)
-    return ahead([map(build, itertools.count(first + worker, workers)) for worker in range(workers)], runtime)
+    """build(*order) for each of the endless `orders`, shared out among the workers."""
+    return built(build, orders, worker_count(runtime), runtime)
+
+
+def ahead(stream: Iterator[Item], runtime: Runtime) -> contextlib.AbstractContextManager[Iterator[Item]]:
+    """The items of an endless `stream`."""
+    return built(stream.__next__, itertools.repeat(()), 1, runtime)
 
 
 @contextlib.contextmanager
-def ahead(streams: Sequence[Iterator[Item]], runtime: Runtime) -> Iterator[Iterator[Item]]:
-    """The items of endless `streams`, taken from each in turn. An error is raised when its item is asked for."""
+def built(
+    build: Callable[..., Item], orders: Iterator[tuple[Any, ...]], workers: int, runtime: Runtime
+) -> Iterator[Iterator[Item]]:
+    """An error is raised when its item is asked for."""
     if sys.platform != "linux" or multiprocessing.current_process().daemon:  # as in a Pool, which may not fork again
-        yield (deliver(next(stream), runtime) for stream in itertools.cycle(streams))
+        yield (deliver(build(*order), runtime) for order in orders)
         return
     context = multiprocessing.get_context("fork")
     pipes: list[Connection] = []
     with contextlib.ExitStack() as closing:
-        for stream in streams:
-            pipe, far_end = context.Pipe()  # two-way, since a socket holds more than a pipe
+        for _ in range(workers):
+            pipe, far_end = context.Pipe()
             pipes.append(closing.enter_context(pipe))
-            worker = context.Process(target=serve, args=(stream, far_end, pipes), daemon=True)
+            worker = context.Process(target=serve, args=(build, far_end, pipes), daemon=True)
             with far_end:
                 worker.start()
             closing.callback(worker.join)
             closing.callback(worker.kill)
-        yield (unwrap(receive(pipe), runtime) for pipe in itertools.cycle(pipes))
+        yield (unwrap(parcel, runtime) for parcel in parcels(orders, pipes))
+
+
+def parcels(orders: Iterator[tuple[Any, ...]], pipes: Sequence[Connection]) -> Iterator[Parcel]:
+    for number, order in enumerate(orders):
+        with contextlib.suppress(ConnectionError):  # that shows when the answer is due
+            pipes[number % len(pipes)].send(order)
+        if number >= ORDERS_AHEAD:
+            yield receive(pipes[(number - ORDERS_AHEAD) % len(pipes)])
 
 
 def receive(pipe: Connection) -> Parcel:
@@ -135,7 +150,7 @@ def receive(pipe: Connection) -> Parcel:
     return message
 
 
-def serve(stream: Iterator[Any], pipe: Connection, parents_ends: Sequence[Connection]) -> None:
+def serve(build: Callable[..., Any], pipe: Connection, parents_ends: Sequence[Connection]) -> None:
     """A worker. A full pipe holds it back, and a closed one ends it."""
     for number in STOP_SIGNALS:  # these reach a whole process group, and it is for the parent to stop
         signal.signal(number, signal.SIG_IGN)
@@ -144,17 +159,16 @@ def serve(stream: Iterator[Any], pipe: Connection, parents_ends: Sequence[Connec
     gc.freeze()  # what the parent left may be on a GPU, which a forked process must not touch
     torch.set_num_threads(1)  # the parent's threads do not exist here
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    with contextlib.suppress(ConnectionError):
-        for message in messages(stream):
-            pipe.send_bytes(message)
+    with contextlib.suppress(ConnectionError, EOFError):
+        while True:
+            pipe.send_bytes(answer(build, pipe.recv()))
 
 
-def messages(stream: Iterator[Any]) -> Iterator[bytes]:
+def answer(build: Callable[..., Any], order: tuple[Any, ...]) -> bytes:
     try:
-        for item in stream:
-            yield pickle.dumps(wrap(item))
+        return pickle.dumps(wrap(build(*order)))
     except (Exception, SystemExit) as error:
-        yield pickle.dumps(portable(error))
+        return pickle.dumps(portable(error))
 
 
 def portable(error: BaseException) -> BaseException:

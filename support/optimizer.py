@@ -1,5 +1,6 @@
 """Around torch's AdamW: loss scaling for fp16, clipping, and skipping bad gradients, with no wait for the GPU."""
 
+from collections import deque
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from support.cli import UserError
 FIRST_SCALE = 2.0**16  # both as in torch.amp.GradScaler
 GROWTH_INTERVAL = 2000
 MAX_BAD_STEPS = 10
+GPU_LAG = 2  # steps that may be queued on a GPU before `watch` asks how the first of them went
 
 
 class Optimizer:
@@ -23,6 +25,7 @@ class Optimizer:
         self.scale = torch.tensor(FIRST_SCALE if self.scaling else 1.0, device=device)
         # Counts of steps: good ones since the last bad one, bad ones in a row, and all that were skipped.
         self.good, self.bad, self.skipped = torch.zeros(3, dtype=torch.int64, device=device)
+        self.reports: deque[tuple[Tensor, torch.cuda.Event]] = deque()
 
     def backward(self, loss: Tensor) -> None:
         (loss * self.scale).backward()
@@ -60,11 +63,17 @@ class Optimizer:
 
     def check(self, limit: int = MAX_BAD_STEPS) -> None:
         """Raise after a run of non-finite steps. This waits for the GPU."""
-        if (bad := int(self.bad)) >= limit:
-            raise UserError(
-                f"{bad} steps in a row had non-finite gradients, so training stopped; nothing was saved from them. "
-                "Try a lower --lr or another --precision"
-            )
+        refuse_bad_steps(int(self.bad), limit)
+
+    def watch(self) -> None:
+        """`check`, for every step. On a GPU it reads the count of a few steps ago, so the queue never runs empty."""
+        if not self.bad.is_cuda:
+            return self.check()
+        self.reports.append((self.bad.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()))
+        if len(self.reports) > GPU_LAG:
+            bad, copied = self.reports.popleft()
+            copied.synchronize()
+            refuse_bad_steps(int(bad), MAX_BAD_STEPS)
 
     def state_dict(self) -> dict[str, Any]:
         counts = {name: int(getattr(self, name)) for name in ("good", "bad", "skipped")}
@@ -76,3 +85,11 @@ class Optimizer:
             getattr(self, name).fill_(state[name])
         if self.scaling:
             self.scale.fill_(state["scale"] or FIRST_SCALE)
+
+
+def refuse_bad_steps(bad: int, limit: int) -> None:
+    if bad >= limit:
+        raise UserError(
+            f"{bad} steps in a row had non-finite gradients, so training stopped; nothing was saved from them. "
+            "Try a lower --lr or another --precision"
+        )

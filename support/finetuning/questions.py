@@ -1,5 +1,6 @@
-"""SQuAD's files: its own JSON or the Hub's rows in, and answers for the official evaluator out."""
+"""SQuAD's files: its own JSON or the Hub's rows in, and answers for the official evaluator out, with their scores."""
 
+import json
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -8,7 +9,7 @@ from typing import Any, ClassVar
 
 from support import tables
 from support.cli import UserError, note
-from support.files import write_json
+from support.files import write_json, write_text
 from support.finetuning.examples import as_text, tidy
 from support.finetuning.tasks import Job, Splits
 from support.seams.kind import Example
@@ -27,6 +28,12 @@ class SquadFiles:
     def write(self, folder: Path, job: Job, split: str, predictions: Sequence[Any]) -> None:
         ids = [example.id for example in job.examples[split]]
         write_json(folder / f"{split}.json", dict(zip(ids, predictions, strict=True)))
+        metric = job.task.metrics[job.task.metric]
+        lines = []
+        for example, prediction in zip(job.examples[split], predictions, strict=True):
+            if example.label is not None:
+                lines.append(json.dumps({"id": example.id, "score": metric([prediction], [example.label])}) + "\n")
+        write_text(folder / f"{split}.jsonl", "".join(lines))
 
 
 def read_questions(files: Sequence[Path], encoding: str | None, for_training: bool) -> list[Example]:

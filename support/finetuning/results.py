@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+from support import code
 from support.files import digest, lock, make_folder, read_json, write_json
 from support.finetuning.tasks import Job, Outcome
 from support.runtime import Runtime
@@ -15,6 +16,7 @@ from support.weights.checkpoint import Checkpoint, Head
 
 FORMAT = 1
 RECIPE = ("epochs", "lr", "batch_size", "max_length", "max_train", "max_eval", "eval_every", "no_early_stop")
+HASHED_IF_SET = ("freeze_embeddings",)  # so that results from before these flags are still found
 
 
 def default_folder(name: str, path: Path | None, from_scratch: bool) -> Path:
@@ -26,12 +28,13 @@ def default_folder(name: str, path: Path | None, from_scratch: bool) -> Path:
 
 
 def open_job(out: Path, job: Job, precision: str) -> Path:
-    """The folder for all seeds of one task. Its name hashes all that the scores depend on, so none is ever stale."""
+    """The folder for all seeds of one task. Its name hashes the model, the settings and the data."""
     flags = dataclasses.asdict(job.settings)
     train = job.examples.get("train", [])
     dev = job.examples["dev"]
     model = {"hash": job.source.hash} | {key: flags[key] for key in ("from_scratch", "eval_only", "pooling")}
     settings = {key: flags[key] for key in RECIPE} | {"precision": precision}
+    settings |= {key: flags[key] for key in HASHED_IF_SET if flags[key]}
     data = digest(job.classes, train, dev)
     description = {
         "format": FORMAT,
@@ -62,6 +65,10 @@ def is_finished(folder: Path, job: Job) -> bool:
     return split_hashes(job).items() <= read_json(folder / "result.json", FORMAT)["splits"].items()
 
 
+def is_from_other_code(result: dict[str, Any]) -> bool:
+    return result.get("code") != code.of("fine-tuning")
+
+
 def write_seed(folder: Path, job: Job, seed: int, outcome: Outcome, runtime: Runtime) -> None:
     """result.json comes last, since it says that the seed is finished."""
     scores: dict[str, float] = {}
@@ -86,6 +93,7 @@ def write_seed(folder: Path, job: Job, seed: int, outcome: Outcome, runtime: Run
         "history": outcome.history,
         "splits": split_hashes(job),
         "hardware": runtime.hardware(),
+        "code": code.of("fine-tuning"),
     }
     write_json(folder / "result.json", result)
 

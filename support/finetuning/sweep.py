@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from support.cli import UserError, note
-from support.files import lock, make_folder
+from support.files import lock, make_folder, read_json
 from support.finetuning import results
 from support.finetuning.jobs import read_jobs, with_rows
 from support.finetuning.tasks import Job, Outcome, Task
@@ -50,6 +50,8 @@ def sweep(
             with lock(folder / ".lock"):  # the same job elsewhere is waited for, not repeated
                 if results.is_finished(folder, job):
                     print(f"{job.task.name}, seed {seed}: finished before")
+                    if results.is_from_other_code(read_json(folder / "result.json")):
+                        note(f"that score came from other code. To redo it, move {folder} away")
                 else:
                     results.write_seed(folder, job, seed, run_seed(job, seed, runtime), runtime)
             merged = results.merge(out, glue)

@@ -18,7 +18,7 @@ from support.pretraining.run import MicroBatch, Step
 from support.pretraining.shapes import Shape, choose_shapes, filled, shape_of
 from support.runtime import Runtime
 
-Build = Callable[[int], Step]
+Build = Callable[[int, float], Step]  # from a step and the share of the budget that is spent
 
 SAMPLE_STEPS = 100  # the run's first, whatever step it resumes at, so that the shapes stay the same
 TOLERANCE = {"fp32": 0.01, "bf16": 0.1, "fp16": 0.1}  # of the loss and of the whole gradient
@@ -53,10 +53,10 @@ class Compiled(nn.Module):
 
 def compile_step(plain: nn.Module, build: Build, runtime: Runtime) -> tuple[nn.Module, Build]:
     """What to use in place of `plain` and `build`: themselves, with a note, if compiling fails."""
-    if isinstance(build(0).parts[0].inputs, PaddedRows):
+    if isinstance(build(0, 0.0).parts[0].inputs, PaddedRows):
         note("--compile is left out: this objective has a `loss` of its own, whose shapes change with every step")
         return plain, build
-    sample = [part for step in range(SAMPLE_STEPS) for part in build(step).parts]
+    sample = [part for step in range(SAMPLE_STEPS) for part in build(step, step / SAMPLE_STEPS).parts]
     shapes = choose_shapes([part.inputs for part in sample])
     examples = [(shape, next(part for part in sample if shape.holds(shape_of(part.inputs)))) for shape in shapes]
 
@@ -79,8 +79,8 @@ def compile_step(plain: nn.Module, build: Build, runtime: Runtime) -> tuple[nn.M
     if runtime.rank == 0:
         note(f"compiled and checked in {show_duration(time.monotonic() - start)}")
 
-    def build_static(number: int) -> Step:
-        step = build(number)
+    def build_static(number: int, progress: float) -> Step:
+        step = build(number, progress)
         return step._replace(parts=[as_static(part, shapes) for part in step.parts])
 
     return compiled, build_static
@@ -117,7 +117,7 @@ def loss_and_gradient(loss_of: nn.Module, part: MicroBatch, runtime: Runtime) ->
     total = torch.zeros((), device=runtime.device)
     for _ in range(3 if runtime.device.type == "cuda" else 1):
         with runtime.autocast():
-            loss = loss_of(deliver(part, runtime))
+            loss = loss_of(deliver(part, runtime)).sum()
         (LOSS_SCALE * loss).backward()
         total += loss.detach()
     gradients = [parameter.grad.flatten() for parameter in loss_of.parameters() if parameter.grad is not None]

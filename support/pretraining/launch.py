@@ -14,18 +14,19 @@ from torch import Generator, nn
 import data
 from extras.encoders import ENCODERS
 from extras.encoders.own_forward import accepting_packings
-from extras.systems import SYSTEMS
+from extras.systems import parts, task_type
 from model import Config, MaskedLM
 from objectives import Vocabulary
 from support.cli import UserError, note
 from support.corpus.stop_words import read_stop_words
 from support.corpus.tokenizer import Tokenizer
 from support.files import digest
+from support.pretraining import continuing
 from support.pretraining.display import Display
 from support.pretraining.own_loss import OwnLoss
-from support.pretraining.run import Run
+from support.pretraining.run import CORPUS, Run
 from support.pretraining.run_folder import RunFolder
-from support.pretraining.settings import PaperSettings, Settings, settle
+from support.pretraining.settings import PaperSettings, Settings, first_weights, settle
 from support.runtime import Runtime, seed_of
 from support.seams.task import Task
 from support.weights import checkpoint, pretrained
@@ -39,7 +40,7 @@ def launched(
     given: dict[str, Any], paper_settings: PaperSettings, paper_task: type[Task]
 ) -> Iterator[tuple[Run, RunFolder, Runtime]]:
     """The run that the flags describe, with its folder locked and its ranks connected."""
-    init = pretrained.load(given["init"]) if "init" in given else None
+    init = first_weights(given)
     settings = settle(given, init, paper_settings)
     runtime = Runtime(settings.device, settings.precision)
     display = Display(shown=runtime.rank == 0)
@@ -50,12 +51,16 @@ def launched(
         corpus = data.Corpus(settings.data)
 
     run = set_up(settings, corpus, init, paper_task, runtime.ranks)  # before the ranks meet, so none can time out
+    if init and settings.init and runtime.rank == 0:
+        note_what_init_leaves(run, init, given)
     del init
     runtime.tune(run.network.encoder.config)
     if type(run.task).loss is not Task.loss:
         run = dataclasses.replace(run, task=cast(Task, OwnLoss(run.task, runtime)))
     parameters = sum(p.numel() for p in run.network.parameters())
     display.say(f"{settings.objective}, {parameters:,} parameters, {len(run.rows):,} rows, on {runtime.hardware()}")
+    if run.rows_seen:
+        display.say(f"going on after {run.rows_seen:,} rows, at a peak learning rate of {run.peak_lr:.3g}")
     folder = RunFolder(run, runtime)
     with folder.locked(), runtime.connected():
         yield run, folder, runtime
@@ -70,7 +75,7 @@ def set_up(
     teacher = pretrained.load(settings.teacher) if settings.teacher else None
     stop_words = read_stop_words(settings.stop_words)
     vocab = Vocabulary.from_texts(tokenizer.texts(), tokenizer.mask_id, stop_words)
-    task = SYSTEMS.get(settings.objective, paper_task)(tokenizer, vocab, settings, teacher)
+    task = task_type(settings.objective, paper_task)(tokenizer, vocab, settings, teacher)
 
     length = settings.seq_len - task.added_tokens
     if length < 4:
@@ -84,7 +89,7 @@ def set_up(
     held_out_batch = task.batch(held_out, range(0, len(held_out), stride), Generator().manual_seed(0))
 
     inputs = {
-        "corpus (--data)": corpus.meta["fingerprint"],
+        CORPUS: corpus.meta["fingerprint"],
         "tokenizer": tokenizer.fingerprint(),
         "--stop-words": digest(sorted(stop_words)),
         "--init": init.hash if init else None,
@@ -92,7 +97,41 @@ def set_up(
     }
     torch.manual_seed(seed_of(settings.seed, "weights"))
     network = continued_network(settings, task, init) if init else fresh_network(settings, task)
-    return Run(settings, task, network, rows, held_out_batch, inputs)
+    run = Run(settings, task, network, rows, held_out_batch, inputs)
+    return going_on(run, init) if init and settings.continue_from else run
+
+
+def going_on(run: Run, earlier: Checkpoint) -> Run:
+    """From the row at which the earlier run stopped.
+
+    Warming up to the full learning rate undoes more than a short run can make good, so the rate that was taken over
+    is lowered in proportion where the new budget is smaller than all that went before.
+    """
+    reached = earlier.pretraining
+    assert reached
+    settings = run.settings
+    if reached.inputs[CORPUS] != run.inputs[CORPUS]:
+        raise UserError(f"--continue-from was trained on another corpus than {settings.data}: for that, use --init")
+    inputs = run.inputs | {"--init": None, "--continue-from": earlier.hash, "lineage": continuing.lineage(earlier)}
+    rows_seen = round(reached.epoch * len(run.rows))
+    steps = min(run.budget.steps, run.budget.seconds * reached.step / reached.seconds)
+    lr_share = min(1.0, steps * settings.batch_size / rows_seen) if settings.lr == earlier.settings["lr"] else 1.0
+    return dataclasses.replace(run, inputs=inputs, rows_seen=rows_seen, lr_share=lr_share)
+
+
+def note_what_init_leaves(run: Run, init: Checkpoint, given: dict[str, Any]) -> None:
+    """A checkpoint of ours gives --init its weights alone."""
+    if not init.pretraining:
+        return
+    was = init.settings
+    left = []
+    is_same_order = all(was[key] == getattr(run.settings, key) for key in ("seed", "seq_len", "rows"))
+    if is_same_order and init.pretraining.inputs[CORPUS] == run.inputs[CORPUS]:
+        left.append("replays the rows that it has already seen (another --seed reorders them)")
+    if "recipe" not in given and was["recipe"] != run.settings.recipe:
+        left.append(f"uses --recipe {run.settings.recipe}, where it had --recipe {was['recipe']}")
+    if left:
+        note(f"--init takes only the weights, so this run {', and '.join(left)}. To extend a run, use --continue-from")
 
 
 def fresh_network(settings: Settings, task: Task) -> nn.Module:
@@ -110,10 +149,11 @@ def continued_network(settings: Settings, task: Task, init: Checkpoint) -> nn.Mo
     if settings.seq_len > init.config.max_length:
         raise UserError(f"--init has {init.config.max_length} positions: lower --seq-len to that")
     network = task.network(checkpoint.encoder_of(init, dropout=settings.dropout))
-    if init.head.kind == settings.objective:
+    if parts.title(init.head.kind or "") == parts.title(settings.objective):
         checkpoint.load_weights(network, init.weights)
     elif isinstance(network, MaskedLM) and checkpoint.has_mlm_head(init):
-        checkpoint.load_weights(network, network.state_dict() | init.weights)
+        reused = {name: weight for name, weight in init.weights.items() if not name.startswith("heads.")}  # a sum's
+        checkpoint.load_weights(network, network.state_dict() | reused)
     elif os.environ.get("RANK", "0") == "0":
         note(f"--init has no head for {settings.objective}, so the head starts from fresh weights")
     return network

@@ -29,14 +29,18 @@ class Monitor:
         self.display.begin(folder.path, start.step, self.settings.tensorboard)
 
     def log(self, done: Progress, loss: Tensor, lr: float, norm: Tensor) -> None:
-        """Call after every step. Only one that gets a line waits for the GPU."""
+        """Call after every step, with each term of its loss. Only one that gets a line waits for the GPU."""
         if self.budget.is_spent(done) or done.step % self.settings.log_every == 0:
-            self.line = {"loss": float(self.runtime.sum(loss)), "lr": lr, "grad_norm": float(norm)}
+            terms = self.runtime.sum(loss)
+            self.line = {"loss": float(terms.sum()), "lr": lr, "grad_norm": float(norm)}
+            if len(weights := self.folder.run.task.terms) > 1:
+                for name, term in zip(weights, terms.tolist(), strict=True):
+                    self.line[f"{name}_loss"] = term / weights[name]
             seconds = max(done.seconds - self.logged.seconds, 1e-9)
             self.line["tokens_per_second"] = (done.tokens - self.logged.tokens) / seconds
             self.line["skipped_steps"] = int(self.optimizer.skipped)
             self.logged = done
-            self.optimizer.check()
+        self.optimizer.watch()
         if not self.evaluation_due(done):  # otherwise the line waits for those figures
             self.write(done)
 

@@ -11,6 +11,8 @@ from support.pretraining.settings import Settings
 from support.seams.task import Task
 from support.weights.checkpoint import Checkpoint, Head
 
+CORPUS = "corpus (--data)"  # among a run's inputs
+
 
 class MicroBatch(NamedTuple):
     inputs: Any  # from Task.pack
@@ -33,10 +35,16 @@ class Run:
     rows: Rows
     held_out: Any  # one batch
     inputs: dict[str, str | None]  # hashes of the files that it depends on
+    rows_seen: int = 0  # by the runs that it continues
+    lr_share: float = 1.0  # below 1 if it is short beside those
 
     @property
     def budget(self) -> Budget:
         return Budget.of(self.settings, len(self.rows))
+
+    @property
+    def peak_lr(self) -> float:
+        return self.lr_share * self.settings.lr
 
     @property
     def sources(self) -> list[str]:

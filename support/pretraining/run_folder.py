@@ -5,17 +5,20 @@ import dataclasses
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from extras.systems import parts
+from support import code
 from support.cli import UserError, flag, note
-from support.files import digest, lock, make_folder, read_json, remove_drafts, write_json
+from support.files import lock, make_folder, read_json, remove_drafts, write_json
 from support.optimizer import Optimizer
 from support.pretraining.budget import Progress
 from support.pretraining.run import Run
+from support.pretraining.settings import Settings
 from support.runtime import Runtime
 from support.weights import checkpoint
 from support.weights.checkpoint import Checkpoint, Pretraining, Resume
@@ -23,8 +26,8 @@ from support.weights.checkpoint import Checkpoint, Pretraining, Resume
 FORMAT = 1
 # Settings that may change between the launches of one run. Files count by their content, under "inputs".
 FREE = {"out", "exit_after", "micro_batch_size", "precision", "device", "compile", "tensorboard"}
-FREE |= {"log_every", "eval_every", "save_every", "data", "init", "teacher", "stop_words"}
-CODE = digest(*(Path(__file__).parents[2] / name for name in ("model.py", "objectives.py")))
+FREE |= {"log_every", "eval_every", "save_every", "data", "init", "teacher", "stop_words", "continue_from"}
+MAX_LOSS = 1e4  # guessing costs about 10, so weights that do worse than this are wrecked
 
 
 class RunFolder:
@@ -34,6 +37,7 @@ class RunFolder:
         self.path = Path(run.settings.out)
         self.writes = runtime.rank == 0
         self.saved = Progress()
+        self.code = code.of("pretraining", parts.files(run.settings.objective))
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -57,8 +61,8 @@ class RunFolder:
             reached = last.pretraining
             self.saved = Progress(reached.step, reached.epoch, reached.tokens, reached.seconds)
             log_bytes = last.resume.log_bytes
-            if self.writes and reached.code != CODE:
-                note("model.py or objectives.py has changed since this run was saved; it resumes under the new code")
+            if self.writes and reached.code != self.code:
+                note("the code has changed since this run was saved; it resumes under the new code")
         if self.runtime.sum(torch.tensor(self.saved.step)) != self.saved.step * self.runtime.ranks:
             raise UserError(f"the ranks see different checkpoints in {self.path}: --out must be on a shared disk")
 
@@ -81,7 +85,7 @@ class RunFolder:
             "hardware": self.runtime.hardware(),
             "corpus": self.run.sources,
             "rehearsal": self.run.is_rehearsal,
-            "code": CODE,
+            "code": self.code,
         }
         write_json(self.path / "config.json", config)
 
@@ -112,11 +116,14 @@ class RunFolder:
         """last.pt, and then the days that ended. A kill in between is mended from last.pt by the next launch.
 
         Weights that give non-finite gradients replace no checkpoint; a run that ends is allowed one such step.
+        Nor do weights that the last step has wrecked, which no gradient has shown yet.
         """
         if stopping or self.run.budget.is_spent(done):
             optimizer.check(limit=2)
         elif optimizer.bad:
             return
+        if not self.trial_loss() < MAX_LOSS * max(self.run.task.terms.values(), default=1):
+            raise UserError(f"the run has diverged by step {done.step:,}, which was not saved. Try a lower --lr")
         days = self.new_days(done)
         self.saved = done
         if not self.writes:
@@ -125,10 +132,21 @@ class RunFolder:
             os.fsync(log.fileno())
             resume = Resume(optimizer.state_dict(), log.tell(), list(days))
         day = self.run.budget.days_done(done)
-        pretraining = Pretraining(self.run.inputs, self.run.sources, self.runtime.hardware(), CODE, day, *done)
+        pretraining = Pretraining(self.run.inputs, self.run.sources, self.runtime.hardware(), self.code, day, *done)
         last = dataclasses.replace(self.run.snapshot(), pretraining=pretraining, resume=resume)
         checkpoint.write(self.path / "last.pt", last)
         self.write_days(last)
+
+    @torch.no_grad()
+    def trial_loss(self) -> float:
+        """On a few held-out rows."""
+        count = min(8, self.run.settings.micro_batch_size or 8)
+        rows = type(self.run.held_out)(*(field[:count] for field in self.run.held_out))
+        self.run.network.eval()
+        with self.runtime.autocast():
+            loss, _ = self.run.task.loss(self.run.network, rows, rows, self.runtime)
+        self.run.network.train()
+        return float(self.runtime.sum(loss)) / self.runtime.ranks
 
     def write_days(self, last: Checkpoint) -> None:
         assert last.pretraining and last.resume
@@ -146,16 +164,30 @@ def read_last(run: Run) -> Checkpoint | None:
         return None
     last = checkpoint.read(path)
     if not (last.pretraining and last.resume):
-        raise UserError(f"{path} holds weights only: start a new run from it with --init")
-    was, now = json.loads(json.dumps([last.settings, dataclasses.asdict(run.settings)]))  # tuples become lists
-    changes = [f"{flag(key)} {now[key]} (was {was[key]})" for key in was if key not in FREE and was[key] != now[key]]
-    changes += [f"another {name}" for name, value in last.pretraining.inputs.items() if run.inputs[name] != value]
+        raise UserError(f"{path} holds weights only: start a new run from it with --continue-from or --init")
+    was = last.settings
+    now = dataclasses.asdict(run.settings)
+    changes = [f"{flag(key)} {now[key]} (was {was.get(key)})" for key in differences(was, now)]
+    inputs = last.pretraining.inputs
+    names = [name for name in inputs | run.inputs if name != "lineage"]
+    changes += [f"another {name}" for name in names if inputs.get(name) != run.inputs.get(name)]
     if changes:
         raise UserError(
             f"{path.parent} holds a run with other settings: {', '.join(changes)}. "
-            "Repeat its command to resume, or choose another --out (--init starts from its weights)"
+            f"Repeat its command to resume, or choose another --out. To extend it, use --continue-from {path}"
         )
     return last
+
+
+def differences(one: dict[str, Any], other: dict[str, Any], free: Collection[str] = FREE) -> list[str]:
+    """The settings in which two runs differ. One that an older run lacks had its default."""
+    first, second = comparable(one), comparable(other)
+    return [key for key in first if key not in free and first[key] != second[key]]
+
+
+def comparable(settings: dict[str, Any]) -> dict[str, Any]:
+    whole = dataclasses.asdict(Settings()) | settings | {"objective": parts.title(settings["objective"])}
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in whole.items()}
 
 
 def read_log(folder: Path) -> list[dict[str, Any]]:

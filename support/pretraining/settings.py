@@ -8,7 +8,7 @@ from typing import Any
 
 from data import SEQUENCE_LENGTH
 from extras.encoders import ENCODERS
-from extras.systems import OWN_FLAGS, SYSTEMS
+from extras.systems import OWN_FLAGS, SYSTEMS, choices, members, objective_name, parts
 from extras.systems.bart import CORRUPTIONS
 from model import SIZES, Config
 from objectives import OBJECTIVES
@@ -16,6 +16,8 @@ from support import cli
 from support.cli import UserError, option
 from support.devices import PRECISIONS, device_name
 from support.files import read_json
+from support.pretraining import continuing
+from support.weights import pretrained
 from support.weights.checkpoint import Checkpoint
 
 WIKIBOOKS = "corpora/wikibooks"
@@ -33,7 +35,7 @@ size_name = cli.checked(str, lambda size: Config.of_size(size, 1), f"{', '.join(
 class Settings:
     """A default of 0 is filled in by `settle`."""
 
-    objective: str = option("shuffle_random", "what the encoder learns to predict", [*OBJECTIVES, *SYSTEMS])
+    objective: str = option("shuffle_random", f"what the encoder learns to predict: {choices()}", objective_name)
     size: str = option("small", f"{', '.join(SIZES)}, or layers, width and heads as in L4-H256-A4", size_name)
     data: str = option(WIKIBOOKS, "a corpus prepared by data.py, or sample for a rehearsal", cli.path)
     out: str = option("", "the run folder (default: runs/OBJECTIVE-SIZE-CORPUS-seedSEED)", cli.path)
@@ -64,6 +66,16 @@ class Settings:
     eval_every: int | None = option(None, "steps between evaluations (default: 5,000, and each day)", cli.count)
     save_every: float = option(15 * 60, "training seconds between saves, given as 30s, 10m or 24h", cli.duration)
     tensorboard: bool = option(False, "also write the log as TensorBoard events", bool)
+    loss_weights: tuple[float, ...] = option((), "one for each part of a sum (default: 1)", cli.positive, nargs="+")
+    final_rate: float | None = option(None, "the corruption rate moves from --rate to this over the run", cli.fraction)
+    continue_from: str | None = option(None, "go on from a run's checkpoint, for the budget given here", cli.path)
+
+
+def first_weights(given: dict[str, Any], load: Callable[[str], Checkpoint] = pretrained.load) -> Checkpoint | None:
+    if "init" in given and "continue_from" in given:
+        raise UserError("--init and --continue-from both name the first weights: give one")
+    name = given.get("init") or given.get("continue_from")
+    return load(name) if name else None
 
 
 def settle(
@@ -74,26 +86,27 @@ def settle(
 ) -> Settings:
     """The user's flags, laid over the paper's values, a rehearsal's or the fast recipe's.
 
-    Without --out, `folder` makes the run's folder from its name.
+    `init` is from `first_weights`. Without --out, `folder` makes the run's folder from its name.
     """
+    typed = given
+    if init and "continue_from" in given:
+        given = {"out": folder(continuing.name_after(init))} | continuing.inherited(given, init) | given
     given = given | {"data": corpus_name(given), "size": size_of(given, init)}
     if init and given.setdefault("arch", init.arch) != init.arch:
-        raise UserError(f"--arch {given['arch']} differs from that of --init, {init.arch}: leave --arch out")
+        raise UserError(f"--arch {given['arch']} differs from that of the first weights, {init.arch}: leave --arch out")
     asked = Settings(**given)
-    objective = OBJECTIVES.get(asked.objective) or SYSTEMS[asked.objective]
-    if asked.rate and asked.rate > objective.max_rate:
-        raise UserError(f"--rate is at most {objective.max_rate} for {asked.objective}")
-    for key, owner in OWN_FLAGS.items():
-        if key in given and owner != asked.objective:
-            raise UserError(f"{cli.flag(key)} goes with --objective {owner}")
+    check_objective(asked, typed)
 
-    defaults = paper_settings(objective, asked.size)
+    by_member = [paper_settings(member, asked.size) for member in members(asked.objective)]
+    defaults = min(by_member, key=lambda settings: settings["lr"])  # a sum takes its parts' lowest
     papers_lr = defaults["lr"]
+    if asked.final_rate and asked.objective in OBJECTIVES:
+        defaults["rate"] = parts.default_rate(OBJECTIVES[asked.objective])
     if asked.data == "sample":
         defaults |= REHEARSAL
     if asked.steps:
         defaults["epochs"] = None
-        if "days" not in given:
+        if "days" not in typed:
             defaults["day_length"] = None
     if asked.recipe == "fast":
         width = Config.of_size(asked.size, 1).hidden
@@ -106,6 +119,28 @@ def settle(
     if init:
         defaults |= defaults_after(init, asked.recipe, papers_lr)
     return laid_over(defaults, given, folder)
+
+
+def check_objective(asked: Settings, typed: dict[str, Any]) -> None:
+    """That the flags which were typed go with the objective."""
+    name = asked.objective
+    found = members(name)
+    max_rate = min(member.max_rate for member in found)
+    for key in sorted(typed.keys() & {"rate", "final_rate"}):
+        if name not in SYSTEMS and not any(map(parts.takes_rate, found)):
+            raise UserError(f"{cli.flag(key)} does not go with {name}, which takes no rate")
+        if typed[key] > max_rate:
+            raise UserError(f"{cli.flag(key)} is at most {max_rate} for {name}")
+    if asked.final_rate and not asked.rate and name not in SYSTEMS:
+        if any(parts.takes_rate(part) and parts.default_rate(part) is None for part in found):
+            raise UserError(f"--final-rate needs --rate to start from, since {name} has no default rate")
+    if asked.loss_weights and len(asked.loss_weights) != len(found):
+        raise UserError(f"--loss-weights takes a number for each part of a sum, and {name} has {len(found)}")
+    if asked.loss_weights and len(found) == 1:
+        raise UserError("--loss-weights goes with a sum, such as --objective mlm+repeated")
+    for key, owner in OWN_FLAGS.items():
+        if key in typed and owner != name:
+            raise UserError(f"{cli.flag(key)} goes with --objective {owner}")
 
 
 def laid_over(defaults: dict[str, Any], given: dict[str, Any], folder: Callable[[str], str]) -> Settings:
@@ -148,13 +183,14 @@ def size_of(given: dict[str, Any], init: Checkpoint | None) -> str:
     if init:
         inits_shape = f"L{init.config.layers}-H{init.config.hidden}-A{init.config.heads}"
         if "size" in given and shape != inits_shape:
-            raise UserError(f"--size {asked} differs from that of --init, {inits_shape}: leave --size out")
+            raise UserError(f"--size {asked} differs from that of the first weights, {inits_shape}: leave --size out")
         shape = inits_shape
     return next((name for name in SIZES if SIZES[name] == shape), shape)
 
 
 def run_name(settings: Settings, usual_arch: str) -> str:
-    words = [settings.objective, settings.size, Path(settings.data).resolve().name, f"seed{settings.seed}"]
+    objective = parts.title(settings.objective).replace(".py:", ".")
+    words = [objective, settings.size, Path(settings.data).resolve().name, f"seed{settings.seed}"]
     if settings.recipe == "fast":
         words.append("fast")
     if settings.arch != usual_arch:

@@ -41,6 +41,9 @@ def shape_of(inputs: Any) -> Shape:
     rows, width = next(iter(packings.values())).mask.shape
     tokens = {name: len(packing.real) for name, packing in packings.items()}
     scored = {name: len(field.tokens) for name, field in fields.items() if isinstance(field, Scored)}
+    for name, field in fields.items():
+        if isinstance(field, list):
+            scored |= {f"{name} {number}": len(one.tokens) for number, one in enumerate(field)}
     return Shape(rows, width, tokens, scored)
 
 
@@ -88,10 +91,14 @@ def filled(inputs: Any, shape: Shape) -> Any:
             fields[name] = Packing.of(mask)
             last_token = shape.tokens[name] - 1
         elif isinstance(field, Scored):
-            extra = (0, shape.scored[name] - own.scored[name])
-            fields[name] = Scored(
-                F.pad(field.tokens, extra, value=last_token), F.pad(field.labels, extra, value=IGNORE)
-            )
+            fields[name] = lengthened(field, shape.scored[name], last_token)
+        elif isinstance(field, list):
+            fields[name] = [lengthened(one, shape.scored[f"{name} {number}"], 0) for number, one in enumerate(field)]
         else:
             fields[name] = F.pad(field, margins)
     return type(inputs)(**fields)
+
+
+def lengthened(scored: Scored, count: int, token: int) -> Scored:
+    extra = (0, count - len(scored.tokens))
+    return Scored(F.pad(scored.tokens, extra, value=token), F.pad(scored.labels, extra, value=IGNORE))

@@ -49,7 +49,10 @@ class Scored(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """What a forward pass needs. A task may have other fields: (B, T) tensors, and Packings, each before its Scored."""
+    """What a forward pass needs. A task may have other fields: (B, T) tensors, and Packings, each before its Scored.
+
+    A list of Scored picks from among the tokens of another Scored.
+    """
 
     ids: Tensor
     rows: Packing
@@ -63,6 +66,7 @@ class Task:
     settings: Any  # train.Settings
     teacher: Checkpoint | None = None
 
+    progress = 0.0  # the share of the budget that is spent, for the batch being built
     segments: ClassVar[int] = 1  # rows of the encoder's segment table
     default_rate: ClassVar[Any] = None
     max_rate: ClassVar[float] = 1.0
@@ -76,8 +80,22 @@ class Task:
         return {"": ()}
 
     @property
+    def terms(self) -> dict[str, float]:
+        """The names and weights of the loss's terms, if the log is to have each."""
+        return {}
+
+    @property
     def rate(self) -> Any:
-        return self.settings.rate or self.default_rate
+        return self.rate_from(self.default_rate)
+
+    def rate_from(self, default: float | None) -> Any:
+        first = self.settings.rate or default
+        if first is None or self.settings.final_rate is None:
+            return first
+        return first + self.progress * (self.settings.final_rate - first)
+
+    def move_rate(self, progress: float) -> None:
+        self.progress = progress
 
     @property
     def added_tokens(self) -> int:

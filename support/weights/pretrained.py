@@ -12,7 +12,7 @@ from support.weights.checkpoint import Checkpoint
 
 
 def find(name: str) -> Path | None:
-    """A file, a Hugging Face folder, or a bare name that one folder under runs/ holds. None means a Hub id."""
+    """A file, a Hugging Face folder, or a bare name that a folder under runs/ holds. None means a Hub id."""
     path = Path(name)
     if path.is_dir() and (days := sorted(path.glob("day*.pt"))):
         raise UserError(f"{name} is a run folder: name a file in it, such as {days[-1]}")
@@ -21,14 +21,14 @@ def find(name: str) -> Path | None:
     if hub.is_hub_id(name) and not name.startswith("runs/"):
         return None
     held = sorted(run / name for run in Path("runs").glob("*") if (run / name).is_file()) if path.name == name else []
-    if len(held) > 1:
-        raise UserError(f"several runs have a {name}; name one of {', '.join(map(str, held))}")
     if not held:
         raise UserError(
             f"no checkpoint {name}, here or under runs/: give a file, a model folder or a namespace/name id"
         )
-    note(f"{name} is {held[0]}")
-    return held[0]
+    newest, *older = sorted(held, key=lambda path: -path.stat().st_mtime_ns)
+    others = f", the newest of {len(held)}. To take another, name it: {', '.join(map(str, older[:5]))}" if older else ""
+    note(f"{name} is {newest}{others}")
+    return newest
 
 
 def download(repo: str) -> Path:

@@ -81,7 +81,7 @@ def our_pretraining(config: Config, objective: str, ids: Tensor, compiled: bool,
         loss_of, build = compile_step(loss_of, build, runtime)
         if not isinstance(loss_of, Compiled):
             raise UserError("there is no compiled step to time")
-    with feed.steps(build, 0, runtime) as batches:
+    with feed.steps(build, zip(itertools.count(), itertools.repeat(0.0)), runtime) as batches:
         for batch in batches:
             yield train.train_step(loss_of, optimizer, batch.parts, LR, runtime)
 
@@ -90,7 +90,7 @@ def our_fine_tuning(config: Config, batches: Sequence[list[finetune.Row]], runti
     runtime.tune(config)
     network = SequenceClassifier(Encoder(config), 2).to(runtime.device)
     optimizer = finetune.optimizer_for(network, runtime)
-    with feed.ahead([map(finetune.training_batch, itertools.cycle(batches))], runtime) as ready:
+    with feed.ahead(map(finetune.training_batch, itertools.cycle(batches)), runtime) as ready:
         for batch in ready:
             finetune.train_step(network, optimizer, finetune.Classes(), batch, LR, runtime)
             yield None

@@ -1,4 +1,4 @@
-"""Pretrain several objectives for one budget, fine-tune each, and report which wins: python -m tools.compare
+"""Pretrain several objectives for one budget, score each, and report which wins: python -m tools.compare
 
 Every job is a real data.py, train.py or finetune.py command, and the same command continues an interrupted study.
 The report covers all runs under --out, so several commands can add to one study.
@@ -11,10 +11,14 @@ from pathlib import Path
 
 from support import cli
 from support.cli import UserError
+from support.devices import choose_device
 from support.files import make_folder
+from tools import probe
 from tools.compare import plan, report
 from tools.compare.jobs import Job, execute
+from tools.compare.results import holds_results
 from tools.compare.settings import PAPER, Settings
+from tools.probe import treebank
 
 __all__ = ["main"]
 
@@ -26,6 +30,10 @@ def read_flags(words: list[str]) -> Settings:
     given = cli.parse(Settings, __doc__, words)
     if given.get("paper"):
         given = PAPER | given
+    if "probe" in given:
+        given = {"tasks": ()} | given
+    if "continue_from" in given:  # what is not given is as in that study
+        given = {"objectives": (), "sizes": (), "pretrain_seeds": (), "data": ""} | given
     return Settings(**given)
 
 
@@ -38,7 +46,40 @@ def pretrain(jobs: Sequence[Job], turn: float | None) -> None:
         execute("pretraining turn", leaving)
 
 
-def print_jobs(settings: Settings, preparing: Sequence[Job], pretraining: Sequence[Job], tuning: Sequence[Job]) -> None:
+def probe_all(models: Sequence[plan.Model], bank: treebank.Treebank) -> None:
+    """In this process, since each takes about as long as starting another would."""
+    print(f"\n# probing {len(models)} model(s)")
+    print(*treebank.PROBES.values(), sep="  ")
+    for model in models:
+        hits = probe.keep(model.out, model.ckpt, bank, bool(model.fresh_as), choose_device("auto"))
+        probe.show(str(model.out), probe.accuracies(hits, bank))
+
+
+def conduct(settings: Settings) -> None:
+    bank = treebank.read(Path(settings.probe), probe.Settings.max_train) if settings.probe else None
+    preparing = plan.plan_corpus(settings)
+    if not all(job.is_complete for job in preparing):  # mistakes in the other flags show first
+        plan.plan_pretraining(settings)
+        plan.fine_tuning_flags(settings)
+    execute("preparing", preparing)
+    runs = plan.plan_pretraining(settings)
+    plan.check(settings, runs)
+    pretraining = [run.job(settings.ranks) for run in runs]
+    models = plan.models_to_score(settings, runs)
+    del runs  # they hold their first weights
+    make_folder(Path(settings.out))
+    pretrain(pretraining, settings.turns)
+    if bank:
+        probe_all(models, bank)
+    execute("fine-tuning", plan.plan_fine_tuning(settings, models), settings.jobs)
+
+
+def print_jobs(settings: Settings) -> None:
+    preparing = plan.plan_corpus(settings)
+    runs = plan.plan_pretraining(settings)
+    pretraining = [run.job(settings.ranks) for run in runs]
+    models = plan.models_to_score(settings, runs)
+    tuning = plan.plan_fine_tuning(settings, models)
     for stage, jobs in {"0, the corpus": preparing, "1, pretraining": pretraining, "2, fine-tuning": tuning}.items():
         if jobs:
             print(f"# stage {stage}: {len(jobs)} job(s), which can run side by side")
@@ -46,6 +87,10 @@ def print_jobs(settings: Settings, preparing: Sequence[Job], pretraining: Sequen
             print(f"# to take turns on one machine, repeat them with --exit-after {settings.turns}s until all complete")
         for job in jobs:
             print(shlex.join(job.command()))
+    if settings.probe:
+        print(f"# stage 2, probing: {len(models)} job(s), which can run side by side")
+        for model in models:
+            print(shlex.join(["python", "-m", "tools.probe", "--data", settings.probe, *model.flags]))
     closing = ["python", "-m", "tools.compare", "--report-only", "--out", settings.out]
     if settings.runs:
         closing += ["--runs", *settings.runs]
@@ -57,19 +102,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     out = Path(settings.out)
     more = [Path(folder) for folder in settings.runs]
     for folder in more:
-        if not (folder / "config.json").exists() and not (folder / "results.json").exists():
-            raise UserError(f"--runs {folder} holds neither a run's config.json nor a results.json")
+        if not (folder / "config.json").exists() and not holds_results(folder):
+            raise UserError(f"--runs {folder} holds neither a run's config.json nor results")
     if not settings.report_only:
-        preparing = plan.plan_corpus(settings)
-        runs = plan.plan_pretraining(settings)
-        pretraining = [run.job(settings.ranks) for run in runs]
-        tuning = plan.plan_fine_tuning(settings, runs)
         if settings.dry_run:
-            return print_jobs(settings, preparing, pretraining, tuning.jobs)
-        execute("preparing", preparing)
-        plan.check(settings, runs, tuning)
-        del runs  # they hold the weights of --init
-        make_folder(out)
-        pretrain(pretraining, settings.turns)
-        execute("fine-tuning", tuning.jobs, settings.jobs)
-    print(report.write(out, [*sorted(out.glob("runs/*")), *sorted(out.glob("baselines/*")), *more]))
+            return print_jobs(settings)
+        conduct(settings)
+    folders = [*sorted(out.glob("runs/*")), *sorted(out.glob("baselines/*")), *more]
+    print(report.write(out, folders, [*settings.objectives, *(objective for objective, *_ in settings.also)]))

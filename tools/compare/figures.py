@@ -11,6 +11,7 @@ from support.files import replacing
 from support.finetuning.results import deviation
 from support.pretraining.run_folder import read_log
 from tools.compare.study import Row, Run, scores
+from tools.compare.verdict import Columns
 
 
 class Point(NamedTuple):
@@ -22,22 +23,27 @@ class Point(NamedTuple):
     deviation: float
 
 
-def draw(out: Path, rows: Sequence[Row], columns: dict[str, list[str]]) -> list[str]:
-    """Returns the names of the files."""
+def draw(out: Path, rows: Sequence[Row], columns: Columns, headlines: Columns) -> list[str]:
+    """Each as PNG and as PDF. Returns their names."""
+    from matplotlib import rc_context
+
     sizes = list(dict.fromkeys(row.size for row in rows if row.runs))
     pictures = {}
     for size in sizes:
-        pictures[f"loss-{size}.png"] = loss_curves([row for row in rows if row.runs and row.size == size])
+        pictures[f"loss-{size}"] = loss_curves([row for row in rows if row.runs and row.size == size])
     if sizes:
-        # Of GLUE's columns only the last is drawn, which is their mean.
-        headings = {"glue" if tasks[0] in GLUE_NAMES else tasks[0]: heading for heading, tasks in columns.items()}
-        for name, heading in headings.items():
-            pictures[f"scores-{name}.png"] = score_curves(rows, sizes, heading, columns[heading])
+        for heading, tasks in headlines.items():
+            name = "glue" if tasks[0] in GLUE_NAMES else tasks[0]
+            pictures[f"scores-{name}"] = score_curves(rows, sizes, heading, tasks)
     if columns:
-        pictures["seeds.png"] = seed_dots(rows, columns)
+        pictures["seeds"] = seed_dots(rows, columns)
     for name, figure in pictures.items():
-        with replacing(out / name) as file:
-            figure.savefig(file, format="png", dpi=110)
+        for kind in ("png", "pdf"):
+            with (
+                replacing(out / f"{name}.{kind}") as file,
+                rc_context({"pdf.fonttype": 42}),
+            ):  # publishers refuse Type 3
+                figure.savefig(file, format=kind, dpi=110)
     return list(pictures)
 
 
@@ -61,7 +67,7 @@ def label(row: Row) -> str:
 # Each seed's score.
 
 
-def seed_dots(rows: Sequence[Row], columns: dict[str, list[str]]) -> Any:
+def seed_dots(rows: Sequence[Row], columns: Columns) -> Any:
     """A panel for each column of the table, and in it a line for each row."""
     figure, grid = panels(len(columns), most_across=5, sharey=True)
     down, across = grid.shape
@@ -144,13 +150,13 @@ def loss_curves(rows: Sequence[Row]) -> Any:
     """A panel for each objective, since their losses are on different scales."""
     by_objective: dict[str, list[Row]] = {}
     for row in rows:
-        by_objective.setdefault(row.runs[0].settings["objective"], []).append(row)
+        by_objective.setdefault(row.runs[0].title, []).append(row)
     figure, grid = panels(len(by_objective), most_across=3)
     figure.suptitle(f"Size {rows[0].size}: training loss (faint) and held-out loss; x marks a day", fontsize="medium")
     for panel, (objective, own_rows) in zip(grid.flat, by_objective.items(), strict=False):
         for number, row in enumerate(own_rows):
             draw_losses(panel, row, colour=f"C{number % 10}")
-        panel.set(title=objective, xlabel="step", ylabel="loss", xlim=(0, None))
+        panel.set(title=objective.replace("$", r"\$"), xlabel="step", ylabel="loss", xlim=(0, None))
         panel.legend(fontsize="small", frameon=False)
     return figure
 

@@ -46,11 +46,11 @@ def measure(sources: Sequence[Checkpoint], runtime: Runtime) -> list[tuple[int, 
 
 def table(rows: Sequence[Row], heading: str, tasks: Sequence[str]) -> tuple[list[list[str]], str]:
     """Its lines and its caption, or nothing if all pretrained rows are of one size."""
-    rows = [row for row in rows if row.runs and scores(row.jobs, tasks)]
+    rows = [row for row in rows if row.runs and row.runs[0].final.shape and scores(row.jobs, tasks)]
     if len({row.size for row in rows}) < 2:
         return [], ""
     runtime = Runtime()
-    costs = measure([row.runs[0].final.shape for row in rows], runtime)
+    costs = measure([shape for row in rows if (shape := row.runs[0].final.shape)], runtime)
     means = [statistics.fmean(scores(row.jobs, tasks)) for row in rows]
     front = on_front([(-mean, *cost) for mean, cost in zip(means, costs, strict=True)])
     lines = [["Size", "Pretraining", heading, "Parameters", "Latency (ms)", "Pareto front"]]

@@ -1,29 +1,43 @@
 """What a study's folders hold, gathered into the rows of its report."""
 
 import itertools
+import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from extras.systems import OWN_FLAGS, SYSTEMS
+from extras.systems import OWN_FLAGS, SYSTEMS, parts
+from model import Config
 from objectives import OBJECTIVES
+from support import code
 from support.cli import UserError, flag
 from support.files import digest, read_json
 from support.finetuning import results
 from support.pretraining import run_folder
-from support.pretraining.settings import Settings
+from support.pretraining.run import CORPUS
 from support.weights import checkpoint
 from support.weights.checkpoint import Checkpoint, Pretraining
+from tools.compare.results import Jobs, holds_results, read_jobs
+from tools.probe.treebank import PROBES
 
-Jobs = dict[str, dict[str, Any]]  # the `tasks` of a results.json
 DAY = 86400
+OF_THE_STEP = ("precision", "compile", "micro_batch_size", "device")  # a run may change them, but they make a row
+NO_TRAITS = {"out", "exit_after", "log_every", "eval_every", "save_every", "tensorboard", "continue_from"}
+
+
+def traits(settings: dict[str, Any], corpus: str) -> dict[str, Any]:
+    """What makes a row, beside the objective. The corpus counts by its fingerprint, and not by its name."""
+    found = run_folder.comparable(settings) | {"data": corpus[:6], "device": settings["device"].partition(":")[0]}
+    left_out = NO_TRAITS | {"objective", "seed"}
+    return {name: None if value == "auto" else value for name, value in found.items() if name not in left_out}
 
 
 class Day(NamedTuple):
     reached: Pretraining
-    shape: Checkpoint  # without its weights and tokenizer
+    shape: Checkpoint | None  # without its weights and tokenizer; None if the file is gone
     jobs: Jobs
     untrained_jobs: Jobs
 
@@ -33,10 +47,40 @@ class Run:
     folder: Path
     config: dict[str, Any]
     days: dict[int, Day]
+    renamed: str | None = None  # its objective, with the path that the user's file has now
 
     @property
     def settings(self) -> dict[str, Any]:
         return self.config["settings"]
+
+    @property
+    def objective(self) -> str:
+        return self.renamed or self.settings["objective"]
+
+    @property
+    def title(self) -> str:
+        return parts.title(self.objective)
+
+    @cached_property
+    def traits(self) -> dict[str, Any]:
+        return traits(self.settings, self.config["inputs"][CORPUS])
+
+    @property
+    def lineage(self) -> str | None:
+        return self.config["inputs"].get("lineage")
+
+    @property
+    def records(self) -> list[dict[str, Any]]:
+        """Of its first launch and of each day."""
+        return [self.config, *(day.reached._asdict() for day in self.days.values())]
+
+    @cached_property
+    def is_from_other_code(self) -> bool | None:
+        """None if its objective's file cannot be found."""
+        files = parts.files(self.objective)
+        if not all(path.is_file() for path in files):
+            return None
+        return {record["code"] for record in self.records} != {code.of("pretraining", files)}
 
     @property
     def final(self) -> Day:
@@ -75,54 +119,85 @@ class Row:
         if not self.runs or self.runs[0].config["corpus"] != ["wikibooks"]:
             return False
         papers = {"recipe": "paper", "arch": "bert", "days": 5, "day_length": DAY, "steps": None, "init": None}
-        return papers.items() <= self.runs[0].settings.items()
+        return papers.items() <= self.runs[0].settings.items() and not self.runs[0].lineage
+
+
+def scored_seeds(jobs: Jobs, tasks: Sequence[str]) -> list[Any]:
+    """The fine-tuning seeds that have a score on all `tasks`."""
+    if not all(task in jobs and jobs[task]["mean"] is not None for task in tasks):
+        return []
+    return sorted(set.intersection(*({run["seed"] for run in jobs[task]["runs"]} for task in tasks)))
 
 
 def scores(all_jobs: Sequence[Jobs], tasks: Sequence[str]) -> list[float]:
     """For each pretraining and fine-tuning seed that has all `tasks`, the mean of their scores."""
     values = []
     for jobs in all_jobs:
-        if tasks and all(task in jobs and jobs[task]["mean"] is not None for task in tasks):
-            by_seed = [{run["seed"]: run["best"] for run in jobs[task]["runs"]} for task in tasks]
-            seeds = sorted(set(by_seed[0]).intersection(*by_seed))
-            values += [statistics.fmean(task[seed] for task in by_seed) for seed in seeds]
+        for seed in scored_seeds(jobs, tasks):
+            own = [run["best"] for task in tasks for run in jobs[task]["runs"] if run["seed"] == seed]
+            values.append(statistics.fmean(own))
     return values
 
 
-def read_jobs(folder: Path, model_hash: str | None, warnings: list[str]) -> Jobs:
-    if not (folder / "results.json").exists():
-        return {}
-    merged = read_json(folder / "results.json", results.FORMAT)
-    if model_hash and merged["tasks"] and merged["model"]["hash"] != model_hash:
-        warnings.append(f"{folder} is of an earlier checkpoint by that name, and is left out.")
-        return {}
-    return merged["tasks"]
+# Reading a run.
 
 
-def read_run(folder: Path, warnings: list[str]) -> Run:
+def results_folder(day_file: Path, from_scratch: bool = False) -> Path:
+    return results.default_folder("", day_file, from_scratch)
+
+
+def read_run(folder: Path, objectives: Sequence[str], warnings: list[str]) -> Run:
     run = Run(folder, read_json(folder / "config.json", run_folder.FORMAT), days={})
+    run.renamed = next((name for name in objectives if parts.title(name) == run.title), None)
     for day in range(1, run.settings["days"] + 1):
         path = folder / f"day{day}.pt"
-        if not path.exists():
+        if path.exists():
+            saved = checkpoint.read(path)
+            reached = saved.pretraining
+            shape = replace(saved, weights={}, tokenizer="", resume=None)
+        elif holds_results(results_folder(path)) and not is_behind(folder, day):  # only the weights were deleted
+            reached = reached_by_log(run, day)
+            shape = None
+        else:
             continue
-        saved = checkpoint.read(path)
-        if saved.pretraining is None:
+        if reached is None:
             raise UserError(f"{path} was not written by the run in {folder}")
-        model_hash = digest(path)
-        jobs = read_jobs(results.default_folder("", path, from_scratch=False), model_hash, warnings)
-        untrained_jobs = read_jobs(results.default_folder("", path, from_scratch=True), model_hash, warnings)
-        run.days[day] = Day(saved.pretraining, replace(saved, weights={}, tokenizer=""), jobs, untrained_jobs)
+        model_hash = digest(path) if shape else None
+        jobs = read_jobs(results_folder(path), model_hash, warnings)
+        untrained_jobs = read_jobs(results_folder(path, from_scratch=True), model_hash, warnings)
+        run.days[day] = Day(reached, shape, jobs, untrained_jobs)
     return run
 
 
-def gather(folders: Sequence[Path]) -> tuple[list[Row], list[str]]:
+def is_behind(folder: Path, day: int) -> bool:
+    """Whether the run has been started anew, and has not got to that day yet."""
+    last = checkpoint.read(folder / "last.pt").pretraining if (folder / "last.pt").exists() else None
+    return last is not None and last.day < day
+
+
+def reached_by_log(run: Run, day: int) -> Pretraining:
+    """The first line at or past the day's share of the run. It is the day's own unless --eval-every was given."""
+    log = run_folder.read_log(run.folder)
+    days = run.settings["days"]
+    day_length = run.settings["day_length"] or math.inf
+    line = next(line for line in log if days * line["step"] >= day * log[-1]["step"])
+    if log[-1]["seconds"] >= days * day_length:
+        line = next(line for line in log if line["seconds"] >= day * day_length)
+    facts: dict[str, Any] = run.config | line | {"day": day}
+    return Pretraining(*(facts[key] for key in Pretraining._fields))
+
+
+# From runs to rows.
+
+
+def gather(folders: Sequence[Path], objectives: Sequence[str] = ()) -> tuple[list[Row], list[str]]:
     """The rows, in groups of one size, and a warning for all that had to be left out."""
     runs = []
     others = []
     warnings: list[str] = []
     for folder in {folder.resolve(): folder for folder in folders}.values():
         if (folder / "config.json").exists():
-            run = read_run(folder, warnings)
+            run = read_run(folder, objectives, warnings)
             if run.settings["days"] in run.days:
                 runs.append(run)
             else:
@@ -131,51 +206,67 @@ def gather(folders: Sequence[Path]) -> tuple[list[Row], list[str]]:
             job = next(iter(jobs.values()))
             ending = ", no pretraining" if job["model"]["from_scratch"] else ""
             others.append(Row(job["checkpoint"] + ending, "other", [jobs]))
-    return rows_of(sorted(runs, key=place_in_table)) + others, warnings
+    runs.sort(key=place_in_table)
+    rows = pretrained_rows(runs, warnings) + untrained_rows(runs)
+    sizes = list(dict.fromkeys(row.size for row in rows))
+    return sorted(rows, key=lambda row: sizes.index(row.size)) + others, warnings
 
 
-def rows_of(runs: Sequence[Run]) -> list[Row]:
+def pretrained_rows(runs: Sequence[Run], warnings: list[str]) -> list[Row]:
+    """A replicate is another seed and nothing else."""
     rows: dict[tuple[str, str], Row] = {}
     for run in runs:
         size = run.settings["size"]
         name = name_of(run, [other for other in runs if other.settings["size"] == size])
         row = rows.setdefault((size, name), Row(name, size, arch=run.settings["arch"]))
-        row.runs.append(run)
-        row.jobs.append(run.final.jobs)
-    has_several_archs = len({run.settings["arch"] for run in runs}) > 1
-    for run in runs:
-        size = run.settings["size"]
-        arch = run.settings["arch"]
-        name = f"no pretraining, --arch {arch}" if has_several_archs else "no pretraining"
-        for day in run.days.values():
-            if day.untrained_jobs:
-                rows.setdefault((size, name), Row(name, size, [day.untrained_jobs], arch=arch))
-    sizes = list(dict.fromkeys(row.size for row in rows.values()))
-    return sorted(rows.values(), key=lambda row: sizes.index(row.size))
+        seeds = [other.settings["seed"] for other in row.runs]
+        if run.settings["seed"] in seeds:
+            first = row.runs[seeds.index(run.settings["seed"])]
+            warnings.append(f"{run.folder} has the settings and the seed of {first.folder}, so the two count as one.")
+            first.final.jobs.update(run.final.jobs | first.final.jobs)  # the tasks that only it has still count
+        else:
+            row.runs.append(run)
+            row.jobs.append(run.final.jobs)
+    return list(rows.values())
 
 
-def place_in_table(run: Run) -> tuple[int, int]:
-    """As in the paper: the largest size first, and within it MLM first."""
-    config = run.final.shape.config
-    objective = run.settings["objective"]
-    return -config.layers * config.hidden**2, [*OBJECTIVES, *SYSTEMS, objective].index(objective)
+def untrained_rows(runs: Sequence[Run]) -> list[Row]:
+    """One for each size and architecture, with the latest job of each task, whichever run's folder that is in."""
+    found: dict[tuple[str, str], dict[int, Jobs]] = {}
+    jobs = [(job, run) for run in runs for day in run.days.values() for job in day.untrained_jobs.values()]
+    for job, run in sorted(jobs, key=lambda pair: pair[0]["written"]):
+        # A fine-tuning draws its fresh weights from its own seeds, and a probe from the run's.
+        draw = run.settings["seed"] if job["task"] in PROBES else -1
+        found.setdefault((run.settings["size"], run.settings["arch"]), {}).setdefault(draw, {})[job["task"]] = job
+    archs = list(dict.fromkeys(run.settings["arch"] for run in runs))
+    rows = []
+    for size, arch in sorted(found, key=lambda key: archs.index(key[1])):
+        name = f"no pretraining, --arch {arch}" if len(archs) > 1 else "no pretraining"
+        rows.append(Row(name, size, list(found[size, arch].values()), arch=arch))
+    return rows
+
+
+def place_in_table(run: Run) -> tuple[int, int, str, bool]:
+    """As in the paper: the largest size first, and within it MLM first. Of two equal runs, today's code wins."""
+    config = Config.of_size(run.settings["size"], 1)
+    order = [*OBJECTIVES, *SYSTEMS, run.title].index(run.title)
+    return -config.layers * config.hidden**2, order, run.title, bool(run.is_from_other_code)
 
 
 def name_of(run: Run, peers: Sequence[Run]) -> str:
     """The objective, and whatever else but the seed sets the run apart from the others of its size."""
-
-    def settings_of(run: Run) -> dict[str, Any]:
-        settings = asdict(Settings()) | run.settings  # an older run lacks the newer settings
-        settings["data"] = run.config["inputs"]["corpus (--data)"][:6]
-        settings["corruptions"] = " ".join(settings["corruptions"])
-        ignored = (run_folder.FREE | {"seed", "objective"}) - {"data", "init", "teacher", "stop_words"}
-        return {name: value for name, value in settings.items() if name not in ignored}
-
-    own = settings_of(run)
-    objective = run.settings["objective"]
+    own = run.traits
     same_recipe = [peer for peer in peers if peer.settings["recipe"] == own["recipe"]]
-    same_objective = [peer for peer in same_recipe if peer.settings["objective"] == objective]
+    same_objective = [peer for peer in same_recipe if peer.title == run.title]
     # A recipe has its own defaults, and an objective its own learning rate and flags.
-    among = {"recipe": peers} | dict.fromkeys(["lr", *OWN_FLAGS], same_objective)
-    apart = [name for name in own if any(settings_of(peer)[name] != own[name] for peer in among.get(name, same_recipe))]
-    return ", ".join([objective, *(f"{flag(name)} {own[name]}" for name in apart)])
+    among = {"recipe": peers} | dict.fromkeys(["lr", "loss_weights", *OWN_FLAGS, *OF_THE_STEP], same_objective)
+    words = [run.title]
+    for name, value in own.items():
+        if any(peer.traits[name] != value for peer in among.get(name, same_recipe)):
+            if value is True:
+                words.append(flag(name))
+            elif value or name == "dropout":
+                words.append(f"{flag(name)} {' '.join(map(str, value)) if isinstance(value, tuple) else value}")
+    if run.lineage and any(peer.traits == own and peer.lineage != run.lineage for peer in same_objective):
+        words.append(f"continued from {run.lineage[:6]}")
+    return ", ".join(words)

@@ -14,9 +14,10 @@ import torch
 
 import data
 import train
-from extras.systems import SYSTEMS
+from extras.systems import choices, members, objective_name, parts, task_type
 from extras.systems.bart import CORRUPTIONS
-from objectives import IGNORE, OBJECTIVES, Vocabulary
+from extras.systems.sums import Sum
+from objectives import IGNORE, OBJECTIVES, Objective, Vocabulary
 from support import cli
 from support.cli import UserError, option
 from support.corpus import sources, tokenizer_files
@@ -24,9 +25,9 @@ from support.corpus import tokenizer as tokenizers
 from support.corpus.stop_words import read_stop_words
 from support.seams.task import Task
 from support.text import SURROGATE
-from support.weights import pretrained
+from support.weights import checkpoint, pretrained
 from support.weights.checkpoint import Checkpoint
-from tools.explain import views
+from tools.explain import filling, views
 
 __all__ = ["main"]
 
@@ -35,8 +36,8 @@ OTHER_DOCUMENT = "Rain fell on the hills all night. By morning the river was hig
 
 @dataclass(frozen=True)
 class Settings:
-    sentence: str = option(cli.REQUIRED, "any text, in quotes", positional=True)
-    objective: str | None = option(None, "(default: the checkpoint's, or the paper's)", [*OBJECTIVES, *SYSTEMS])
+    sentence: str = option(cli.REQUIRED, "any text, in quotes; --ckpt fills a <mask> in it, if it can", positional=True)
+    objective: str | None = option(None, f"{choices()} (default: the checkpoint's, or the paper's)", objective_name)
     ckpt: str | None = option(None, "also show what this pretrained model predicts", cli.path)
     tokenizer: str | None = option(None, f"without --ckpt (default: {tokenizer_files.ROBERTA})")
     rate: float | None = option(None, "of each corruption (default: the checkpoint's, or the paper's)", cli.fraction)
@@ -54,8 +55,6 @@ def default_tokenizer() -> tokenizers.Tokenizer:
 
 def rows_of(sentence: str, tokenizer: tokenizers.Tokenizer, folder: Path) -> data.Rows:
     """The sentence, prepared as any corpus is, as row 0; and another document as row 1."""
-    if SURROGATE.search(sentence):
-        raise UserError("the sentence is not valid in this terminal's encoding")
     if not tokenizer.encode([sentence.strip()])[0]:
         raise UserError("the sentence is empty")
     text = folder / "text.jsonl"
@@ -70,20 +69,34 @@ def rows_of(sentence: str, tokenizer: tokenizers.Tokenizer, folder: Path) -> dat
 def visible_corruption(task: Task, rows: data.Rows, seed: int) -> Any:
     """A short sentence often comes out unchanged, so take the first draw that shows the objective at work."""
     draws = [task.batch(rows, [0], torch.Generator().manual_seed(100 * seed + attempt)) for attempt in range(100)]
-    if task.heads[""][:1] == ("original",):
-        return max(draws, key=lambda batch: len(batch.labels[batch.labels != IGNORE].unique()))
-    return max(draws, key=lambda batch: bool((batch.ids == task.vocab.mask_id).any()))
+
+    def variety(batch: Any) -> tuple[bool, int]:
+        """Whether it has a mask, and how many classes occur."""
+        by_head = batch.labels.view(batch.labels.size(1), -1).T  # a sum has labels for each head
+        pairs = zip(by_head, task.heads.values(), strict=False)
+        occurring = [len(labels[labels != IGNORE].unique()) for labels, classes in pairs if classes]
+        return bool((batch.ids == task.vocab.mask_id).any()), sum(occurring)
+
+    return max(draws, key=variety)
 
 
 def objectives_to_show(settings: Settings, source: Checkpoint | None) -> list[str]:
     if source is None:
         return [settings.objective] if settings.objective else list(OBJECTIVES)
     kind = source.head.kind or ""
-    if kind not in {*OBJECTIVES, *SYSTEMS} or settings.objective not in (None, kind):
+    name = settings.objective or kind
+    if kind in ("", "sequence", "span") or parts.title(name) != parts.title(kind):
         raise UserError(f"{settings.ckpt} has no head for {settings.objective or 'a pretraining objective'}")
-    if settings.tokenizer:
-        raise UserError("a checkpoint brings its own tokenizer: leave --tokenizer out")
-    return [kind]
+    if parts.files(kind) and not settings.objective:
+        raise UserError(f"a checkpoint never runs a file by itself: add --objective {kind}")
+    return [name]
+
+
+def described(name: str, task: Task) -> str:
+    """The first line of its docstring."""
+    first, *others = members(name)
+    about = first.corrupt.__doc__ if isinstance(first, Objective) and not others else task.__doc__
+    return (about or "").strip().partition("\n")[0]
 
 
 def tasks_to_show(
@@ -92,22 +105,30 @@ def tasks_to_show(
     """As the checkpoint was trained, where no flag says otherwise."""
     trained = train.Settings(**source.settings) if source else train.Settings()
     length = source.config.max_length if source else trained.seq_len
-    uses_stop_words = names[0] in ("token_type", "stop_word")  # for any other, their file need not exist any more
-    stop_words = read_stop_words(trained.stop_words if uses_stop_words else "english")
+    uses_stop_words = any(part.file or part.name in ("token_type", "stop_word") for part in parts.split(names[0]))
+    stop_words = read_stop_words(trained.stop_words if uses_stop_words else "english")  # their file may be gone
     vocab = Vocabulary.from_texts(tokenizer.texts(), tokenizer.mask_id, stop_words)
     tasks = []
     for name in names:
         rate = settings.rate or trained.rate
         if rate:
-            rate = min(rate, (OBJECTIVES.get(name) or SYSTEMS[name]).max_rate)
+            rate = min(rate, *(member.max_rate for member in members(name)))
         own = train.Settings(name, seq_len=length, rate=rate, corruptions=settings.corruptions or trained.corruptions)
-        tasks.append(SYSTEMS.get(name, train.PaperTask)(tokenizer, vocab, own))
+        tasks.append(task_type(name, train.PaperTask)(tokenizer, vocab, own))
     return tasks
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     settings = Settings(**cli.parse(Settings, __doc__, argv))
     source = pretrained.load(settings.ckpt) if settings.ckpt else None
+    if SURROGATE.search(settings.sentence):
+        raise UserError("the sentence is not valid in this terminal's encoding")
+    if source and settings.tokenizer:
+        raise UserError("a checkpoint brings its own tokenizer: leave --tokenizer out")
+    if filling.MASK.search(settings.sentence):
+        if source and checkpoint.has_mlm_head(source):
+            return print(filling.show(settings.sentence, source))
+        cli.note("only a --ckpt with a masked-LM head can fill a mask, so here it is text")
     names = objectives_to_show(settings, source)
     if settings.corruptions and names != ["bart"]:
         raise UserError("--corruptions goes with --objective bart")
@@ -125,9 +146,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         if count > most:
             raise UserError(f"the sentence has {count} tokens; give one of at most {most}")
         for name, task in zip(names, tasks, strict=True):
-            about = OBJECTIVES[name].corrupt.__doc__ if name in OBJECTIVES else task.__doc__
-            first_line, _, _ = (about or "").partition("\n")
-            print(f"{name}: {first_line}")
+            if isinstance(task, Sum):
+                task.check_rules(torch.from_numpy(rows.batch([0, 1])))
+            print(f"{name}: {described(name, task)}")
             view = views.View(task, visible_corruption(task, rows, settings.seed), tokenizer, source)
             print(view.show(rows.row(0).tolist(), colour), end="\n\n")
     print("A dot is not scored. Draws that change nothing are passed over; --seed shows others.")

@@ -13,6 +13,7 @@ import torch
 from extras.systems.bart import BartBatch
 from extras.systems.electra import ElectraBatch
 from extras.systems.pairs import PairBatch
+from extras.systems.sums import Sum
 from model import Config, Encoder
 from objectives import IGNORE, predict
 from support.corpus.tokenizer import Tokenizer
@@ -44,8 +45,7 @@ class View:
         return network
 
     def token(self, index: int) -> str:
-        text = self.tokenizer.decode([index]).strip(" ") or "\u2423"
-        return text if text.isprintable() else ascii(text)[1:-1]
+        return printable(self.tokenizer, index)
 
     def tokens(self, ids: Sequence[int], beside: Sequence[int] | None = None) -> list[Cell]:
         """Those that differ from `beside` are marked."""
@@ -68,7 +68,10 @@ class View:
             return render(self.rebuilding(original), colour)
         if isinstance(self.batch, PairBatch):
             return "\n".join(render(lines, colour) for lines in self.pair())
-        lines = self.electra(original) if isinstance(self.batch, ElectraBatch) else self.plain(original)
+        if isinstance(self.batch, ElectraBatch):
+            lines = self.electra(original)
+        else:
+            lines = self.by_part(original) if isinstance(self.task, Sum) else self.plain(original)
         return render({name: cells[1:-1] for name, cells in lines.items()}, colour)
 
     def plain(self, original: list[int]) -> Lines:
@@ -79,6 +82,16 @@ class View:
         if self.source:
             guesses = predict(self.network(self.batch.ids, self.batch.mask))[0]
             lines["predicted"] = self.labels("", labels, guesses.tolist())
+        return lines
+
+    def by_part(self, original: list[int]) -> Lines:
+        lines = {"tokens": self.tokens(original), "corrupted": self.tokens(self.batch.ids[0].tolist(), original)}
+        outputs = self.task.loss(self.network, self.batch, self.batch, Runtime("cpu"))[1]
+        for head, labels, (logits, _) in zip(self.task.heads, self.batch.labels[0].T, outputs, strict=True):
+            lines[f"{head}labels"] = self.labels(head, labels.tolist())
+            if self.source:
+                guesses = labels.masked_scatter(labels != IGNORE, predict(logits))
+                lines[f"{head}predicted"] = self.labels(head, labels.tolist(), guesses.tolist())
         return lines
 
     def pair(self) -> tuple[Lines, Lines]:
@@ -123,6 +136,11 @@ class View:
         return lines
 
 
+def printable(tokenizer: Tokenizer, index: int) -> str:
+    text = tokenizer.decode([index]).strip(" ") or "\u2423"
+    return text if text.isprintable() else ascii(text)[1:-1]
+
+
 def width(text: str) -> int:
     return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
 
@@ -130,13 +148,14 @@ def width(text: str) -> int:
 def render(lines: Lines, colour: bool) -> str:
     """Aligned columns, continued below when they pass the terminal's width."""
     room = shutil.get_terminal_size((100, 24)).columns
+    margin = max(11, *(len(name) + 2 for name in lines))
     blocks = []
     used = room
     for column in zip_longest(*lines.values(), fillvalue=("", None)):
         size = 1 + max(width(text) for text, _ in column)
         if used + size > room:
-            blocks.append([f"  {name:11}" for name in lines])
-            used = 13
+            blocks.append([f"  {name:{margin}}" for name in lines])
+            used = 2 + margin
         used += size
         for i, (text, code) in enumerate(column):
             shown = f"\x1b[{code}m{text}\x1b[0m" if colour and code else text

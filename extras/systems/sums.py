@@ -1,0 +1,164 @@
+"""--objective a+b+c: one pass over one row, a head for each part, and the weighted sum of their mean losses.
+
+`repeated` or a user's objective on its own is a sum of one. Every label is true of the row that the model sees:
+
+- The parts corrupt in turn. Each is shown a mask wherever an earlier one changed a token, so it leaves that alone.
+- A label is dropped where a later part changes the token.
+- Parts that corrupt nothing come last, and are shown the finished row.
+
+Shapes are as in model.py, with P for the parts.
+"""
+
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Generator, Tensor, nn
+
+from data import Rows
+from extras.systems import parts
+from extras.systems.rules import broken_rule
+from model import Dropout, Encoder, MaskedLM, Packing, initialise, true_positions, vocabulary_logits
+from objectives import IGNORE, Objective, Vocabulary, loss_sum
+from support.cli import UserError
+from support.seams.task import Batch, Outputs, Scored, Task, count_scored
+
+
+class SumInputs(NamedTuple):
+    ids: Tensor
+    rows: Packing
+    scored: Scored  # by any part; these labels mean nothing
+    by_part: list[Scored]  # each token by its index among those
+
+
+class ClassHead(nn.Module):
+    def __init__(self, encoder: Encoder, outputs: int) -> None:
+        super().__init__()
+        self.dropout = Dropout(encoder.config.dropout)
+        self.output = initialise(nn.Linear(encoder.config.hidden, outputs))
+
+    def forward(self, x: Tensor, encoder: Encoder) -> Tensor:
+        return self.output(self.dropout(x))
+
+
+class VocabularyHead(nn.Module):
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__()
+        self.transform, self.norm = encoder.head_layers()
+        self.bias = nn.Parameter(torch.zeros(encoder.config.vocab_size))
+
+    def forward(self, x: Tensor, encoder: Encoder) -> Tensor:
+        return vocabulary_logits(self.norm(F.gelu(self.transform(x))), encoder.tokens.weight, self.bias)
+
+
+class Sum(Task):
+    """A sum of objectives, each with a head of its own."""
+
+    @cached_property
+    def objectives(self) -> dict[str, Objective]:
+        return {part.name: parts.load(part) for part in parts.split(self.settings.objective)}
+
+    @property
+    def heads(self) -> dict[str, tuple[str, ...]]:
+        is_alone = len(self.objectives) == 1
+        return {"" if is_alone else f"{name}_": tuple(one.classes) for name, one in self.objectives.items()}
+
+    @property
+    def terms(self) -> dict[str, float]:
+        weights = self.settings.loss_weights or [1.0 for _ in self.objectives]
+        return dict(zip(self.objectives, weights, strict=True))
+
+    def check(self, rows: Rows) -> None:
+        self.check_rules(torch.from_numpy(rows.batch(rows.for_step(0, self.settings.batch_size, self.settings.seed))))
+
+    def check_rules(self, ids: Tensor) -> None:
+        for name, file in parts.split(self.settings.objective):
+            if file is None:
+                continue
+            try:
+                rule = broken_rule(partial(self.apply, name), len(self.objectives[name].classes), ids, self.vocab)
+            except Exception as error:  # a user's code
+                raise UserError(f"{file}:{name} failed on its first batch: {parts.describe(error, file)}") from None
+            if rule:
+                raise UserError(f"{file}:{name} breaks the rule on {rule}")
+
+    # The corruption.
+
+    def apply(self, name: str, ids: Tensor, vocab: Vocabulary, rng: Generator) -> tuple[Tensor, Tensor]:
+        objective = self.objectives[name]
+        rate = self.rate_from(parts.default_rate(objective))
+        if rate is None or not parts.takes_rate(objective):
+            return objective.corrupt(ids, vocab, rng)
+        return objective.corrupt(ids, vocab, rng, rate)
+
+    @cached_property
+    def corrupting(self) -> list[str]:
+        """The parts that change something in made-up rows, whose ids are as unevenly frequent as words are."""
+        if len(self.objectives) == 1:  # it makes no difference
+            return []
+        rng = Generator().manual_seed(0)
+        ranks = len(self.vocab.text_ids) ** torch.rand(128, 128, generator=rng)
+        ids = self.vocab.text_ids[ranks.long() - 1]
+        ids[:, 0] = self.tokenizer.cls_id
+        ids[:, -1] = self.tokenizer.sep_id
+        return [name for name, one in self.objectives.items() if changes(one, ids, self.vocab, rng)]
+
+    def corrupt(self, ids: Tensor, rng: Generator) -> tuple[Tensor, Tensor]:
+        """Labels are (B, T, P)."""
+        seen = ids
+        labels: dict[str, Tensor] = {}
+        for name in sorted(self.objectives, key=lambda name: name not in self.corrupting):
+            shown = seen.masked_fill(seen != ids, self.vocab.mask_id) if name in self.corrupting else seen
+            corrupted, own_labels = self.apply(name, shown, self.vocab, rng)
+            changed = corrupted != shown
+            labels = {earlier: theirs.masked_fill(changed, IGNORE) for earlier, theirs in labels.items()}
+            labels[name] = own_labels
+            seen = torch.where(changed, corrupted, seen)
+        return seen, torch.stack([labels[name] for name in self.objectives], dim=2)
+
+    # The network and the loss.
+
+    @cached_property
+    def masked_lm(self) -> str | None:
+        """The part whose head is stored as MLM's is, so that it can be exported and be a teacher."""
+        over_vocabulary = [name for name, one in self.objectives.items() if not one.classes]
+        return "mlm" if "mlm" in over_vocabulary else next(iter(over_vocabulary), None)
+
+    def network(self, encoder: Encoder) -> nn.Module:
+        network = MaskedLM(encoder) if self.masked_lm else nn.ModuleDict({"encoder": encoder})
+        others = [one for name, one in self.objectives.items() if name != self.masked_lm]
+        heads = [ClassHead(encoder, one.outputs) if one.classes else VocabularyHead(encoder) for one in others]
+        network.add_module("heads", nn.ModuleList(heads))
+        return network
+
+    def counts(self, whole: Batch) -> list[int]:
+        return [count_scored(labels) for labels in whole.labels.unbind(2)]
+
+    def pack(self, part: Batch, whole: Batch) -> SumInputs:
+        labels = part.labels[part.mask]  # (N, P)
+        tokens = true_positions((labels != IGNORE).any(1))
+        by_part = []
+        for own in labels[tokens].unbind(1):
+            places = true_positions(own != IGNORE)
+            by_part.append(Scored(places, own[places]))
+        return SumInputs(part.ids, Packing.of(part.mask), Scored(tokens, torch.zeros_like(tokens)), by_part)
+
+    def loss_sums(self, network: Any, inputs: SumInputs) -> tuple[list[Tensor], Outputs]:
+        hidden = network.encoder(inputs.ids, inputs.rows, scored=inputs.scored.tokens)  # (S, H)
+        heads = iter(network.heads)
+        outputs = []
+        for name, scored in zip(self.objectives, inputs.by_part, strict=True):
+            x = hidden.index_select(0, scored.tokens)
+            logits = network.wide_head(x) if name == self.masked_lm else next(heads)(x, network.encoder)
+            outputs.append((logits, scored.labels))
+        return [
+            weight * loss_sum(*output) for weight, output in zip(self.terms.values(), outputs, strict=True)
+        ], outputs
+
+
+def changes(objective: Objective, ids: Tensor, vocab: Vocabulary, rng: Generator) -> bool:
+    """At a fixed rate, so that the answer does not depend on --rate."""
+    rate = [min(0.3, objective.max_rate)] if parts.takes_rate(objective) else []
+    corrupted, _ = objective.corrupt(ids, vocab, rng, *rate)
+    return not corrupted.equal(ids)
