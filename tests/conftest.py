@@ -4,13 +4,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import CREATURES, PATTERNS, SMALL, on_ranks, patterned_text, run, squad_file
+from helpers import CREATURES, PATTERNS, SMALL, conllu, on_ranks, patterned_text, run, squad_file
 from hypothesis import settings
 
 import data
 import finetune
 import train
 from support.corpus import sentences
+from tools import compare
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -138,3 +139,25 @@ def glue(tmp_path_factory):
         questions = [(f"q{i}", "the cat had?", text, "12 kittens", text.index("12")) for i, text in enumerate(contexts)]
         (root / "squad" / f"{split}-v1.1.json").write_text(squad_file(questions))
     return root
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Jobs skip the seconds that a new process spends on imports."""
+    mains = {data.__file__: data.main, train.__file__: train.main, finetune.__file__: finetune.main}
+
+    def execute(stage, jobs, slots=1):
+        for job in jobs:
+            if not job.is_complete:
+                mains[job.script](job.flags)
+
+    monkeypatch.setattr(compare, "execute", execute)
+
+
+@pytest.fixture(scope="session")
+def bank(tmp_path_factory):
+    """The folder of a made-up treebank."""
+    folder = tmp_path_factory.mktemp("treebank")
+    (folder / "xx-ud-train.conllu").write_text(conllu(120))
+    (folder / "xx-ud-dev.conllu").write_text(conllu(50))
+    return folder

@@ -1,5 +1,7 @@
+import csv
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -12,7 +14,7 @@ import torch
 import warm
 
 import train
-from extras.systems import SYSTEMS
+from extras.systems import task_type
 from objectives import Vocabulary
 from support import hub
 from support.cli import UserError
@@ -107,7 +109,7 @@ def set_up(settings, corpus):
 
 def task_of(settings, tokenizer):
     vocab = Vocabulary.from_texts(tokenizer.texts(), tokenizer.mask_id)
-    return SYSTEMS.get(settings.objective, train.PaperTask)(tokenizer, vocab, settings)
+    return task_type(settings.objective, train.PaperTask)(tokenizer, vocab, settings)
 
 
 def load(path):
@@ -157,3 +159,18 @@ def squad_file(questions, version="1.1"):
         for id, q, context, text, start in questions
     ]
     return json.dumps({"version": version, "data": [{"title": "", "paragraphs": paragraphs}]})
+
+
+def conllu(sentences):
+    """A word mostly decides its part of speech, and its place its relation."""
+    rng, lines = random.Random(sentences), []
+    for _ in range(sentences):
+        for place, word in enumerate(patterned_text(rng, 1).split(), 1):
+            pos = ["NOUN", "VERB", "DET", "NUM"][(len(word) + (rng.random() < 0.1)) % 4]
+            lines.append(f"{place}\t{word}\t_\t{pos}\t_\t_\t0\t{['root', 'nsubj', 'obj'][place % 3]}\t_\t_")
+        lines.append("")
+    return "\n".join(lines)
+
+
+def table(out):
+    return {row["Pretraining"]: row for row in csv.DictReader(Path(out, "table1.csv").read_text().splitlines())}

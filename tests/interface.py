@@ -6,7 +6,7 @@ import inspect
 import json
 import sys
 
-TOOLS = [f"tools.{name}" for name in ("bench", "compare", "demo", "download", "explain", "export")]
+TOOLS = [f"tools.{name}" for name in ("bench", "compare", "demo", "download", "explain", "export", "probe")]
 COMMANDS = ["data", "train", "finetune", *TOOLS]
 SUBCLASSING = {
     "extras.system": ["System", "MaskedBatch", "count_scored", "mean_losses", "sentence_starts"],

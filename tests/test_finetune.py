@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import ROOT, free_port, load, read_json, refused, run, script
+from helpers import ROOT, free_port, load, read_json, run, script
 from scipy import stats
 from sklearn import metrics
 
@@ -234,7 +234,10 @@ def test_a_rehearsal_checkpoint_is_found_by_name_and_capped_aloud(checkpoints, p
     assert "rehearsal" in notes and "capped at the checkpoint's 512" in notes
 
     shutil.copytree("runs/a", "runs/b")
-    assert "runs/a/day5.pt, runs/b/day5.pt" in refused(finetune.main, "--task rte --ckpt day5.pt")
+    os.utime("runs/a/day5.pt", (0, 0))
+    run(finetune.main, "--task custom --data pets --ckpt day5.pt --from-scratch")
+    assert [str(path) for path in Path("runs").glob("*/*scratch*")] == ["runs/b/day5-scratch-results"]
+    assert "is runs/b/day5.pt, the newest of 2. To take another, name it: runs/a/day5.pt" in capsys.readouterr().err
 
 
 def test_every_task_is_checked_before_any_is_trained(tune, glue):
@@ -283,3 +286,11 @@ def test_the_demo_runs_outside_runs(capsys):
     run(demo.main, "--steps 5")
     assert "derived by rule" in capsys.readouterr().out and os.listdir() == ["demo"]
     assert results.merge(Path("demo/pretrained"), finetune.GLUE_NAMES)["tasks"]["custom"]["dev_rows"] == 400
+
+
+@pytest.mark.parametrize("flags", ["", "--freeze-embeddings"])
+def test_frozen_embeddings_stay_as_pretrained_and_nothing_else_does(tune, pets, checkpoints, flags):
+    tune(f"--task custom --data pets --seeds 1 --epochs 1 --save-best {flags}")
+    before, after = load(checkpoints["mlm"])["model"], load(next(Path("out").rglob("best.pt")))["model"]
+    unchanged = [name for name in after if name.startswith("encoder.") and after[name].equal(before[name])]
+    assert unchanged == (["encoder.tokens.weight"] if flags else [])

@@ -10,6 +10,8 @@ import train
 from extras.systems import SYSTEMS
 from model import Config
 from support import feed, flash
+from support.cli import UserError
+from support.optimizer import GPU_LAG, MAX_BAD_STEPS
 from support.runtime import Runtime
 
 pytestmark = pytest.mark.gpu
@@ -26,7 +28,9 @@ def assert_follows_the_cpu(corpus, common, own, ranks=1):
 
 
 @pytest.mark.parametrize(
-    "case", ["mlm --micro-batch-size 4", "shuffle_random --recipe fast"], ids=["accumulating", "fast"]
+    "case",
+    ["mlm --micro-batch-size 4", "shuffle_random --recipe fast", "mlm+repeated"],
+    ids=["accumulating", "fast", "sum"],
 )
 def test_cuda_graphs_pass_their_check_and_follow_the_cpu(corpus, capsys, case):
     assert_follows_the_cpu(corpus, f"--objective {case}", "--compile")
@@ -69,7 +73,7 @@ def test_a_run_moves_between_gpu_and_cpu(corpus):
     assert load("run/day5.pt")["step"] == len(log_of("run")) == 20
 
 
-@pytest.mark.parametrize("name", ["mlm", "shuffle", *SYSTEMS])
+@pytest.mark.parametrize("name", ["mlm", "shuffle", "mlm+repeated", *SYSTEMS])
 @pytest.mark.parametrize(
     ("arch", "recipe"), [("bert", "paper"), ("modernbert", "fast"), ("modern", "fast"), ("convbert", "paper")]
 )
@@ -87,7 +91,17 @@ def test_a_step_never_waits_for_the_gpu(corpus, checkpoints, name, arch, recipe)
             torch.cuda.set_sync_debug_mode("error")
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert loss.isfinite()
+    assert loss.isfinite().all()
+
+
+def test_a_run_of_bad_gradients_is_seen_within_a_few_steps():
+    network = torch.nn.Linear(1, 1, device="cuda")
+    optimizer = train.optimizer_for(network, "paper", Runtime("cuda", "fp32"))
+    with pytest.raises(UserError, match="steps in a row"):
+        for _ in range(MAX_BAD_STEPS + GPU_LAG):
+            optimizer.backward(network(torch.full((1,), torch.inf, device="cuda")).sum())
+            optimizer.step(0.1, 1.0)
+            optimizer.watch()
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

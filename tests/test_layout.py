@@ -15,7 +15,8 @@ LAYERS = [
     ["extras.systems", "support.finetuning"],
     ["extras", "support.pretraining"],
     ["train", "finetune"],
-    ["tools", "tools.bench", "tools.compare", "tools.explain"],
+    ["tools", "tools.bench", "tools.explain", "tools.probe"],
+    ["tools.compare"],
 ]
 HEIGHT = {part: height for height, parts in enumerate(LAYERS) for part in parts}
 FOLDERS = ["support", "extras", "tools", "launcher"]

@@ -121,7 +121,7 @@ def test_seven_rows_on_two_ranks_and_steps_with_nothing_to_score(pretrain, corpu
     assert all(weight.isfinite().all() for weight in load("run/day5.pt")["model"].values())
 
 
-@pytest.mark.parametrize("name", [*OBJECTIVES, *SYSTEMS])
+@pytest.mark.parametrize("name", [*OBJECTIVES, *SYSTEMS, "mlm+token_type+repeated"])
 @pytest.mark.parametrize("arch", ENCODERS)
 @pytest.mark.parametrize("rate", [1e-9, 0.5])
 def test_every_parameter_gets_a_gradient(corpus, checkpoints, name, arch, rate):

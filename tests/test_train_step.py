@@ -55,7 +55,7 @@ def watched_pretraining(corpus, gpu, optimiser_of, precision="bf16", **given):
     return watched(lambda: train.train_step(loss_of, optimizer, feed.unwrap(parcel, gpu).parts, 1e-3, gpu))
 
 
-@pytest.mark.parametrize("name", [*OBJECTIVES, *SYSTEMS])
+@pytest.mark.parametrize("name", [*OBJECTIVES, *SYSTEMS, "mlm+shuffle_random+repeated"])
 @pytest.mark.parametrize("arch", ENCODERS)
 @pytest.mark.parametrize("recipe", ["paper", "fast"])
 def test_a_step_makes_one_pinned_copy_and_never_waits(corpus, checkpoints, gpu, name, arch, recipe):

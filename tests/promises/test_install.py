@@ -1,5 +1,8 @@
+import importlib
 import os
+import random
 import re
+import shlex
 import shutil
 import site
 import subprocess
@@ -7,10 +10,13 @@ import venv
 import zipfile
 from pathlib import Path
 
-from helpers import ROOT, free_port, load, log_of, python, read_json, words
+from helpers import ROOT, SMALL, free_port, load, log_of, patterned_text, python, read_json, table, words
+
+BLOCKS = re.findall(r"```(\w*)\n(.*?)```", (ROOT / "docs/adding-an-objective.md").read_text(), re.DOTALL)
+OBJECTIVE = dict(BLOCKS)["python"]
 
 
-def test_the_wheel_works_outside_the_checkout(pets):
+def test_the_wheel_works_outside_the_checkout(pets, corpus):
     built = python("-m pip wheel --no-deps --no-build-isolation --no-index -w dist", ROOT)
     assert built.returncode == 0, built.stderr
     (wheel,) = Path("dist").iterdir()
@@ -41,16 +47,48 @@ def test_the_wheel_works_outside_the_checkout(pets):
     )
     assert re.match(r".*/env/.*/plainbert/model.py mlm shuffle", shell("env/bin/python library.py"))
 
+    Path("mine.py").write_text(OBJECTIVE)
+    shell("env/bin/plainbert train --objective mine.py:STUTTER --out own --steps 2", SMALL, "--data", corpus)
+    assert load("own/day5.pt")["head"]["kind"] == "mine.py:STUTTER"
 
-def test_an_objective_added_as_the_docs_say_trains(corpus):
+
+def test_the_page_on_adding_an_objective_can_be_followed(corpus, bank, in_process, monkeypatch, capsys):
+    """Its commands as they stand, with ten steps for each budget."""
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    Path("ideas").mkdir()
+    Path("ideas/mine.py").write_text(OBJECTIVE)
+    shutil.copytree(bank, "my_treebank")
+    Path("my_text").mkdir()
+    rng = random.Random(0)
+    for number in range(60):
+        Path(f"my_text/{number}.txt").write_text(patterned_text(rng, 5))
+
+    blocks = "".join(text for language, text in BLOCKS if not language)
+    commands = [shlex.split(line) for line in blocks.replace("\\\n", "").splitlines()]
+    assert len(commands) == 3
+    for _, *arguments in commands:
+        name, *flags = [word for word in arguments if word != "-m"]
+        if name == "tools.compare":
+            flags += ["--steps", "10"]
+        importlib.import_module(name.removesuffix(".py")).main(flags)
+    assert "STUTTER: Overwritten token detection." in capsys.readouterr().out
+    rows = table("studies/stutter")
+    assert list(rows) == ["mlm", "shuffle_random", "mine.py:STUTTER", "no pretraining"]
+    assert all(row["Seeds"] == "3" and row["Part of speech"] for row in rows.values())
+    assert "95% interval" in Path("studies/stutter/report.md").read_text()
+
+
+def test_an_objective_added_to_the_table_learns(corpus):
     for path in [*ROOT.glob("*.py"), ROOT / "support", ROOT / "extras"]:
         (shutil.copytree if path.is_dir() else shutil.copy)(path, path.name)
-    function, row = re.findall(r"```python\n(.*?)```", (ROOT / "docs/adding-an-objective.md").read_text(), re.DOTALL)
+    definition = OBJECTIVE[OBJECTIVE.index("def ") :]
     source = Path("objectives.py").read_text()
-    Path("objectives.py").write_text(source.replace("OBJECTIVES = {\n", f"{function}\nOBJECTIVES = {{\n{row}"))
+    Path("objectives.py").write_text(
+        source.replace("OBJECTIVES = {", f'{definition}OBJECTIVES = {{"stutter": STUTTER,')
+    )
 
-    name = row.split('"')[1]
-    flags = f"--objective {name} --size L1-H32-A2 --seq-len 32 --batch-size 8 --lr 3e-3 --steps 100 --out run --data"
+    flags = "--objective stutter --size L1-H32-A2 --seq-len 32 --batch-size 8 --lr 3e-3 --steps 100 --out run --data"
     done = python("train.py", flags, corpus)
     assert done.returncode == 0, done.stderr
-    assert load("run/day5.pt")["head"]["kind"] == name and log_of("run")[-1]["val_loss"] < log_of("run")[0]["val_loss"]
+    assert load("run/day5.pt")["head"]["kind"] == "stutter"
+    assert log_of("run")[-1]["val_loss"] < log_of("run")[0]["val_loss"]

@@ -1,5 +1,8 @@
 """Every flag and public name of a release still works. Its subclasses and its files are tested beside this."""
 
+import dataclasses
+import importlib
+
 import interface
 import pytest
 from helpers import ROOT, read_json
@@ -7,12 +10,20 @@ from helpers import ROOT, read_json
 RELEASES = sorted((ROOT / "tests/fixtures").glob("interface-*.json"))
 
 
+def accepts(flag, choice):
+    command, name = flag.split()
+    (field,) = [field for field in dataclasses.fields(importlib.import_module(command).Settings) if field.name == name]
+    if "choices" in field.metadata:
+        return choice in field.metadata["choices"]
+    return field.metadata["type"](choice) == choice
+
+
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.stem)
 def test_flags_keep_their_default_their_form_and_their_choices(release):
     now = interface.flags()
     for name, was in read_json(release)["flags"].items():
         assert (now[name]["default"], now[name]["form"]) == (was["default"], was["form"]), name
-        assert set(was["choices"]) <= set(now[name]["choices"]), name
+        assert all(accepts(name, choice) for choice in was["choices"]), name
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.stem)

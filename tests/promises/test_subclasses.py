@@ -63,7 +63,7 @@ class Doubled(WholeWordMasking):
 
 @pytest.mark.parametrize("system", [Unchanged, OwnEverything])
 def test_a_system_trains_as_the_task_that_it_repeats(corpus, monkeypatch, capsys, system):
-    monkeypatch.setitem(SYSTEMS, "mlm_span", system)  # --objective's choices are read at import
+    monkeypatch.setitem(SYSTEMS, "mlm_span", system)
     run(train.main, SMALL, corpus, "--objective mlm --dropout 0 --out plain")
     run(train.main, SMALL, corpus, "--objective mlm_span --dropout 0 --micro-batch-size 3 --compile --out own")
     assert "--compile is left out" in capsys.readouterr().err

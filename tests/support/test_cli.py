@@ -8,9 +8,9 @@ import data
 import finetune
 import train
 from support import cli
-from tools import bench, compare, demo, download, explain, export
+from tools import bench, compare, demo, download, explain, export, probe
 
-COMMANDS = [data, train, finetune, bench, compare, demo, download, explain, export]
+COMMANDS = [data, train, finetune, bench, compare, demo, download, explain, export, probe]
 MAY_BE_ZERO = {"seed", "seeds", "pretrain_seeds", "dropout"}
 NUMBERS = [
     pytest.param(command, field, id=f"{command.__name__} {field.name}")
@@ -25,7 +25,7 @@ def test_senseless_numbers_are_refused_by_name(command, field):
     values = ["-1", "nan", "inf", "many", "-1s", "nans", "0s"]
     if field.name not in MAY_BE_ZERO:
         values.append("0")
-    if field.name in ("rate", "dropout"):
+    if field.name in ("rate", "final_rate", "dropout"):
         values.append("1.5")
     for value in values:
         assert cli.flag(field.name) in refused(command.main, f"{cli.flag(field.name)}={value}")
@@ -38,6 +38,16 @@ def test_senseless_numbers_are_refused_by_name(command, field):
         (train, "--size L0-H8-A1", "--size"),
         (train, "--objective shufle", "invalid choice"),
         (train, "--rate 0.6", "--rate is at most 0.5"),
+        (train, "--final-rate 0.6", "--final-rate is at most 0.5"),
+        (train, "--objective repeated --rate 0.2", "takes no rate"),
+        (train, "--objective mlm+", "invalid choice"),
+        (train, "--objective mlm+shufle", "invalid choice"),
+        (train, "--objective mlm+mlm", "two parts named mlm"),
+        (train, "--objective mlm+electra", "cannot be part of a sum"),
+        (train, "--objective mlm+repeated --loss-weights 1", "has 2"),
+        (train, "--loss-weights 2", "goes with a sum"),
+        (train, "--objective missing.py:NAME", "missing.py, which does not exist"),
+        (train, "--init {ckpt} --continue-from {ckpt}", "give one"),
         (train, "--seq-len 2", "--seq-len"),
         (train, "--save-every 10", "30s, 10m or 24h"),
         (train, "--data missing", "no corpus at missing"),

@@ -28,6 +28,10 @@ dtypes = st.sampled_from([torch.bool, torch.int32, torch.int64, torch.float32])
 shapes = st.lists(st.integers(0, 5), max_size=3)
 
 
+def steps_from(start):
+    return zip(itertools.count(start))
+
+
 @given(st.lists(st.tuples(dtypes, shapes), max_size=6))
 def test_tensors_arrive_unchanged_and_aligned_in_one_buffer(kinds):
     tensors = [torch.randint(3, shape).to(dtype).transpose(0, -1) for dtype, shape in kinds]
@@ -41,14 +45,14 @@ def test_tensors_arrive_unchanged_and_aligned_in_one_buffer(kinds):
 def test_several_workers_keep_the_order(monkeypatch, platform):
     monkeypatch.setattr(feed, "worker_count", lambda runtime: 3)
     monkeypatch.setattr(feed.sys, "platform", platform)
-    with feed.steps(lambda step: [torch.tensor(step), os.getpid()], 7, CPU) as batches:
+    with feed.steps(lambda step: [torch.tensor(step), os.getpid()], steps_from(7), CPU) as batches:
         steps, builders = zip(*itertools.islice(batches, 10), strict=True)
     assert [int(step) for step in steps] == list(range(7, 17)) and not multiprocessing.active_children()
     assert len(set(builders) - {os.getpid()}) == (3 if platform == "linux" else 0)
 
 
 def first_two(start):
-    with feed.steps(lambda step: [step], start, CPU) as batches:
+    with feed.steps(lambda step: [step], steps_from(start), CPU) as batches:
         return next(batches) + next(batches)
 
 
@@ -64,7 +68,7 @@ def test_a_batch_is_built_before_it_is_asked_for_but_not_without_end():
         Path(f"built{step}").touch()
         return [torch.zeros(2**22)]
 
-    with feed.steps(build, 0, CPU) as batches:
+    with feed.steps(build, steps_from(0), CPU) as batches:
         next(batches)
         deadline = time.monotonic() + 60
         while not Path("built1").exists():
@@ -75,7 +79,7 @@ def test_a_batch_is_built_before_it_is_asked_for_but_not_without_end():
 
 @on_linux
 def test_workers_leave_signals_to_their_parent_and_a_death_is_named():
-    with feed.steps(lambda step: [torch.zeros(2**18), os.getpid()], 0, CPU) as batches:
+    with feed.steps(lambda step: [torch.zeros(2**18), os.getpid()], steps_from(0), CPU) as batches:
         _, worker = next(batches)
         for number in STOP_SIGNALS:
             os.kill(worker, number)

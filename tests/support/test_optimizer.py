@@ -62,3 +62,18 @@ def test_the_fp16_scale_has_a_floor():
         optimizer.backward(network(torch.tensor([x])).sum())
         optimizer.step(0.1, 1.0)
     assert (optimizer.scale, optimizer.skipped, optimizer.bad) == (1, 200, 0) and network.weight.isfinite()
+
+
+def test_ten_bad_steps_stop_a_run_however_seldom_it_logs(pretrain, at_step):
+    poisoned = []
+    at_step(range(7, 1000), lambda network: poisoned.append(poison(network)))
+    with pytest.raises(UserError, match="10 steps in a row"):
+        pretrain("run", "--steps 999 --log-every 1000")
+    assert len(poisoned) == 10
+
+
+def test_the_step_that_wrecks_the_weights_replaces_no_checkpoint(pretrain, at_step):
+    at_step([4], lambda network: network.output.weight.data.mul_(1e8))  # its gradient is still finite
+    with pytest.raises(UserError, match="diverged by step 4"):
+        pretrain("run", "--steps 12 --save-every 0.000001s")
+    assert load("run/last.pt")["step"] == 3

@@ -11,15 +11,14 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, load, read_json, refused, run, words
+from helpers import ROOT, load, read_json, refused, run, table, words
 
-import data
 import finetune
 import train
 from support.cli import UserError
 from support.weights.checkpoint import Pretraining
 from tools import compare
-from tools.compare import pareto, report
+from tools.compare import cautions, pareto
 from tools.compare.study import Day, Row, Run
 
 TRAIN = "--seq-len 32 --batch-size 8 --log-every 5 --precision fp32"
@@ -29,23 +28,6 @@ TUNE = "--epochs 2 --lr 1e-2 --max-train 16 --precision fp32"
 def study(corpus, glue, out, *more):
     grid = words("--sizes L1-H16-A2 --days 2 --tasks stsb cola --seeds 1 2 --data", corpus, "--task-data", glue)
     return [*grid, "--out", str(out), "--train-args", TRAIN, "--finetune-args", TUNE, *words(*more)]
-
-
-@pytest.fixture
-def in_process(monkeypatch):
-    """Jobs skip the seconds that a new process spends on imports."""
-    mains = {data.__file__: data.main, train.__file__: train.main, finetune.__file__: finetune.main}
-
-    def execute(stage, jobs, slots=1):
-        for job in jobs:
-            if not job.is_complete:
-                mains[job.script](job.flags)
-
-    monkeypatch.setattr(compare, "execute", execute)
-
-
-def table(out):
-    return {row["Pretraining"]: row for row in csv.DictReader(Path(out, "table1.csv").read_text().splitlines())}
 
 
 def best_scores(pattern, task):
@@ -135,14 +117,14 @@ def test_pretrainings_take_turns_and_end_as_they_would_without(corpus, glue, in_
 )
 def test_a_drifting_machine_is_named_when_the_budget_is_time(tokens, day_length, is_cautioned):
     facts = {"code": "", "inputs": {"corpus (--data)": ""}, "hardware": "", "rehearsal": False}
-    settings = {"size": "tiny", "days": 3, "day_length": day_length, "epochs": None, "steps": 9}
+    settings = {"objective": "mlm", "size": "tiny", "days": 3, "day_length": day_length, "epochs": None, "steps": 9}
     reached = [
         Pretraining(facts["inputs"], [], "", "", day, 3 * day, 0, n, 10 * day) for day, n in enumerate(tokens, 1)
     ]
     days = {one.day: Day(one, None, {}, {}) for one in reached}
     row = Row("", "tiny", runs=[Run(Path(), facts | {"settings": settings}, days)])
-    cautions = " ".join(report.cautions([row]))
-    assert ("not steady" in cautions) == ("1.5 times as fast" in cautions) == is_cautioned
+    said = " ".join(cautions.cautions([row]))
+    assert ("not steady" in said) == ("1.5 times as fast" in said) == is_cautioned
 
 
 def test_rows_with_flags_of_their_own_get_folders_of_their_own(capsys):
@@ -188,24 +170,6 @@ def test_sizes_are_marked_on_the_pareto_front_and_flags_go_to_their_objective(co
     assert cells[2][3] == f"{weights:,}" and cells[2][4] == cells[3][4] and "yes" in (cells[2][5], cells[3][5])
     points = [(-80, 10, 1), (-90, 20, 2), (-85, 20, 3), (-80, 10, 1), (-70, 30, 0.5), (-80, 10, 1.5)]
     assert pareto.on_front(points) == [True, True, False, True, True, False]
-
-
-def row_of(*scores, **facts):
-    runs = [{"seed": seed, "best": score} for seed, score in enumerate(scores)]
-    return Row("", "tiny", [{"rte": {"mean": 0, "runs": runs}}], **facts)
-
-
-def test_differences_within_the_spread_are_marked():
-    rows = [row_of(60, 62), row_of(60, 60), row_of(50, 51)]
-    assert [report.cell(one, ["rte"], rows) for one in rows] == ["61.0 (1.4) *", "60.0 (0.0) ~", "50.5 (0.7)"]
-
-
-def test_a_gain_is_over_the_untrained_encoder_of_the_same_architecture():
-    pretrained = [("a", 60, 62), ("b", 60, 62), ("b", 40, 41), ("a", 55), ("c", 70, 71)]
-    rows = [row_of(*scores, arch=arch, runs=[None]) for arch, *scores in pretrained]
-    rows += [row_of(50, 51, arch="a"), row_of(58, 62, arch="b")]
-    assert [line[2] for line in report.gains(rows, {"RTE": ["rte"]})] == ["RTE", "+10.5", "+1.0 ~", "-19.5", "+4.5 ?"]
-    assert report.gains(rows[:5], {"RTE": ["rte"]}) == []
 
 
 @pytest.mark.parametrize(

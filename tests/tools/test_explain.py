@@ -1,11 +1,12 @@
 import sys
 
 import pytest
+import transformers
 from helpers import PATTERNS, refused, run
 
 import train
 from objectives import OBJECTIVES
-from tools import explain
+from tools import explain, export
 
 
 @pytest.fixture
@@ -66,3 +67,23 @@ def test_colour_on_a_terminal(corpus, capsys, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     run(explain.main, "cat --objective first_char --tokenizer", corpus)
     assert "\x1b[33m<mask>\x1b[0m" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("case", ["mlm", "repeated+mlm --recipe fast"])
+def test_typed_masks_are_filled_as_transformers_fills_them(pretrain, capsys, case):
+    path = pretrain("run", f"--objective {case} --steps 10") / "day5.pt"
+    run(export.main, path, "exported")
+    sentence = "the <mask> had 12 <mask>, and slept."
+    capsys.readouterr()
+    explain.main([sentence, "--ckpt", str(path)])
+    lines = capsys.readouterr().out.splitlines()
+    for line, theirs in zip(lines, transformers.pipeline("fill-mask", "exported")(sentence), strict=True):
+        assert line.split()[2:] == [
+            word for one in theirs for word in (one["token_str"].strip(), f"{one['score']:.1%}")
+        ]
+
+
+def test_a_sum_shows_each_parts_labels(shown, corpus):
+    rows = shown(PATTERNS[3], "--objective", "shuffle+repeated", "--tokenizer", corpus)["shuffle+repeated"]
+    assert list(rows) == ["tokens", "corrupted", "shuffle_labels", "repeated_labels"]
+    assert [label == "single" for label in rows["repeated_labels"]] == [token != "the" for token in rows["corrupted"]]

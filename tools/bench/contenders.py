@@ -49,7 +49,7 @@ class MixedRows:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def for_step(self, step: int, batch_size: int = 0, seed: int = 0) -> list[int]:
+    def for_step(self, step: int, batch_size: int = 0, seed: int = 0, seen: int = 0) -> list[int]:
         return list(range(step % BATCHES, len(self.ids), BATCHES))
 
     def batch(self, numbers: list[int]) -> np.ndarray:

@@ -55,7 +55,7 @@ def session_of(corpus, objective, **settings):
     return set_up(train.Settings(objective, **settings), data.Corpus(corpus))
 
 
-@pytest.mark.parametrize("name", ["mlm", "shuffle", "token_type", *SYSTEMS])
+@pytest.mark.parametrize("name", ["mlm", "shuffle", "token_type", "mlm+shuffle_random+repeated", *SYSTEMS])
 @pytest.mark.parametrize("arch", ["bert", "modern", "convbert"])
 def test_filler_changes_neither_loss_nor_gradient(corpus, checkpoints, name, arch):
     session = session_of(corpus, name, arch=arch, teacher=str(checkpoints["mlm"]) if name == "distill" else None)
@@ -92,7 +92,14 @@ def test_200_steps_on_real_rows_compile_at_most_four_graphs_and_none_on_the_cloc
 
 @pytest.mark.parametrize(
     "case",
-    ["shuffle_random --recipe fast --micro-batch-size 3", "mlm_nsp --arch convbert", "electra", "bart", "distill"],
+    [
+        "shuffle_random --recipe fast --micro-batch-size 3",
+        "mlm_nsp --arch convbert",
+        "electra",
+        "bart",
+        "distill",
+        "mlm+repeated --loss-weights 1 3",
+    ],
 )
 def test_a_compiled_run_has_the_plain_ones_losses(corpus, checkpoints, backend, capsys, case):
     graphs, teacher = backend(), ["--teacher", checkpoints["mlm"]] if case == "distill" else []

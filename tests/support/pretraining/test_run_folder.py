@@ -19,8 +19,8 @@ from helpers import (
 
 import data
 import train
+from support import code
 from support.cli import UserError
-from support.pretraining import run_folder
 from support.weights import checkpoint
 
 
@@ -101,10 +101,10 @@ def test_other_settings_are_refused_by_name_and_other_code_is_noted(pretrain, co
     }.items():
         assert name in refused(train.main, SMALL, "--data", corpus, "--out run --steps 12", flags)
 
-    monkeypatch.setattr(run_folder, "CODE", "changed")
+    monkeypatch.setattr(code, "of_product", lambda stage: "changed")
     shutil.copytree(corpus, "moved")
     assert len(days(pretrain("run", "--steps 12 --data moved"))) == 5
-    assert "objectives.py has changed" in capsys.readouterr().err
+    assert "the code has changed" in capsys.readouterr().err
 
 
 def test_init_starts_from_old_weights(pretrain, checkpoints, corpus):

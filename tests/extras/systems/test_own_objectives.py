@@ -1,0 +1,90 @@
+"""An objective in a user's file. tests/promises/test_install.py follows the docs' page about it."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import SMALL, assert_same_weights, load, read_json, refused, run
+
+import finetune
+import train
+from tools import explain, export
+
+FILE = """
+import torch
+from plainbert.objectives import IGNORE, Objective, random
+
+calls = []
+
+def mine(ids, vocab, rng, rate=0.15):
+    '''My very own.'''
+    seen, labels = random(ids, vocab, rng, rate)
+    {fault}
+    return seen, labels
+
+MINE = Objective(mine, ("original", "random"), lr_base=5e-5, lr=5e-5)
+"""
+
+
+def write(fault="pass", path="my.py"):
+    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).write_text(FILE.format(fault=fault))
+
+
+def test_it_trains_as_the_objective_that_it_repeats_and_resumes_from_another_folder(pretrain):
+    write(path="ideas/my.py")
+    flags = "--dropout 0 --steps 4 --objective"
+    pretrain("own", f"{flags} ideas/my.py:MINE --exit-after 0.001s", ranks=2)
+    shutil.move("ideas", "moved")
+    own, ours = (
+        load(pretrain(out, f"{flags} {name}") / "day5.pt")["model"]
+        for out, name in [("own", "moved/my.py:MINE"), ("ours", "random")]
+    )
+    assert all((own[name] - ours[name]).abs().max() < 1e-5 for name in ours if name.startswith("encoder."))
+
+
+def test_its_checkpoint_needs_no_file_and_runs_none(pretrain, pets, capsys):
+    write()
+    path = pretrain("run", "--objective mlm+my.py:MINE --steps 2") / "day5.pt"
+    run(explain.main, "cat --objective mlm+my.py:MINE --ckpt", path)
+    assert "MINE" in capsys.readouterr().out
+
+    Path("my.py").write_text("open('ran', 'w')")
+    run(finetune.main, "--task custom --data pets --seeds 1 --epochs 1 --out tuned --ckpt", path)
+    run(export.main, path, "exported")
+    assert_same_weights(*(pretrain(out, f"--steps 1 --init {path}") / "day5.pt" for out in ("a", "b")))
+    assert "never runs a file" in refused(explain.main, "cat --ckpt", path)
+    assert "never runs a file" in refused(train.main, "--steps 1 --continue-from", path)
+    assert read_json("tuned/results.json")["tasks"]["custom"]["dev_rows"] == 24
+    assert Path("exported/model.safetensors").exists() and not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("return seen", "rule on shapes: it must return two tensors"),
+        ("labels = labels[:, 1:]", "rule on shapes: its labels have shape"),
+        ("labels = labels.float()", "rule on shapes: its labels are torch.float32"),
+        ("ids.copy_(seen)", "rule on purity: it changed an argument"),
+        ("vocab.token_type.add_(1)", "rule on purity: it changed an argument"),
+        ("seen, labels = random(ids, vocab, None)", "rule on purity: the same arguments"),
+        ("calls.append(1); seen = seen if len(calls) % 2 else ids", "rule on purity: the same arguments"),
+        ("seen = seen.roll(1, 1)", "rule on special tokens: it changed one"),
+        ("labels = labels.clamp(min=0)", "rule on special tokens: it scored one"),
+        ("seen = torch.where(labels == 1, ids[:, :1], seen)", "rule on special tokens: it wrote id"),
+        ("seen = seen.masked_fill(labels == 1, 10**6)", "rule on special tokens: it wrote id 1000000"),
+        ("labels = labels.masked_fill(labels == 1, 2)", "rule on label range: it gave the label 2"),
+        ("labels = labels.masked_fill(labels == 0, -1)", "rule on label range: it gave the label -1"),
+        ("1 / 0", "failed on its first batch: ZeroDivisionError: division by zero (line 10)"),
+        ("if", "could not be run: SyntaxError"),
+    ],
+)
+def test_a_broken_rule_is_named_before_anything_is_written(corpus, fault, message):
+    write(fault)
+    assert message in refused(train.main, SMALL, "--objective my.py:MINE --steps 2 --out run --data", corpus)
+    assert not Path("run").exists()
+
+
+def test_a_wrong_name_gets_the_right_ones():
+    write()
+    assert "named mine: it has MINE" in refused(train.main, "--objective my.py:mine")

@@ -1,0 +1,141 @@
+import gzip
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import REAL_DATA, conllu, from_hub, needs_real_data, read_json, refused, run
+from sklearn.linear_model import RidgeClassifier
+
+from support.cli import UserError
+from support.corpus.tokenizer import Tokenizer
+from support.weights import checkpoint, pretrained
+from tools import probe
+from tools.probe import fit, treebank
+from tools.probe.treebank import Word
+
+SPANISH = """# sent_id = 1
+# text = Voy al café, ya.
+1	Voy	ir	VERB	_	_	0	root	_	_
+2-3	al	_	_	_	_	_	_	_	_
+2	a	a	ADP	_	_	4	case	_	_
+3	el	el	DET	_	_	4	det	_	_
+4	café	café	NOUN	_	_	1	obl:arg	_	SpaceAfter=No
+4.1	voy	ir	VERB	_	_	_	_	1:conj	_
+5	,	,	PUNCT	_	_	6	punct	_	_
+6	10 000	_	_	_	_	1	nummod	_	_
+
+1	#	#	SYM	_	_	0	root	_	_
+"""
+WORDS = [
+    [
+        Word("Voy", False, "VERB", "root"),
+        Word("a", True, "ADP", "case"),
+        Word("el", False, "DET", "det"),
+        Word("café", True, "NOUN", "obl"),
+        Word(",", False, "PUNCT", "punct"),
+        Word("10 000", True, None, "nummod"),
+    ],
+    [Word("#", False, "SYM", "root")],
+]
+
+
+@pytest.fixture(scope="module")
+def encoding(checkpoints):
+    """An encoder and its tokenizer."""
+    source = pretrained.load(str(checkpoints["mlm"]))
+    return checkpoint.encoder_of(source).eval(), Tokenizer(source.tokenizer)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        SPANISH.encode(),
+        SPANISH.replace("\n", "\r\n").encode("utf-8-sig"),
+        SPANISH.encode("utf-16"),
+        SPANISH.replace("é", "e\u0301").rstrip().encode(),
+        gzip.compress(SPANISH.encode()),
+    ],
+    ids=["clean", "Windows", "UTF-16", "decomposed", "gzip"],
+)
+def test_words_are_read_without_ranges_empty_nodes_and_subtypes(saved):
+    Path("a.conllu").write_bytes(saved)
+    assert list(treebank.read_sentences(Path("a.conllu"), None)) == WORDS
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (SPANISH.replace("\t", " "), "line 3: a CoNLL-U line"),
+        (SPANISH.replace("5\t,", "7\t,"), "line 9: word 7 stands where word 5 should"),
+        (SPANISH[:-10], "line 12"),
+        ("", "no words"),
+        ("1\t_\t_\tX\t_\t_\t0\troot\t_\t_\n", "published without their text"),
+        ("1\ta\t_\tX\t_\t_\t_\t_\t_\t_\n", "no dependency relation"),
+    ],
+)
+def test_a_bad_treebank_is_refused_by_its_cause(text, message):
+    for name in ("train", "dev"):
+        Path(f"{name}.conllu").write_text(text)
+    with pytest.raises(UserError, match=message):
+        treebank.read(Path(), 10)
+
+
+def test_dev_is_scored_or_else_test_or_else_the_last_fifth():
+    for name, count in {"xx-ud-train": 20, "xx-ud-dev": 3, "xx-ud-test": 4}.items():
+        Path(f"{name}.conllu").write_text(conllu(count))
+    for sizes, gone in [((18, 3), "dev"), ((18, 4), "test"), ((16, 4), "train")]:
+        bank = treebank.read(Path(), max_train=18)
+        assert (len(bank.train), len(bank.dev)) == sizes
+        Path(f"xx-ud-{gone}.conllu").unlink()
+
+
+@torch.no_grad()
+def test_a_words_features_are_the_mean_of_its_pieces_in_its_own_sentence(encoding):
+    encoder, tokenizer = encoding
+    found = fit.features(encoder, tokenizer, WORDS, length=32)
+    pieces = tokenizer.encode(["Voy", " a", "el", " café", ",", " 10 000"])
+    ids = torch.tensor([tokenizer.join([piece for word in pieces for piece in word])[0]])
+    hidden = encoder(ids, torch.ones_like(ids, dtype=torch.bool))[0, 1:-1]
+    expected = torch.stack([word.mean(0) for word in hidden.split([len(word) for word in pieces])])
+    torch.testing.assert_close(found[:6], expected)
+    assert len(found) == 7 and fit.features(encoder, tokenizer, WORDS, length=5).any(1).all()  # none is cut off
+
+
+@pytest.mark.parametrize("name", treebank.PROBES)
+def test_the_fit_equals_scikit_learns(encoding, bank, name):
+    train, dev, _ = treebank.read(bank, 4000)
+    x, unseen = (fit.features(*encoding, sentences, 32) for sentences in (train, dev))
+    tags = [getattr(word, name) for word in fit.words_of(train)]
+    theirs = RidgeClassifier(alpha=1.0).fit(x.double().numpy(), tags)
+    weights, bias = fit.ridge(x, torch.tensor([list(theirs.classes_).index(tag) for tag in tags]))
+    torch.testing.assert_close(weights.T, torch.from_numpy(theirs.coef_))
+    torch.testing.assert_close(bias, torch.from_numpy(theirs.intercept_))
+    assert fit.probed_tags(x, tags, unseen) == theirs.predict(unseen.double().numpy()).tolist()
+
+
+def test_the_floors_need_no_encoder():
+    def sentence(text):
+        return [Word(word[0], True, word[1:], "root") for word in text.split()]
+
+    bank = treebank.Treebank([sentence("aX aX aY bY bY bY")], [sentence("aX aY bY cY cX")], "")
+    floors = probe.floors(bank)
+    assert fit.frequent_tags(bank, "pos") == list("XXYYY") and fit.majority_tag(bank, "pos") == "Y"
+    assert probe.accuracies(floors["frequent"], bank) == {"pos": 60, "deprel": 100}
+
+
+def test_the_command_is_deterministic_and_shows_fresh_weights(checkpoints, bank, capsys):
+    for name in ("one", "two"):
+        run(probe.main, "--ckpt", *checkpoints.values(), "--data", bank, f"--json {name}.json")
+    found, shown = read_json("one.json"), capsys.readouterr().out
+    assert found == read_json("two.json") and (len(found["models"]), len(found["fresh_weights"])) == (2, 1)
+    assert "fresh weights" in shown and "most frequent tag" in shown and f"{found['models'][0]['pos']:.1f}" in shown
+    assert "no .conllu file" in refused(probe.main, "--data . --ckpt", checkpoints["mlm"])
+
+
+@needs_real_data
+def test_googles_bert_tiny_on_the_english_web_treebank():
+    from_hub("google/bert_uncased_L-2_H-128_A-2")
+    run(probe.main, "--ckpt google/bert_uncased_L-2_H-128_A-2 --json out.json --data", REAL_DATA / "ud-ewt")
+    found = read_json("out.json")
+    assert found["models"][0]["pos"] >= 80 and found["models"][0]["deprel"] >= 62
+    assert found["fresh_weights"][0]["pos"] < 60
