@@ -1,4 +1,4 @@
-"""--continue-from: a new run that takes over an earlier one's settings, its weights and its place among the rows."""
+"""--continue-from: a new run that takes over an earlier one's settings, weights, optimizer and place among the rows."""
 
 from pathlib import Path
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from extras.systems import parts
 from support.cli import UserError, flag
 from support.files import digest
+from support.weights import checkpoint
 from support.weights.checkpoint import Checkpoint
 
 LIMITS = ("day_length", "epochs", "steps")
@@ -42,6 +43,19 @@ def inherited(given: dict[str, Any], earlier: Checkpoint) -> dict[str, Any]:
 
 def name_after(earlier: Checkpoint) -> str:
     return f"{Path(earlier.settings['out']).name}-continued"
+
+
+def optimizer_state(path: Path) -> dict[str, Any] | None:
+    """A day file has none, but the last.pt beside it has, if that is of the same step."""
+    earlier = checkpoint.read(path)
+    saved = earlier
+    if not earlier.resume and path.with_name("last.pt").exists():
+        saved = checkpoint.read(path.with_name("last.pt"))
+    if not (saved.resume and saved.pretraining and earlier.pretraining):
+        return None
+    if saved.pretraining._replace(day=0) != earlier.pretraining._replace(day=0):
+        return None
+    return saved.resume.optimizer | {"skipped": 0}
 
 
 def lineage(earlier: Checkpoint) -> str:

@@ -116,7 +116,7 @@ def going_on(run: Run, earlier: Checkpoint) -> Run:
     rows_seen = round(reached.epoch * len(run.rows))
     steps = min(run.budget.steps, run.budget.seconds * reached.step / reached.seconds)
     lr_share = min(1.0, steps * settings.batch_size / rows_seen) if settings.lr == earlier.settings["lr"] else 1.0
-    return dataclasses.replace(run, inputs=inputs, rows_seen=rows_seen, lr_share=lr_share)
+    return dataclasses.replace(run, inputs=inputs, earlier=earlier.path, rows_seen=rows_seen, lr_share=lr_share)
 
 
 def note_what_init_leaves(run: Run, init: Checkpoint, given: dict[str, Any]) -> None:

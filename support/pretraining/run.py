@@ -1,6 +1,7 @@
 """What a pretraining run is made of, and what its steps are."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -35,6 +36,7 @@ class Run:
     rows: Rows
     held_out: Any  # one batch
     inputs: dict[str, str | None]  # hashes of the files that it depends on
+    earlier: Path | None = None  # the checkpoint that it continues
     rows_seen: int = 0  # by the runs that it continues
     lr_share: float = 1.0  # below 1 if it is short beside those
 

@@ -16,6 +16,7 @@ from support import code
 from support.cli import UserError, flag, note
 from support.files import lock, make_folder, read_json, remove_drafts, write_json
 from support.optimizer import Optimizer
+from support.pretraining import continuing
 from support.pretraining.budget import Progress
 from support.pretraining.run import Run
 from support.pretraining.settings import Settings
@@ -63,6 +64,10 @@ class RunFolder:
             log_bytes = last.resume.log_bytes
             if self.writes and reached.code != self.code:
                 note("the code has changed since this run was saved; it resumes under the new code")
+        elif self.run.earlier and (state := continuing.optimizer_state(self.run.earlier)):
+            optimizer.load_state_dict(state)
+        elif self.run.earlier and self.writes:
+            note(f"no last.pt has the optimizer of {self.run.earlier}, so it starts afresh and the loss rises first")
         if self.runtime.sum(torch.tensor(self.saved.step)) != self.saved.step * self.runtime.ranks:
             raise UserError(f"the ranks see different checkpoints in {self.path}: --out must be on a shared disk")
 

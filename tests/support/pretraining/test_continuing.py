@@ -70,6 +70,15 @@ def test_a_short_extension_gets_a_lower_peak_unless_one_is_given(pretrain):
         assert max(line["lr"] for line in log_of(out)) == pytest.approx(peak, rel=0.02)
 
 
+def test_the_optimizer_goes_on_too_where_last_pt_has_it(pretrain, capsys):
+    pretrain("first", "--steps 10 --recipe fast")
+    for name, adam_steps in {"last": 12, "day5": 12, "day4": 2}.items():
+        run(train.main, f"--continue-from first/{name}.pt --steps 2 --out {name}")
+        assert load(f"{name}/last.pt")["resume"]["optimizer"]["adam"][0]["step"] == adam_steps
+        assert ("starts afresh" in capsys.readouterr().err) == (name == "day4")
+    assert_same_weights("last/day5.pt", "day5/day5.pt")
+
+
 def test_a_continued_run_resumes(pretrain):
     pretrain("first")
     for flags in ("--out whole", "--out parts --exit-after 0.001s", "--out parts"):
