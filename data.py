@@ -8,24 +8,23 @@ Documents become a token store, the store is cut into rows, and rows are dealt i
 """
 
 import hashlib
-import os
 import random
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from support import cli
 from support.cli import UserError, option
 from support.corpus import sentences, store, tokenizer_files
 from support.corpus import tokenizer as tokenizers
+from support.corpus.draft import Draft, with_progress
 from support.corpus.sources import BUILT_IN, Reader, Source, spread_sample
-from support.files import digest, lock, make_folder, write_json, write_text
+from support.files import appending, digest, lock, make_folder, write_json
+from support.scripts import lacks_spaces
 
 __all__ = ["Corpus", "Rows", "Settings", "main", "prepare"]
 
@@ -70,19 +69,21 @@ def prepare(settings: Settings, out: Path) -> "Corpus":
     reader = Reader(settings.encoding, settings.text_column, settings.split_on)
     sources = [source for name in settings.sources for source in reader.open(name, out)]
     with store.staging(out, settings.overwrite) as folder:
-        tokenizer = choose_tokenizer(settings, sources)
-        splitter = sentences.Splitter(sample_text(settings, sources, PUNKT_SAMPLE, whole=False))
-        reader.skipped.clear()  # count the full pass alone
-
-        passages = chain.from_iterable(source.passages() for source in sources)
-        encoder = sentences.SentenceEncoder(tokenizer, splitter, settings.keep_newlines)
-        sizes = [source.size for source in sources]
-        characters = None if None in sizes else sum(filter(None, sizes))
-        meta = write_store(folder, sentences.encode_all(passages, encoder), tokenizer.size, characters)
-        if meta["tokens"] < 2:
+        beginnings = sample_text(settings, sources, PUNKT_SAMPLE, whole=False)
+        draft = Draft(folder, sources, made_from=[repr(replace(settings, out="", overwrite=False)), beginnings])
+        tokenizer = draft.tokenizer(lambda: choose_tokenizer(settings, sources))
+        encoder = sentences.SentenceEncoder(tokenizer, sentences.Splitter(beginnings), settings.keep_newlines)
+        dtype = "<u2" if tokenizer.size <= 2**16 else "<u4"
+        for part in draft.parts_left(reader.skipped):  # all, unless a download was interrupted
+            passages = chain.from_iterable(source.passages() for source in part)
+            append(folder, with_progress(sentences.encode_all(passages, encoder), part), dtype, draft.counts)
+        if draft.counts["tokens"] < 2:
             raise UserError(f"found no text to train on in {', '.join(settings.sources)}")
+        for name in ("sentences.bin", "documents.bin"):  # both end with the token count
+            with appending(folder / name) as file:
+                file.write(np.array(draft.counts["tokens"], "<i8").tobytes())
 
-        write_text(folder / "tokenizer.json", tokenizer.definition())
+        meta = {"format": store.FORMAT, "dtype": dtype, **draft.counts}
         meta["held_out"] = hold_out(np.memmap(folder / "documents.bin", "<i8", mode="r"))
         meta["fingerprint"] = digest(*sorted(folder.glob("*.bin")), meta["held_out"], tokenizer.fingerprint())
         meta |= {"sources": list(settings.sources), "skipped_rows": dict(reader.skipped)}
@@ -112,17 +113,12 @@ def sample_text(settings: Settings, sources: Sequence[Source], characters: int, 
     return ["".join(sentences.paragraphs(passage, settings.keep_newlines)) for passage in passages]
 
 
-def write_store(
-    folder: Path, batches: Iterable[sentences.Encoded], vocab_size: int, characters: int | None
-) -> dict[str, Any]:
-    """Append each batch to the three files, and return their counts. Both offset files end with the token count."""
-    dtype = "<u2" if vocab_size <= 2**16 else "<u4"
-    counts = {"documents": 0, "sentences": 0, "tokens": 0, "words": 0}
+def append(folder: Path, batches: Iterable[sentences.Encoded], dtype: str, counts: dict[str, int]) -> None:
+    """Add each batch to the three files, and to their counts."""
     with (
-        open(folder / "tokens.bin", "wb") as token_file,
-        open(folder / "sentences.bin", "wb") as sentence_file,
-        open(folder / "documents.bin", "wb") as document_file,
-        tqdm(total=characters, desc="tokenizing", unit="B", unit_scale=True, leave=False, disable=None) as bar,
+        appending(folder / "tokens.bin") as token_file,
+        appending(folder / "sentences.bin") as sentence_file,
+        appending(folder / "documents.bin") as document_file,
     ):
         for batch in batches:
             starts = (counts["tokens"] + batch.sentence_lengths.cumsum() - batch.sentence_lengths).astype("<i8")
@@ -134,13 +130,6 @@ def write_store(
             counts["sentences"] += len(starts)
             counts["tokens"] += len(batch.tokens)
             counts["words"] += batch.words
-            bar.update(batch.characters)
-        for file in (sentence_file, document_file):
-            file.write(np.array(counts["tokens"], "<i8").tobytes())
-        for file in (token_file, sentence_file, document_file):
-            file.flush()
-            os.fsync(file.fileno())
-    return {"format": store.FORMAT, "dtype": dtype, **counts}
 
 
 def hold_out(documents: np.ndarray) -> list[tuple[int, int]]:
@@ -271,6 +260,16 @@ def shuffled(place: int, count: int, key: str) -> int:
 # The command.
 
 
+def fit_of(corpus: Corpus, is_settled: bool) -> str:
+    """How well the tokenizer suits the text."""
+    starts = range(0, len(corpus.tokens), max(200, len(corpus.tokens) // 50))
+    if lacks_spaces("".join(corpus.tokenizer.decode(corpus.tokens[at : at + 200].tolist()) for at in starts)):
+        return "tokens a word cannot be counted, as this text puts no spaces between its words"
+    per_word = corpus.meta["tokens"] / max(1, corpus.meta["words"])
+    advice = "" if per_word <= 1.8 or is_settled else ", which is high: --tokenizer train may suit this text better"
+    return f"{per_word:.2f} tokens a word{advice}"
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     settings = Settings(**cli.parse(Settings, __doc__, argv))
     if not settings.out and len(settings.sources) > 1:
@@ -284,11 +283,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         cli.note(f"skipped {rows:,} row(s) with {reason}")
     print(f"{out}: {meta['documents']:,} documents, {meta['sentences']:,} sentences, {meta['tokens']:,} tokens")
     print(f"held out: {sum(stop - start for start, stop in meta['held_out']):,} tokens")
-    per_word = meta["tokens"] / max(1, meta["words"])
-    advice = ""
-    if per_word > 1.8 and settings.tokenizer not in tokenizers.TRAINERS and settings.sources[0] not in BUILT_IN:
-        advice = ", which is high: --tokenizer train may suit this text better"
-    print(f"{per_word:.2f} tokens a word{advice}")
+    print(fit_of(corpus, is_settled=settings.tokenizer in tokenizers.TRAINERS or settings.sources[0] in BUILT_IN))
     first_row = Rows(corpus, np.array([next(corpus.cut(0, meta["tokens"], 126, "doc"))])).row(0)
     print(f"first row of 128: {corpus.tokenizer.decode(first_row.tolist())}")
 

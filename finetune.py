@@ -1,4 +1,4 @@
-"""Fine-tune a checkpoint on GLUE, SQuAD or your own classes: python finetune.py --task mnli --ckpt day5.pt
+"""Fine-tune a checkpoint on GLUE, SQuAD or your own task: python finetune.py --task mnli --ckpt day5.pt
 
 The protocol is the paper's (appendix C.3 and Table 2): score the dev set often, stop when it no longer improves,
 and report the best dev score over five seeds. Picking the best flatters it, so the last score is kept beside it.
@@ -11,9 +11,11 @@ import math
 import random
 import re
 import string
+from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,19 +25,24 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from extras.kinds import labels as several_labels
+from extras.kinds import scores, tags
 from model import Encoder, Packing
 from support import cli, feed
 from support.cli import note, option
 from support.corpus.tokenizer import Tokenizer
 from support.devices import PRECISIONS, device_name
-from support.finetuning.examples import GlueTable, Table
+from support.finetuning.examples import GlueTable
 from support.finetuning.jobs import fitted_weights
+from support.finetuning.own_files import OwnFiles
 from support.finetuning.questions import SquadFiles
+from support.finetuning.resuming import resumable
 from support.finetuning.sweep import sweep
 from support.finetuning.tasks import Job, Outcome, Recipe, Task
 from support.optimizer import Optimizer
+from support.progress import counted
 from support.runtime import Runtime, seed_of
-from support.seams.kind import Example, Kind
+from support.seams.kind import Example, Kind, likeliest_share
 from support.weights.checkpoint import encoder_of, load_pretrained_head, load_weights
 
 __all__ = ["Settings", "main"]
@@ -58,30 +65,28 @@ MAX_GRADIENT_NORM = 1.0  # from the authors' code
 
 
 class Row(NamedTuple):
-    ids: list[int]
+    ids: Sequence[int]
     second: int  # the position at which the second segment starts
     target: Any
 
 
-class Classes:
+class Classes(Kind):
     """One class for a text, or for a pair of texts."""
-
-    head = "sequence"
 
     def rows(self, examples: Sequence[Example], tokenizer: Tokenizer, length: int, for_training: bool) -> list[Row]:
         """One row an example. A pair that is too long loses tokens from the end of its longer text."""
-        firsts = tokenizer.encode([example.text for example in examples])
-        seconds = tokenizer.encode([example.text2 or "" for example in examples])
+        firsts = tokenizer.encode_starts((example.text for example in examples), length)
+        seconds = tokenizer.encode_starts((example.text2 or "" for example in examples), length)
         room = length - tokenizer.pair_overhead
         rows = []
-        for example, first, second in zip(examples, firsts, seconds, strict=True):
+        for example, first, second in zip(counted(examples, "encoding"), firsts, seconds, strict=True):
             if example.text2 is None:
                 ids, second_start = tokenizer.join(first[: length - 2])
             else:
                 half = (room + 1) // 2 if len(first) > len(second) else room // 2
                 first = first[: max(room - len(second), half)]
                 ids, second_start = tokenizer.join(first, second[: room - len(first)])
-            rows.append(Row(ids, second_start, example.label))
+            rows.append(Row(array("i", ids), second_start, example.label))  # a tenth of a list's size
         return rows
 
     def network(self, encoder: Encoder, classes: Sequence[str], pooling: str) -> nn.Module:
@@ -93,9 +98,16 @@ class Classes:
     def predictions(self, examples: Sequence[Example], rows: Sequence[Row], logits: Sequence[np.ndarray]) -> list[Any]:
         return [int(row.argmax()) for row in logits]
 
+    def probabilities(
+        self, examples: Sequence[Example], rows: Sequence[Row], logits: Sequence[np.ndarray]
+    ) -> list[Any]:
+        return [likeliest_share(row) for row in logits]
+
 
 class Scores(Classes):
     """A number in place of the class, from one output."""
+
+    probabilities = Kind.probabilities  # it has none
 
     def loss(self, logits: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
         return F.mse_loss(logits.squeeze(1), targets.float())
@@ -120,19 +132,19 @@ class Window(NamedTuple):
     offsets: np.ndarray  # (context tokens, 2): the characters at which each begins and ends
 
 
-class Spans:
+class Spans(Kind):
     head = "span"
 
     def rows(self, examples: Sequence[Example], tokenizer: Tokenizer, length: int, for_training: bool) -> list[Window]:
         """At least one window for each question. In training, one of them holds the answer."""
-        questions = tokenizer.encode([" ".join(example.text.split()) for example in examples])
+        questions = tokenizer.encode_starts((" ".join(example.text.split()) for example in examples), MAX_QUESTION)
         texts = list(dict.fromkeys(example.text2 or "" for example in examples))
         contexts = dict(zip(texts, tokenizer.encode_with_offsets(texts), strict=True))
         space = length - tokenizer.pair_overhead
         windows = []
         too_long = []
-        for number, example in enumerate(examples):
-            question = questions[number][: min(MAX_QUESTION, space // 2)]
+        for number, (example, question) in enumerate(zip(counted(examples, "encoding"), questions, strict=True)):
+            question = question[: min(MAX_QUESTION, space // 2)]
             context, offsets = contexts[example.text2 or ""]
             room = space - len(question)
             stride = min(STRIDE, (room + 1) // 2)
@@ -158,7 +170,7 @@ class Spans:
         return windows
 
     def network(self, encoder: Encoder, classes: Sequence[str], pooling: str) -> nn.Module:
-        return encoder.span_classifier()  # a model.TokenClassifier with two outputs, for BERT
+        return encoder.token_classifier(outputs=2)  # a model.TokenClassifier, for BERT
 
     def loss(self, logits: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
         """A softmax over each row's tokens, for the start and for the end."""
@@ -254,6 +266,15 @@ def spearman(predictions: ArrayLike, labels: ArrayLike) -> float:
     return pearson(ranks(predictions), ranks(labels))
 
 
+# What --kind makes of a user's own task, with its metrics.
+
+OWN_KINDS: dict[str, tuple[Kind, dict[str, Any]]] = {
+    "class": (Classes(), {"accuracy": accuracy, "macro_f1": macro_f1}),
+    "score": (scores.AnyRange(Scores()), {"spearman": spearman, "pearson": pearson, **scores.METRICS}),
+    "labels": (several_labels.Labels(Classes()), several_labels.METRICS),
+    "tags": (tags.Tags(), tags.METRICS),
+}
+
 # The tasks, in the order of the paper's Table 1: name, title, kind, metrics, classes, columns and recipe.
 
 # fmt: off
@@ -279,8 +300,7 @@ GLUE = [
 OTHERS = [
     Task("squad", "SQuAD", Spans(), {"f1": answer_f1, "exact_match": exact_match}, (),
          SquadFiles(), SQUAD_RECIPE, rehearsal_rows=(128, 64)),
-    Task("custom", "Custom", Classes(), {"accuracy": accuracy, "macro_f1": macro_f1}, None,
-         Table(["text"], ["text2"], ["label"]), GLUE_RECIPE),
+    Task("custom", "Custom", *OWN_KINDS["class"], None, OwnFiles(), GLUE_RECIPE, kinds=OWN_KINDS),
 ]
 # fmt: on
 TASKS = {task.name: task for task in GLUE + OTHERS}
@@ -356,8 +376,8 @@ def train_step(network: nn.Module, optimizer: Optimizer, kind: Kind, batch: Batc
 
 
 @torch.no_grad()
-def predict(network: nn.Module, job: Job, split: str, runtime: Runtime) -> list[Any]:
-    """A class, a score or an answer for each example. Rows go in order of length, so that little is padding."""
+def logits_of(network: nn.Module, job: Job, split: str, runtime: Runtime) -> list[np.ndarray]:
+    """For each row. They go in order of length, so that little is padding."""
     network.eval()
     rows = job.rows[split]
     order = sorted(range(len(rows)), key=lambda number: -len(rows[number].ids))
@@ -370,17 +390,23 @@ def predict(network: nn.Module, job: Job, split: str, runtime: Runtime) -> list[
     network.train()
     if any(np.isnan(row).any() for row in logits.values()):
         raise cli.UserError("the model's outputs are not numbers: try a lower --lr or another --precision")
-    return job.task.kind.predictions(job.examples[split], rows, [logits[number] for number in range(len(rows))])
+    return [logits[number] for number in range(len(rows))]
+
+
+def predict(network: nn.Module, job: Job, split: str, runtime: Runtime) -> list[Any]:
+    """A class, a score or an answer for each example."""
+    return job.task.kind.predictions(job.examples[split], job.rows[split], logits_of(network, job, split, runtime))
 
 
 def score(job: Job, split: str, predictions: Sequence[Any]) -> dict[str, float]:
-    """The task's metrics, out of 100, over the examples that have a label."""
+    """The task's metrics over the examples that have a label: out of 100, or an error in the label's units."""
     labels = [example.label for example in job.examples[split]]
     predictions = [ours for ours, label in zip(predictions, labels, strict=True) if label is not None]
     labels = [label for label in labels if label is not None]
     if not labels:
         return {}
-    return {name: 100 * metric(predictions, labels) for name, metric in job.task.metrics.items()}
+    values = {name: metric(predictions, labels) for name, metric in job.task.metrics.items()}
+    return {name: value if name == "mean_error" else 100 * value for name, value in values.items()}
 
 
 def finetune(network: nn.Module, job: Job, seed: int, runtime: Runtime) -> list[tuple[int, float]]:
@@ -392,15 +418,13 @@ def finetune(network: nn.Module, job: Job, seed: int, runtime: Runtime) -> list[
     warm_up = math.ceil(WARM_UP_SHARE * steps)
     eval_every = settings.eval_every or max(MIN_EVAL_STEPS, round(task.recipe.eval_share * steps))
     optimizer = optimizer_for(network, runtime)
-    stream = map(training_batch, shuffled_batches(job.rows["train"], settings.batch_size, seed_of(seed, "order")))
+    order = shuffled_batches(job.rows["train"], settings.batch_size, seed_of(seed, "order"))
 
-    history = []
-    best = -math.inf
-    best_weights = {}
-    stale = 0
+    title = f"{task.name}, seed {seed}"
     with (
-        feed.ahead(stream, runtime) as batches,
-        tqdm(range(1, steps + 1), desc=f"{task.name}, seed {seed}", leave=False, disable=None) as bar,
+        resumable(job.folder, title, network, optimizer, steps) as state,  # as it was left, if it was interrupted
+        feed.ahead(map(training_batch, islice(order, state.step, None)), runtime) as batches,
+        tqdm(state.steps_left(), title, steps, initial=state.step, leave=False, disable=None) as bar,
     ):
         for step in bar:
             rising = step / warm_up
@@ -411,29 +435,33 @@ def finetune(network: nn.Module, job: Job, seed: int, runtime: Runtime) -> list[
 
             optimizer.check()
             dev = score(job, "dev", predict(network, job, "dev", runtime))[task.metric]
-            history.append((step, dev))
-            if dev > best:
-                best = dev
-                best_weights = {name: weight.clone() for name, weight in network.state_dict().items()}
-                stale = 0
+            state.history.append((step, dev))
+            if dev > state.best:
+                state.best = dev
+                state.best_weights = {name: weight.clone() for name, weight in network.state_dict().items()}
+                state.stale = 0
             elif step > warm_up:  # ours: CoLA starts flat at 0
-                stale += 1
-            bar.set_postfix_str(f"dev {dev:.2f}, best {best:.2f}")
+                state.stale += 1
+            bar.set_postfix_str(f"dev {dev:.2f}, best {state.best:.2f}")
             if bar.disable:
-                print(f"{task.name}, seed {seed}, step {step:,} of {steps:,}: dev {dev:.2f}, best {best:.2f}")
-            if stale >= PATIENCE and not settings.no_early_stop:
+                print(f"{title}, step {step:,} of {steps:,}: dev {dev:.2f}, best {state.best:.2f}")
+            if state.stale >= PATIENCE and not settings.no_early_stop:
                 break
-    network.load_state_dict(best_weights)
-    return history
+    network.load_state_dict(state.best_weights)
+    return state.history
 
 
 def run_seed(job: Job, seed: int, runtime: Runtime) -> Outcome:
     torch.manual_seed(seed_of(seed, "fine-tuning"))
     network = build(job).to(runtime.device)
     history = [] if job.settings.eval_only else finetune(network, job, seed, runtime)
-    predictions = {split: predict(network, job, split, runtime) for split in job.scored_splits}
-    scores = {split: score(job, split, predictions[split]) for split in job.scored_splits}
-    return Outcome(network, history, predictions, scores)
+    outcome = Outcome(network, history, predictions={}, probabilities={}, scores={})
+    for split in job.scored_splits:
+        outputs = (job.examples[split], job.rows[split], logits_of(network, job, split, runtime))
+        outcome.predictions[split] = job.task.kind.predictions(*outputs)
+        outcome.probabilities[split] = job.task.kind.probabilities(*outputs)
+        outcome.scores[split] = score(job, split, outcome.predictions[split])
+    return outcome
 
 
 # The command.
@@ -445,7 +473,7 @@ class Settings:
 
     task: tuple[str, ...] = option(cli.REQUIRED, "one or more; glue is its eight", [*TASKS, "glue"], nargs="+")
     ckpt: str = option(cli.REQUIRED, "a checkpoint, its name under runs/, or a Hugging Face folder or id", cli.path)
-    data: str | None = option(None, "a GLUE root or one task's folder (default: the Hub)", cli.path)
+    data: str | None = option(None, "a GLUE root, or one task's folder or file (default: the Hub)", cli.path)
     out: str | None = option(None, "the results folder (default: beside the checkpoint)", cli.path)
     seeds: tuple[int, ...] = option((1, 2, 3, 4, 5), "one run for each", cli.at_least(0), nargs="+")
     epochs: float = option(0, "at most (default: 20; 10 for SQuAD)", cli.positive)
@@ -467,6 +495,10 @@ class Settings:
     device: str = option("auto", "cpu, mps, cuda or cuda:N", device_name)
     precision: str = option("auto", "auto is native bf16, else fp16 on a GPU and fp32 elsewhere", list(PRECISIONS))
     freeze_embeddings: bool = option(False, "the token embeddings stay as pretrained", bool)
+    kind: str | None = option(None, "for custom: one class, a number, several labels, or a tag a word", list(OWN_KINDS))
+    text_column: tuple[str, ...] = option((), "for custom: one or two, by name or by number from 1", nargs="+")
+    label_column: str | None = option(None, "for custom: by name, or by number in a file with no header")
+    predictions: str | None = option(None, "write the input's rows with predictions to this .csv or .jsonl", cli.path)
 
 
 def tasks_named(asked: Sequence[str]) -> list[Task]:

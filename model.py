@@ -111,8 +111,8 @@ class Encoder(nn.Module):
         activation = "tanh" if self.config.segments else "relu"  # DistilBERT, which has no segments, uses ReLU
         return SequenceClassifier(self, outputs, pooling, activation)
 
-    def span_classifier(self) -> nn.Module:
-        return TokenClassifier(self, outputs=2)
+    def token_classifier(self, outputs: int) -> nn.Module:
+        return TokenClassifier(self, outputs)
 
 
 class Layer(nn.Module):

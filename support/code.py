@@ -9,6 +9,7 @@ from support.files import digest
 ROOT = Path(__file__).parents[1]
 SHARED = ["model.py", "support/*.py", "support/corpus/*.py", "support/weights/*.py", "extras/encoders/*.py"]
 STAGES = {
+    "preparation": ["data.py"],
     "pretraining": [
         *("train.py", "objectives.py", "data.py", "extras/*.py", "extras/systems/*.py"),
         *("support/seams/task.py", "support/pretraining/*.py"),

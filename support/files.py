@@ -32,6 +32,15 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             draft.unlink()
 
 
+@contextlib.contextmanager
+def appending(path: Path) -> Iterator[IO[bytes]]:
+    """What is added is on the disk when the block ends."""
+    with path.open("ab") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
 def remove_drafts(folder: Path) -> None:
     """Clear away what a killed `replacing` left. The caller holds the folder's lock."""
     for draft in folder.glob(".*-[0-9]*.tmp"):
@@ -91,6 +100,12 @@ def digest(*parts: object) -> str:
             with part.open("rb") as file:
                 while block := file.read(1 << 20):
                     state.update(block)
+        elif isinstance(part, list):  # the bytes of json.dumps, without holding them all
+            state.update(b"[")
+            for start in range(0, len(part), 1000):
+                items = json.dumps(part[start : start + 1000], sort_keys=True)[1:-1]
+                state.update(f", {items}".encode() if start else items.encode())
+            state.update(b"]")
         else:
             state.update(json.dumps(part, sort_keys=True).encode())
     return state.hexdigest()[:16]

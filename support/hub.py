@@ -3,15 +3,23 @@
 import contextlib
 import functools
 import re
+import time
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from tqdm.auto import tqdm
 
-from support.cli import UserError, first_line
+from support.cli import UserError, first_line, note, show_duration
 
-TIMEOUT = 8  # seconds
+# In seconds: for a first answer, for the end of an outage, and between two tries.
+TIMEOUT = 8
+PATIENCE = 600
+PAUSE = 5
+# By name, since the Hub's client has been built on several libraries.
+LOST_CONNECTION = {"ConnectionError", "TimeoutError", "TransportError", "RequestException"}
+LOCAL_ADVICE = "Give local files instead: python data.py FOLDER --out CORPUS"
 
 
 class QuietBar(tqdm):
@@ -63,14 +71,57 @@ def fetch(repo: str, kind: str, patterns: list[str], advice: str) -> Path:
     return Path(folder)
 
 
-def stream_rows(repo: str, config: str | None) -> Iterator[dict[str, Any]]:
-    """The training split of a data set, a row at a time."""
-    advice = "Give local files instead: python data.py FOLDER --out CORPUS"
-    if not answers():
-        raise failure(repo, None, advice)
-    import datasets
+class DataSet:
+    """The training split of one, streamed. Once it is open, an outage is waited out."""
 
-    try:
-        yield from datasets.load_dataset(repo, config, split="train", streaming=True)
-    except Exception as error:
-        raise failure(repo, error, advice) from None
+    def __init__(self, repo: str, config: str | None) -> None:
+        self.repo = repo
+        self.config = config
+
+    @functools.cached_property
+    def opened(self) -> Any:
+        if not answers():
+            raise failure(self.repo, None, LOCAL_ADVICE)
+        import datasets
+
+        try:
+            return datasets.load_dataset(self.repo, self.config, split="train", streaming=True)
+        except Exception as error:
+            raise failure(self.repo, error, LOCAL_ADVICE) from None
+
+    @property
+    def shards(self) -> int:
+        return self.opened.num_shards
+
+    def rows(self, shard: int | None = None) -> Iterator[dict[str, Any]]:
+        """Of one of its files, or of all."""
+        source = self.opened if shard is None else self.opened.shard(self.shards, shard)
+        given = 0
+        deadline = None
+        while True:
+            try:
+                for row in islice(source, given, None):
+                    given += 1
+                    deadline = None
+                    yield row
+                return
+            except Exception as error:
+                if not is_passing(error):
+                    raise failure(self.repo, error, LOCAL_ADVICE) from None
+                if deadline is None:
+                    deadline = time.monotonic() + PATIENCE
+                    note(f"the Hub has stopped giving {self.repo}; trying again for {show_duration(PATIENCE)}")
+                if time.monotonic() > deadline:
+                    raise failure(self.repo, error, "Repeat the command when it is back") from None
+                time.sleep(PAUSE)
+
+
+def is_passing(error: BaseException | None) -> bool:
+    """Whether the cause is a lost connection, or a server that is down or busy."""
+    while error:
+        if status := getattr(getattr(error, "response", None), "status_code", None):
+            return status >= 500 or status in (408, 429)
+        if any(kind.__name__ in LOST_CONNECTION for kind in type(error).__mro__):
+            return True
+        error = error.__cause__ or error.__context__
+    return False

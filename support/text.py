@@ -1,46 +1,89 @@
-"""Reading text files as people save them: gzip, byte-order marks, UTF-16, any line end. Every reader starts here."""
+"""Reading text files as people save them: compressed, with byte-order marks, in UTF-16, with any line end."""
 
+import bz2
 import codecs
 import contextlib
 import gzip
 import io
 import json
+import lzma
 import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
-from support.cli import UserError
+from support.cli import UserError, first_line
 
 MAX_RECORD = 64 * 2**20  # characters in one JSON line or table row; plain text has no limit
+MAX_DOCUMENT = 256 * 2**20  # in a file that is one JSON value
 SURROGATE = re.compile("[\ud800-\udfff]")
-NOT_TEXT = (b"%PDF-", b"PK\x03\x04", b"BZh9", b"\x28\xb5\x2f\xfd", b"\x89PNG", b"\xff\xd8\xff")
+NOT_TEXT = (b"%PDF-", b"PK\x03\x04", b"7z\xbc\xaf", b"\x89PNG", b"\xff\xd8\xff")
 BINARY_ADVICE = "unpack it, or save it as UTF-8 with no NUL characters. UTF-16 with no mark needs --encoding utf-16-le"
+STRAY_ADVICE = (
+    "The rest of the file is UTF-8, so mend or remove the stray bytes: iconv -c -f utf-8 -t utf-8 removes them"
+)
+ENCODING_ADVICE = (
+    "Save it as UTF-8, or give --encoding the one that it was saved in. A wrong one garbles it: Windows uses cp1252 "
+    "for Western European languages only, and cp1250, cp1251, gbk, cp932 and others elsewhere"
+)
 
 # Undecodable bytes become a surrogate, which no valid text holds, so that the error can name their line.
 codecs.register_error("plainbert-mark", lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
 
 
+def open_zstd(file: Any) -> Any:
+    import pyarrow
+
+    return io.BufferedReader(pyarrow.CompressedInputStream(file, "zstd"))
+
+
+# By suffix: how such a file starts, and what opens it.
+COMPRESSIONS: dict[str, tuple[bytes, Any]] = {
+    ".gz": (rb"\x1f\x8b", gzip.open),
+    ".bz2": (rb"BZh\d1AY&SY", bz2.open),
+    ".xz": (rb"\xfd7zXZ", lzma.open),
+    ".zst": (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", open_zstd),
+}
+
+
+def unpacked_name(path: Path) -> Path:
+    """In lower case: A.CSV.gz is a.csv."""
+    name = Path(path.name.lower())
+    return name.with_suffix("") if name.suffix in COMPRESSIONS else name
+
+
 @contextlib.contextmanager
 def open_bytes(path: Path) -> Iterator[Any]:
-    try:
-        with path.open("rb") as file:
-            yield gzip.open(file) if file.peek(2).startswith(b"\x1f\x8b") else file
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise UserError(f"{path} is a damaged or cut-off gzip file ({error})") from None
+    with path.open("rb") as file:
+        unpack = next((opener for start, opener in COMPRESSIONS.values() if re.match(start, file.peek(10))), None)
+        if unpack is None:
+            yield file
+            return
+        try:
+            yield unpack(file)
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            raise UserError(f"{path} is damaged or cut off, and cannot be unpacked ({first_line(error)})") from None
 
 
 def encoding_of(path: Path, named: str | None) -> str:
     """--encoding is for the files that are not Unicode, so that one flag serves a folder that mixes both."""
     with open_bytes(path) as file:
         unicode = json.detect_encoding(file.peek(4))
-        if unicode != "utf-8" or not named:
-            return unicode
-        with contextlib.suppress(UnicodeDecodeError):
-            if not all(map(str.isascii, codecs.iterdecode(iter(lambda: file.read(2**20), b""), unicode))):
-                return unicode
-    return named
+    return named if named and unicode == "utf-8" and not is_mostly_utf_8(path) else unicode
+
+
+def is_mostly_utf_8(path: Path) -> bool:
+    """Beyond ASCII. Any other encoding would garble such a file, even if it has stray bytes."""
+    valid = stray = 0
+    with open_bytes(path) as file:
+        for text in codecs.iterdecode(iter(lambda: file.read(2**20), b""), "utf-8", "surrogateescape"):
+            whole = len(text.encode("utf-8", "ignore").decode())
+            stray += len(text) - whole
+            valid += whole - len(text.encode("ascii", "ignore"))
+            if abs(valid - stray) > 1000:
+                break
+    return valid >= max(1, stray)
 
 
 def is_binary(path: Path, encoding: str | None = None) -> bool:
@@ -60,7 +103,7 @@ def read_pieces(path: Path, encoding: str | None, size: int = 2**20) -> Iterator
     with open_bytes(path) as raw, io.TextIOWrapper(raw, encoding, errors="plainbert-mark") as file:
         while piece := file.readline(size):
             if not piece.isascii() and SURROGATE.search(piece):
-                advice = "Save it as UTF-8, or name its encoding, as in --encoding cp1252"
+                advice = STRAY_ADVICE if is_mostly_utf_8(path) else ENCODING_ADVICE
                 raise UserError(f"{path}, line {number}: not valid {encoding}. {advice}")
             yield number, piece.lstrip("\ufeff").removesuffix("\x1a")  # marks left by joining files, and by DOS
             number += piece.endswith("\n")
@@ -77,7 +120,13 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, s
 
 
 def read_text(path: Path, encoding: str | None) -> str:
-    return "".join(piece for _, piece in read_pieces(path, encoding))
+    """Of a file that is one JSON value."""
+    text = io.StringIO()
+    for _, piece in read_pieces(path, encoding):
+        text.write(piece)
+        if text.tell() > MAX_DOCUMENT:
+            raise UserError(f"{path} is one JSON value of over {MAX_DOCUMENT:,} characters: save it as JSON Lines")
+    return text.getvalue()
 
 
 def parse_json(text: str, path: Path, first_line: int = 1) -> Any:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import CREATURES, PATTERNS, SMALL, conllu, on_ranks, patterned_text, run, squad_file
+from helpers import CREATURES, PATTERNS, SMALL, conllu, on_ranks, patterned_text, read_json, run, squad_file
 from hypothesis import settings
 
 import data
@@ -161,3 +161,12 @@ def bank(tmp_path_factory):
     (folder / "xx-ud-train.conllu").write_text(conllu(120))
     (folder / "xx-ud-dev.conllu").write_text(conllu(50))
     return folder
+
+
+@pytest.fixture
+def tune(checkpoints):
+    def tune(*flags):
+        run(finetune.main, "--ckpt", checkpoints["mlm"], "--out out --seeds 1 --epochs 1 --precision fp32", *flags)
+        return read_json("out/results.json")
+
+    return tune

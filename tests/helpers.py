@@ -174,3 +174,8 @@ def conllu(sentences):
 
 def table(out):
     return {row["Pretraining"]: row for row in csv.DictReader(Path(out, "table1.csv").read_text().splitlines())}
+
+
+def only(pattern):
+    (path,) = Path().glob(pattern)
+    return path

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import ROOT, free_port, load, read_json, run, script
+from helpers import ROOT, free_port, load, only, read_json, run, script
 from scipy import stats
 from sklearn import metrics
 
@@ -20,20 +20,6 @@ from support.corpus import tokenizer_files
 from support.finetuning import jobs, results
 from support.seams.kind import Example
 from tools import demo
-
-
-@pytest.fixture
-def tune(checkpoints):
-    def tune(*flags):
-        run(finetune.main, "--ckpt", checkpoints["mlm"], "--out out --seeds 1 --epochs 1 --precision fp32", *flags)
-        return read_json("out/results.json")
-
-    return tune
-
-
-def only(pattern):
-    (path,) = Path().glob(pattern)
-    return path
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -66,7 +52,7 @@ def test_rows_equal_the_tokenizers_own_and_keep_text_as_text(corpus):
     texts = [" cat" * n for n in (1, 5, 7, 30)] + ["a <mask> b </s> c<pad>"]
     examples = [Example("", first, second, 0) for first in texts for second in [None, *texts]]
     for example, row in zip(examples, finetune.Classes().rows(examples, tokenizer, 16, False), strict=True):
-        assert row.ids == oracle.encode(example.text, example.text2).ids
+        assert list(row.ids) == oracle.encode(example.text, example.text2).ids
         assert tokenizer.mask_id not in row.ids and tokenizer.pad_id not in row.ids
 
 
@@ -102,6 +88,7 @@ def test_a_custom_task_is_learnt_and_its_best_model_scores_the_same(tune, pets, 
         task["mean"] == 100 and task["std"] is None and task["dev_rows"] == 24 and task["model"]["pooling"] == pooling
     )
     unlabelled = json.loads(only("out/*/*/*/dev.jsonl").read_text().splitlines()[-1])
+    assert 1 / 3 < unlabelled.pop("probability") <= 1
     assert unlabelled == {"index": 24, "prediction": "Hen", "label": None}
 
     merged = tune("--task custom --data pets --eval-only --ckpt", only("out/*/*/*/best.pt"))
@@ -189,7 +176,7 @@ def test_a_finished_seed_is_run_again_for_what_it_lacks(tune, glue):
 
 def test_submitted_scores_stay_in_their_range():
     task = finetune.TASKS["stsb"]
-    task.files.write(Path(), SimpleNamespace(task=task, classes=()), "test", [-0.2, 2.5, 5.1])
+    task.files.write_submission(Path(), SimpleNamespace(task=task, classes=()), "test", [-0.2, 2.5, 5.1])
     assert Path("STS-B.tsv").read_text().split()[3::2] == ["0.000", "2.500", "5.000"]
 
 

@@ -12,7 +12,7 @@ LAYERS = [
     ["support.corpus"],
     ["data", "support.weights"],
     ["support.seams"],
-    ["extras.systems", "support.finetuning"],
+    ["extras.systems", "extras.kinds", "support.finetuning"],
     ["extras", "support.pretraining"],
     ["train", "finetune"],
     ["tools", "tools.bench", "tools.explain", "tools.probe"],

@@ -81,8 +81,8 @@ class ModernBertEncoder(Encoder):
     def sequence_classifier(self, outputs: int, pooling: str) -> nn.Module:
         return Classifier(self, outputs, pooling)
 
-    def span_classifier(self) -> nn.Module:
-        return Classifier(self, outputs=2, pooling=None)
+    def token_classifier(self, outputs: int) -> nn.Module:
+        return Classifier(self, outputs, pooling=None)
 
 
 def norm_of(config: ModernBertConfig) -> nn.LayerNorm:

@@ -18,12 +18,14 @@ import numpy as np
 from support.corpus.sources import Passage
 from support.corpus.tokenizer import Tokenizer
 from support.corpus.word_cache import WordCache
+from support.scripts import OTHER_ENDING, pattern
 
 BATCH = 200_000  # characters handed to a worker at once
 FIRST_ROW = 510  # tokens in a row of the paper's, without its two special ones
 PARAGRAPH_BREAK = re.compile(r"\n\s*\n")
 # A possible end of sentence, with any closing quotes. Cutting before white space changes no token.
-ENDING = re.compile(r"""[.?!]["')\]_\u2019\u201d]*+(?=\s+(\S{1,40}))|[\u3002\uff01\uff1f][\u201d\u300d]*+(?=\w)""")
+ASCII_ENDING = re.compile(r"""[.?!]["')\]}_]*+(?=\s+(\S{1,40}))""")
+ANY_ENDING = rf"""[.?!][\p{{Pe}}\p{{Pf}}\p{{Pi}}"'_]*+(?=\s+(\S{{1,40}}))|{OTHER_ENDING}"""
 
 
 def paragraphs(passage: Passage, keep_newlines: bool) -> list[str]:
@@ -60,7 +62,7 @@ class Splitter:
     def split(self, paragraph: str) -> Iterator[str]:
         """Pieces that join to the paragraph."""
         start = 0
-        for ending in ENDING.finditer(paragraph):
+        for ending in (ASCII_ENDING if paragraph.isascii() else pattern(ANY_ENDING)).finditer(paragraph):
             at = ending.start()
             word = paragraph[max(start, at - 40) : at].rpartition(" ")[2]
             if paragraph[at] != "." or self.ends_sentence(word, ending[1]):

@@ -1,20 +1,20 @@
 """Text sources (files, folders, Hub data sets, the built-in sample) as one stream of short passages."""
 
-import html
 import os
 import re
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from support import hub, tables
 from support.cli import UserError, note
-from support.text import BINARY_ADVICE, SURROGATE, is_binary, read_pieces
+from support.corpus import markup
+from support.scripts import OTHER_ENDING, pattern
+from support.text import BINARY_ADVICE, COMPRESSIONS, SURROGATE, is_binary, read_pieces
 
 PASSAGE = 16_000  # characters; however long a document or a line is, it is handled this much at a time
 BUILT_IN = ("wikibooks", "wikitext", "sample")
@@ -39,6 +39,8 @@ class Source:
     stream: Callable[[], Stream]
     size: int | None = None  # about its characters, where the file's size tells
     first_row_only: bool = False  # keep only as much of each document as fills one row, as for the paper's Wikipedia
+    stamp: str = ""  # changes with a local file
+    shards: Callable[[], list["Source"]] | None = None  # of a download: the same text, in parts
 
     def passages(self) -> Iterator[Passage]:
         buffer = ""
@@ -59,10 +61,15 @@ class Source:
 
 def cut_point(text: str) -> int:
     """Before a paragraph break if there is one, else after a sentence, else after a word; never before an accent."""
-    for pattern in (r".*\S(?=[^\S\n]*\n\s*\n)", r".*[.?!](?=\s)", r".*\S(?=\s)"):
-        if match := re.match(pattern, text[:PASSAGE], re.DOTALL):
-            return match.end()
-    return next((at for at in range(PASSAGE, 2, -1) if not unicodedata.combining(text[at])), PASSAGE)
+    start = text[:PASSAGE]
+    if match := (
+        re.match(r"(?s).*\S(?=[^\S\n]*\n\s*\n)", start)
+        or re.match(r"(?s).*[.?!](?=\s)", start)
+        or (not start.isascii() and pattern(f"(?s).*{OTHER_ENDING}").match(start))
+        or re.match(r"(?s).*\S(?=\s)", start)
+    ):
+        return match.end()
+    return next((at for at in range(PASSAGE, 2, -1) if unicodedata.category(text[at])[0] != "M"), PASSAGE)
 
 
 @dataclass(frozen=True)
@@ -78,18 +85,21 @@ class Reader:
         """The sources that `name` stands for. `out`, the corpus being written, is never one of them."""
         path = Path(name)
         repo, _, config = name.partition(":")
+        if name in BUILT_IN and path.exists() and path.resolve() != out.resolve():
+            note(f"{name} means the built-in source. For your own {name}, write ./{name}")
         if name == "sample":
             return [Source(name, sample)]
         if name == "wikitext":
             return [self.from_hub("Salesforce/wikitext", "wikitext-103-raw-v1", split_on="title")]
         if name == "wikibooks":
-            articles = self.from_hub("wikimedia/wikipedia", "20231101.en")
-            prose = Source(articles.name, lambda: (t and article_prose(t) for t in articles.stream()), None, True)
-            return [prose, self.from_hub("lucadiliello/bookcorpusopen", None)]
+            articles = self.from_hub("wikimedia/wikipedia", "20231101.en", first_row_only=True)
+            return [articles, self.from_hub("lucadiliello/bookcorpusopen", None)]
         if path.is_dir():
-            return [self.from_file(file) for file in self.text_files(path, out)]
+            return self.from_files(self.text_files(path, out))
+        if path.is_file() and not self.is_readable(path):
+            raise UserError(f"{path} is not text, JSON Lines, CSV, Parquet or Arrow: {BINARY_ADVICE}")
         if path.is_file():
-            return [self.from_file(path)]
+            return self.from_files([path])
         if hub.is_hub_id(repo) and not path.parent.exists():
             return [self.from_hub(repo, config or None)]
         raise UserError(f"{name} is not a file, a folder, a Hub id (namespace/name) or one of {', '.join(BUILT_IN)}")
@@ -115,28 +125,57 @@ class Reader:
     def is_readable(self, path: Path) -> bool:
         return tables.format_of(path) in ("parquet", "arrow") or not is_binary(path, self.encoding)
 
-    def from_file(self, path: Path) -> Source:
-        if not self.is_readable(path):
-            raise UserError(f"{path} is not text, JSON Lines, CSV, Parquet or Arrow: {BINARY_ADVICE}")
-        size = None if path.suffix.lower() in (".gz", ".parquet") else path.stat().st_size
-        return Source(str(path), partial(self.read_file, path), size)
+    def from_files(self, paths: Sequence[Path]) -> list[Source]:
+        """With one note for each form that is in doubt."""
+        sources = []
+        by_form = defaultdict(list)
+        for path in paths:
+            form = markup.form_of(path, self.text_column, self.encoding)
+            by_form[form].append(path)
+            status = path.stat()
+            size = None if path.suffix.lower() in (*COMPRESSIONS, ".parquet") else status.st_size
+            stream = partial(self.read_file, path, form)
+            sources.append(Source(str(path), stream, size, stamp=f"{status.st_size} {status.st_mtime_ns}"))
+        doubts = markup.DOUBTS | {"page": "is HTML, so only the text that it shows is taken"}
+        if self.text_column != "text":
+            doubts["plain"] = f"has no column {self.text_column!r}, and is read as plain text"
+        for form, (first, *others) in by_form.items():
+            if form in doubts:
+                note(f"{first}{f' (like {len(others):,} more)' if others else ''} {doubts[form]}")
+        return sources
 
-    def read_file(self, path: Path) -> Stream:
+    def read_file(self, path: Path, form: str) -> Stream:
         column = [[self.text_column]]
-        if tables.format_of(path) in tables.FORMATS:
+        if form == "table":
             return self.read_rows(tables.read_table(path, column, 1, self.encoding), self.split_on)
-        start = "".join(line for _, line in islice(read_pieces(path, self.encoding, PASSAGE), 3)).lstrip()
-        if start.startswith('{"') and f'"{self.text_column}":' in start:  # as wikiextractor --json writes it
-            objects = tables.json_objects(path, self.encoding)
-            return self.read_rows(tables.read_objects(objects, column, 1), self.split_on)
-        return split_documents((line for _, line in read_pieces(path, self.encoding, PASSAGE)), self.split_on)
+        if form in ("json", "wiki json"):
+            rows = tables.picked(tables.json_objects(path, column, self.encoding), column, 1)
+            stream = self.read_rows(rows, self.split_on)
+            return stream if form == "json" else (text and markup.unescaped(text) for text in stream)
+        pieces = (line for _, line in read_pieces(path, self.encoding, PASSAGE))
+        return split_documents(markup.page_text(pieces) if form == "page" else pieces, self.split_on)
 
-    def from_hub(self, repo: str, config: str | None, split_on: str | None = None) -> Source:
-        def stream() -> Stream:
-            rows = ((f"{repo}, row {i}", row) for i, row in enumerate(hub.stream_rows(repo, config), 1))
-            return self.read_rows(tables.read_objects(rows, [[self.text_column]], 1), split_on or self.split_on)
+    def from_hub(
+        self, repo: str, config: str | None, split_on: str | None = None, first_row_only: bool = False
+    ) -> Source:
+        dataset = hub.DataSet(repo, config)
+        split_on = split_on or self.split_on
+        name = f"{repo}:{config}" if config else repo
 
-        return Source(f"{repo}:{config}" if config else repo, stream)
+        def stream(title: str, shard: int | None) -> Stream:
+            rows = ((f"{title}, row {number}", row) for number, row in enumerate(dataset.rows(shard), 1))
+            texts = self.read_rows(tables.picked(rows, [[self.text_column]], 1), split_on)
+            return (text and article_prose(text) for text in texts) if first_row_only else texts
+
+        def source(title: str, shard: int | None) -> Source:
+            return Source(title, partial(stream, title, shard), None, first_row_only)
+
+        def shards() -> list[Source]:
+            if split_on == "title":  # a document may run on into the next file
+                return [source(name, None)]
+            return [source(f"{name}, file {shard + 1} of {dataset.shards}", shard) for shard in range(dataset.shards)]
+
+        return replace(source(name, None), shards=shards)
 
     def read_rows(self, rows: Iterable[tables.Row], split_on: str | None) -> Stream:
         """A row is a document, unless `split_on` says that rows are lines, or are to be split further."""
@@ -168,9 +207,14 @@ def split_documents(pieces: Iterable[str], split_on: str | None) -> Stream:
     line_start = True
     in_block = False
     title = None
+    held = ""  # the start of an entity, at the end of a piece
     for piece in pieces:
         line = piece.strip() if line_start and len(piece) < 2000 else None
         line_start = piece.endswith("\n")
+        if in_block:
+            piece = held + piece
+            held = "" if line_start else "".join(re.findall(r"&#?\w{0,8}\Z", piece[-10:]))
+            piece = markup.unescaped(piece.removesuffix(held))
         if line and line.startswith("<doc ") and line.endswith(">"):  # wikiextractor
             in_block = True
             title = re.search(r'title="(.*)"', line)
@@ -179,7 +223,7 @@ def split_documents(pieces: Iterable[str], split_on: str | None) -> Stream:
             in_block = False
             yield None
         elif title and line:  # a block's first line repeats its title
-            if html.unescape(line) != html.unescape(title[1]):
+            if markup.unescaped(line) != markup.unescaped(title[1]):
                 yield piece
             title = None
         else:

@@ -14,6 +14,8 @@ from support.cli import UserError, note
 from support.files import lock, make_folder, read_json, replacing
 
 FORMAT = 1
+ARRAYS = ("tokens.bin", "sentences.bin", "documents.bin")
+PROGRESS = "progress.json"  # in a draft that is worth keeping
 OWN_FILE = re.compile(r"(tokens|sentences|documents)\.bin|(meta|tokenizer)\.json|rows-.*\.npy")
 
 
@@ -34,7 +36,9 @@ def staging(out: Path, overwrite: bool) -> Iterator[Path]:
         try:
             yield draft
         except BaseException:
-            if is_new or is_corpus or not present:  # otherwise the draft marks leftovers as ours
+            if (draft / PROGRESS).exists():
+                note(f"the finished parts are kept in {draft}, and the same command goes on from them")
+            elif is_new or is_corpus or not present:  # otherwise the draft marks leftovers as ours
                 shutil.rmtree(out if is_new else draft, ignore_errors=True)
             raise
         for path in sorted(present, key=lambda path: path.name != "meta.json"):

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,10 @@ ROLES = {  # RoBERTa's name and BERT's
 UNUSED = re.compile(r"\[unused\d+\]|madeupword\d{4}|<\|(endoftext|padding)\|>|</?s>NOTUSED")
 SPACE = "\u2581"  # as SentencePiece writes it
 MIN_VOCAB_SIZE = 256 + len(ROLES)
+LONGEST_TOKEN = 100  # characters, on average over the start of a text
+# RoBERTa's words, but that combining marks and joiners belong to them: Hindi, for one, writes its vowels as marks.
+LETTER = r"\p{L}\p{M}\x{200C}\x{200D}"
+WORD = rf"'s|'t|'re|'ve|'m|'ll|'d| ?[{LETTER}]+| ?\p{{N}}+| ?[^\s{LETTER}\p{{N}}]+|\s+(?!\S)|\s+"
 
 
 class Tokenizer:
@@ -44,6 +48,7 @@ class Tokenizer:
         self.pad_id = vocab[names["pad"]]
         self.sep_id = vocab[names["sep"]]
         self.mask_id = vocab[names["mask"]]
+        self.unk_id = vocab.get(names["unk"], self.mask_id)
         self.size: int = max(vocab.values()) + 1
         if isinstance(self.backend.model, models.Unigram):
             self.backend = without_special_pieces(self.backend, self.specials.values())
@@ -71,10 +76,18 @@ class Tokenizer:
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
+    def encode_starts(self, texts: Iterable[str], tokens: int) -> Iterator[list[int]]:
+        """At least the first `tokens` ids of each text, in little memory however many and long they are."""
+        for batch in in_batches(text[: tokens * LONGEST_TOKEN] for text in texts):
+            yield from self.encode(batch)
+
     def encode_with_offsets(self, texts: Sequence[str]) -> list[tuple[list[int], np.ndarray]]:
         """With each token's first character and its end, (tokens, 2). White space at its start is left out."""
         encoded = []
-        for text, one in zip(texts, self.backend.encode_batch(texts, add_special_tokens=False), strict=True):
+        encodings = (
+            one for batch in in_batches(texts) for one in self.backend.encode_batch(batch, add_special_tokens=False)
+        )
+        for text, one in zip(texts, encodings, strict=True):
             offsets = [(end - len(text[start:end].lstrip()), end) for start, end in one.offsets]
             encoded.append((one.ids, np.array(offsets, np.int32).reshape(-1, 2)))
         return encoded
@@ -111,6 +124,20 @@ class Tokenizer:
         return texts
 
 
+def in_batches(texts: Iterable[str]) -> Iterator[list[str]]:
+    """The library needs over 100 bytes for each character that it is given."""
+    batch = []
+    size = 0
+    for text in texts:
+        batch.append(text)
+        size += len(text) + 10
+        if size > 200_000:
+            yield batch
+            batch = []
+            size = 0
+    yield batch
+
+
 def without_special_pieces(backend: tokenizers.Tokenizer, names: Iterable[str]) -> tokenizers.Tokenizer:
     """A unigram model lists special tokens as ordinary pieces. Make them too unlikely ever to be picked."""
     definition = json.loads(backend.to_str())
@@ -124,6 +151,8 @@ def without_special_pieces(backend: tokenizers.Tokenizer, names: Iterable[str]) 
 def train(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     """A byte-level BPE of RoBERTa's kind."""
     backend = byte_level(models.BPE())
+    words = pre_tokenizers.Split(tokenizers.Regex(WORD), "isolated")
+    backend.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False, use_regex=False)])
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
         min_frequency=2,

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Sequence
 from itertools import chain
 
-from support.corpus.tokenizer import Tokenizer
+from support.corpus.tokenizer import WORD, Tokenizer
 
 MAX_CHARACTERS = 2_000_000  # of all remembered words, which then take about 40 MB
 
@@ -16,9 +16,11 @@ def ends_tokens_at_spaces(tokenizer: Tokenizer) -> bool:
     splitter = definition["pre_tokenizer"] or {}
     normalizer = definition["normalizer"] or {}
     kind = splitter.get("type"), normalizer.get("type")
-    is_known = kind == ("BertPreTokenizer", "BertNormalizer") or (kind == ("ByteLevel", None) and splitter["use_regex"])
+    is_berts = kind == ("BertPreTokenizer", "BertNormalizer")
+    is_robertas = kind == ("ByteLevel", None) and splitter["use_regex"]
+    is_ours = kind == ("Sequence", None) and splitter["pretokenizers"][0].get("pattern") == {"Regex": WORD}
     is_plain = all(token["special"] for token in definition["added_tokens"]) and not definition["model"].get("dropout")
-    return is_known and is_plain
+    return (is_berts or is_robertas or is_ours) and is_plain
 
 
 class WordCache:

@@ -10,8 +10,11 @@ from torch import Tensor
 
 from support.cli import UserError, flag, note
 from support.corpus.tokenizer import Tokenizer
+from support.finetuning import own_task
+from support.finetuning.examples import GlueTable
 from support.finetuning.labels import label_key
-from support.finetuning.splits import find_splits
+from support.finetuning.questions import SquadFiles
+from support.finetuning.splits import check_labelled, find_splits
 from support.finetuning.tasks import Job, Splits, Task
 from support.seams.kind import Example
 from support.weights.checkpoint import Checkpoint
@@ -23,21 +26,24 @@ def read_jobs(
     tasks: Sequence[Task], asked: Any, given: Collection[str], source: Checkpoint, glue: Collection[str]
 ) -> list[Job]:
     """`asked` is a finetune.Settings, of which the user set the fields `given`. Rows are left to `with_rows`."""
+    if not any(task.kinds for task in tasks) and (stray := [key for key in own_task.FLAGS if key in given]):
+        raise UserError(f"{flag(stray[0])} goes with --task custom")
     jobs = []
     for task in tasks:
         settings = settle(task, asked, given, source)
-        paths = wanted_splits(task, settings, find_splits(task, settings.data, glue, is_only=len(tasks) == 1))
-        classes = task.classes
-        if settings.eval_only:
-            classes = tuple(source.head.labels or ()) if classes is None else classes
-            fitted_weights(source, task, classes, aloud=True)
-        examples, found_classes = read_splits(task, paths, classes, settings.encoding)
-        for split in examples:
+        if task.kinds:
+            job = own_task.read_job(task, settings, source)
+        else:
+            if settings.eval_only:
+                fitted_weights(source, task, task.classes or (), aloud=True)
+            paths = wanted_splits(task, settings, find_splits(task, settings.data, glue, is_only=len(tasks) == 1))
+            job = Job(task, settings, source, task.classes or (), read_splits(task, paths, settings.encoding), paths)
+        for split, examples in job.examples.items():
             if split == "train":
-                examples[split] = sample(examples[split], settings.max_train)
+                job.examples[split] = sample(examples, settings.max_train)
             elif split.startswith("dev"):
-                examples[split] = sample(examples[split], settings.max_eval)
-        jobs.append(Job(task, settings, source, found_classes, examples, rows={}))
+                job.examples[split] = sample(examples, settings.max_eval)
+        jobs.append(job)
     return jobs
 
 
@@ -51,7 +57,7 @@ def settle(task: Task, asked: Any, given: Collection[str], source: Checkpoint) -
     }
     if source.settings.get("recipe") == "fast":  # its weights are large, and the paper's rate would hardly move them
         defaults |= {"pooling": "mean", "lr": max(asked.lr, FAST_LR_SHARE * source.settings["lr"])}
-    if source.rehearsal:
+    if source.rehearsal and not (asked.eval_only and task.kinds):  # a user's file is labelled whole
         train_rows, dev_rows = task.rehearsal_rows
         small = {"seeds": 1, "epochs": 2, "max_train": train_rows, "max_eval": dev_rows}
         defaults |= small | {"seeds": (1,)}
@@ -78,25 +84,15 @@ def wanted_splits(task: Task, settings: Any, found: dict[str, list[Path]]) -> di
     for split in wanted:
         if split not in found:
             raise UserError(f"--data {settings.data} has no {split} file for {task.name}, such as {split}.tsv or .json")
-    if task.files.repo is None:  # a user's own test file is there to be used
-        wanted.append("test")
     return {split: paths for split, paths in found.items() if split.removesuffix("_mismatched") in wanted}
 
 
-def read_splits(
-    task: Task, paths: dict[str, list[Path]], classes: Sequence[str] | None, encoding: str | None = None
-) -> tuple[Splits, Sequence[str]]:
-    splits, classes = task.files.read(paths, classes, encoding)
-    if "train" in splits:
-        if unlabelled := sum(example.label is None for example in splits["train"]):
-            note(f"{task.name}: {unlabelled:,} training row(s) have no label and are left out")
-        splits["train"] = [example for example in splits["train"] if example.label is not None]
-    for split, examples in splits.items():
-        needs_labels = split == "dev" and "train" in splits
-        if not examples or (needs_labels and all(example.label is None for example in examples)):
-            what = "rows" if split == "test" else "labelled rows"
-            raise UserError(f"{', '.join(map(str, paths[split])) or split} has no {what}")
-    return splits, classes
+def read_splits(task: Task, paths: dict[str, list[Path]], encoding: str | None = None) -> Splits:
+    """Of GLUE or SQuAD."""
+    assert isinstance(task.files, GlueTable | SquadFiles)
+    splits = task.files.read(paths, task.classes or (), encoding)
+    check_labelled(task, splits, paths)
+    return splits
 
 
 def sample(examples: list[Example], most: int | None) -> list[Example]:
@@ -121,9 +117,11 @@ def with_rows(job: Job) -> Job:
 
 def fitted_weights(source: Checkpoint, task: Task, classes: Sequence[str], aloud: bool = False) -> dict[str, Tensor]:
     """A fine-tuned model's weights, with its outputs put in the order of `classes`."""
-    if source.head.kind != task.kind.head:
+    if source.head.kind != task.kind.head or bool(source.head.multi_label) != task.kind.multi_label:
         raise UserError(f"--eval-only needs a model fine-tuned for {task.name}, and this one has no such head")
     labels = source.head.labels or ["score"]
+    if labels == list(classes):
+        return source.weights
     theirs = [label_key(name) for name in labels]
     ours = [label_key(name) for name in classes]
     if sorted(theirs) == sorted(ours):

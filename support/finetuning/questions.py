@@ -9,28 +9,37 @@ from typing import Any, ClassVar
 
 from support import tables
 from support.cli import UserError, note
-from support.files import write_json, write_text
+from support.files import read_json, write_json, write_text
 from support.finetuning.examples import as_text, tidy
 from support.finetuning.tasks import Job, Splits
+from support.scripts import lacks_spaces
 from support.seams.kind import Example
 from support.text import parse_json, read_text
+
+MAX_CONTEXT = 1_000_000  # characters
 
 
 class SquadFiles:
     repo: ClassVar[str | None] = "rajpurkar/squad"
     has_test: ClassVar[bool] = False
 
-    def read(
-        self, paths: dict[str, list[Path]], classes: Sequence[str] | None, encoding: str | None
-    ) -> tuple[Splits, Sequence[str]]:
-        return {split: read_questions(files, encoding, split == "train") for split, files in paths.items()}, ()
+    def read(self, paths: dict[str, list[Path]], classes: Sequence[str], encoding: str | None) -> Splits:
+        splits = {split: read_questions(files, encoding, split == "train") for split, files in paths.items()}
+        if lacks_spaces(" ".join(text for one in splits.get("dev", [])[:1000] for _, text in one.label or ())):
+            note("these answers put no spaces between words, so their F1 is little more than exact match")
+        return splits
 
-    def write(self, folder: Path, job: Job, split: str, predictions: Sequence[Any]) -> None:
+    def joined(self, folder: Path, job: Job, split: str) -> Iterator[dict[str, Any]]:
+        answers = read_json(folder / f"{split}.json")
+        for id, question, context, _ in job.examples[split]:
+            yield {"id": id, "question": question, "context": context, "prediction": answers[id]}
+
+    def write(self, folder: Path, job: Job, split: str, predicted: Sequence[Any], probabilities: Sequence[Any]) -> None:
         ids = [example.id for example in job.examples[split]]
-        write_json(folder / f"{split}.json", dict(zip(ids, predictions, strict=True)))
+        write_json(folder / f"{split}.json", dict(zip(ids, predicted, strict=True)))
         metric = job.task.metrics[job.task.metric]
         lines = []
-        for example, prediction in zip(job.examples[split], predictions, strict=True):
+        for example, prediction in zip(job.examples[split], predicted, strict=True):
             if example.label is not None:
                 lines.append(json.dumps({"id": example.id, "score": metric([prediction], [example.label])}) + "\n")
         write_text(folder / f"{split}.jsonl", "".join(lines))
@@ -39,6 +48,8 @@ class SquadFiles:
 def read_questions(files: Sequence[Path], encoding: str | None, for_training: bool) -> list[Example]:
     questions: dict[str, Example] = {}
     for path in files:
+        moved: list[str] = []
+        lost: list[str] = []
         try:
             for id, question, context, answers in squad_rows(path, encoding):
                 where = f"{path}, question {id}"
@@ -50,16 +61,30 @@ def read_questions(files: Sequence[Path], encoding: str | None, for_training: bo
                     # Accents may have been decomposed since the offsets were counted.
                     context = unicodedata.normalize("NFC", context)
                     answers = [(start, unicodedata.normalize("NFC", text)) for start, text in answers]
-                questions[str(id)] = Example(str(id), tidy(as_text(question, where)), as_text(context, where), answers)
-                for start, text in answers or ():
-                    if not is_at(context, start, text):
-                        fault = f"{where}: the answer {text[:40]!r} is not at answer_start {start}"
-                        if for_training:
-                            raise UserError(fault)
-                        note(f"{fault}; it is scored by its text")
+                if len(as_text(context, where)) > MAX_CONTEXT:
+                    raise UserError(f"{where}: a context may hold {MAX_CONTEXT:,} characters; split this one")
+                if answers and not all(is_at(context, *answer) for answer in answers):
+                    found = [(at, text) for start, text in answers if (at := nearest(context, start, text)) is not None]
+                    (moved if found else lost).append(id)
+                    if for_training and not found:
+                        continue
+                    answers = found if for_training else answers
+                questions[str(id)] = Example(str(id), tidy(as_text(question, where)), context, answers)
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             raise UserError(f"{path} is not in SQuAD v1.1's format ({type(error).__name__}: {error})") from None
+        if moved or lost:
+            outcome = f"{len(moved):,} were found elsewhere in the context, and {len(lost):,} are left out"
+            note(
+                f"{path}: {len(moved + lost):,} question(s), such as {(moved + lost)[0]}, have an answer that is not "
+                f"at its answer_start; {outcome if for_training else 'they are scored by its text'}"
+            )
     return list(questions.values())
+
+
+def nearest(context: str, start: int, text: str) -> int | None:
+    """Where the answer stands, closest to where it was said to."""
+    places = [match.start() for match in re.finditer(f"(?={re.escape(text)})", context)] if text.strip() else []
+    return min(places, key=lambda place: abs(place - start), default=None)
 
 
 def is_at(context: str, start: int, text: str) -> bool:

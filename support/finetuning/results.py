@@ -9,6 +9,7 @@ from typing import Any
 
 from support import code
 from support.files import digest, lock, make_folder, read_json, write_json
+from support.finetuning import holding_out, resuming
 from support.finetuning.tasks import Job, Outcome
 from support.runtime import Runtime
 from support.weights import checkpoint
@@ -50,6 +51,11 @@ def open_job(out: Path, job: Job, precision: str) -> Path:
     }
     folder = out / job.task.name / digest(model, settings, data)[:12]
     make_folder(folder)
+    if job.task.kinds:
+        description["kind"] = job.settings.kind
+    if "dev" not in job.paths:
+        how = {"files": list(map(str, job.paths["train"])), "seed": holding_out.SEED, "share": holding_out.SHARE}
+        write_json(folder / "split.json", how | {"dev_rows": [int(example.id) for example in dev]})
     write_json(folder / "job.json", description)
     return folder
 
@@ -62,6 +68,8 @@ def is_finished(folder: Path, job: Job) -> bool:
     """Whether a seed's folder holds all that is asked for."""
     if not (folder / "result.json").exists() or (job.settings.save_best and not (folder / "best.pt").exists()):
         return False
+    if job.settings.predictions and not (folder / f"{job.predicted_split}.jsonl").exists():
+        return False
     return split_hashes(job).items() <= read_json(folder / "result.json", FORMAT)["splits"].items()
 
 
@@ -73,15 +81,19 @@ def write_seed(folder: Path, job: Job, seed: int, outcome: Outcome, runtime: Run
     """result.json comes last, since it says that the seed is finished."""
     scores: dict[str, float] = {}
     for split in job.scored_splits:
-        job.task.files.write(folder, job, split, outcome.predictions[split])
+        job.task.files.write(folder, job, split, outcome.predictions[split], outcome.probabilities[split])
         prefix = "" if split == "dev" else split.removeprefix("dev_") + "_"
         scores |= {prefix + metric: value for metric, value in outcome.scores[split].items()}
     settings = job.settings
     if settings.save_best:
         labels = list(job.classes or ["score"])
-        head = Head(job.task.kind.head, job.task.name, labels, settings.pooling, settings.max_length)
+        kind = job.task.kind
+        texts = 1 + any(example.text2 is not None for example in job.examples["dev"])
+        head = Head(
+            kind.head, job.task.name, labels, settings.pooling, settings.max_length, kind.multi_label or None, texts
+        )
         best = Checkpoint.of(outcome.network, job.source.tokenizer, head, settings, job.source.rehearsal)
-        checkpoint.write(folder / "best.pt", best)
+        checkpoint.write(folder / "best.pt", dataclasses.replace(best, weights=kind.stored(best.weights)))
         print(f"{job.task.name}, seed {seed}: saved {folder / 'best.pt'}")
     best_score = scores.get(job.task.metric)
     result = {
@@ -96,6 +108,7 @@ def write_seed(folder: Path, job: Job, seed: int, outcome: Outcome, runtime: Run
         "code": code.of("fine-tuning"),
     }
     write_json(folder / "result.json", result)
+    (folder / resuming.FILE).unlink(missing_ok=True)
 
 
 def deviation(scores: Sequence[float]) -> float | None:
@@ -144,6 +157,11 @@ def show(score: dict[str, Any]) -> str:
     return f"{score['mean']:.2f}" + ("" if score["std"] is None else f" ({score['std']:.2f})")
 
 
+def rounded(value: float) -> str:
+    """An error in the user's units may be far below 0.01."""
+    return f"{value:.2g}" if 0 < abs(value) < 0.1 else f"{value:.2f}"
+
+
 def table(merged: dict[str, Any], tasks: Sequence[str], glue: Collection[str]) -> str:
     rows = [("task", "metric", "mean (std)", "seeds", "train", "dev", "beside it")]
     for task in tasks:
@@ -152,7 +170,7 @@ def table(merged: dict[str, Any], tasks: Sequence[str], glue: Collection[str]) -
             continue
         runs = [{"last": run["last"], **run["scores"]} for run in job["runs"]]
         names = [name for name in runs[0] if name != job["metric"] and all(run.get(name) is not None for run in runs)]
-        beside = ", ".join(f"{name} {statistics.fmean(run[name] for run in runs):.2f}" for name in names)
+        beside = ", ".join(f"{name} {rounded(statistics.fmean(run[name] for run in runs))}" for name in names)
         rows.append(
             (task, job["metric"], show(job), str(len(runs)), f"{job['train_rows']:,}", f"{job['dev_rows']:,}", beside)
         )

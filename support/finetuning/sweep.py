@@ -1,12 +1,13 @@
 """One finetune.py command: every task and seed that is not finished yet, and then the table of scores."""
 
+import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 from support.cli import UserError, note
 from support.files import lock, make_folder, read_json
-from support.finetuning import results
+from support.finetuning import predictions, results
 from support.finetuning.jobs import read_jobs, with_rows
 from support.finetuning.tasks import Job, Outcome, Task
 from support.runtime import Runtime
@@ -36,6 +37,8 @@ def sweep(
     if source.head.kind in LEFT_BEHIND:
         note(f"{source.head.kind}: {LEFT_BEHIND[source.head.kind]}")
     jobs = read_jobs(tasks, asked, given, source, glue)  # all of them, so that a mistake shows before any training
+    if asked.predictions:
+        predictions.check_path(Path(asked.predictions), jobs)
     if asked.save_best:
         reasons = {exporting.why_not(source, job.task.kind.head, job.settings.pooling) for job in jobs}
         for reason in sorted(filter(None, reasons)):
@@ -53,7 +56,22 @@ def sweep(
                     if results.is_from_other_code(read_json(folder / "result.json")):
                         note(f"that score came from other code. To redo it, move {folder} away")
                 else:
-                    results.write_seed(folder, job, seed, run_seed(job, seed, runtime), runtime)
+                    outcome = run_seed(dataclasses.replace(job, folder=folder), seed, runtime)
+                    results.write_seed(folder, job, seed, outcome, runtime)
+                    del outcome  # its network
             merged = results.merge(out, glue)
+        if asked.predictions or job.task.kinds:
+            write_predictions(job, job_folder)
     print(f"\n{results.table(merged, [task.name for task in tasks], glue)}\n")
     print("Dev scores" if asked.eval_only else "Each seed counts with its best dev score", f"({out / 'results.json'})")
+
+
+def write_predictions(job: Job, job_folder: Path) -> None:
+    """Those of the seed with the best dev score."""
+    seed = max(job.settings.seeds, key=lambda one: read_json(job_folder / f"seed{one}/result.json")["best"] or 0)
+    rows = list(job.task.files.joined(job_folder / f"seed{seed}", job, job.predicted_split))
+    path = Path(job.settings.predictions or job_folder / "predictions.csv")
+    predictions.write(path, rows)
+    files = job.paths.get(job.predicted_split)
+    whose = f", by seed {seed}" if len(job.settings.seeds) > 1 else ""
+    print(f"Predictions for {files[0] if files else 'the held-out rows'}{whose}: {path}")

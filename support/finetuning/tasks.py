@@ -1,7 +1,7 @@
 """What a row of finetune.TASKS holds, and a job: one of those tasks with its settings and its examples."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -9,20 +9,22 @@ from support.seams.kind import Example, Kind
 from support.weights.checkpoint import Checkpoint
 
 Splits = dict[str, list[Example]]
+Metrics = dict[str, Callable[[Any, Any], float]]  # the first is the task's score
 
 
 class Files(Protocol):
-    """How a task is read, and how its predictions are written."""
+    """How a task's predictions are written. Those of a published task also have `read`."""
 
     repo: ClassVar[str | None]  # its data set on the Hub; None for a user's own task
     has_test: ClassVar[bool]
 
-    def read(
-        self, paths: dict[str, list[Path]], classes: Sequence[str] | None, encoding: str | None
-    ) -> tuple[Splits, Sequence[str]]:
-        """Each split's examples, and the classes."""
+    def write(
+        self, folder: Path, job: "Job", split: str, predicted: Sequence[Any], probabilities: Sequence[Any]
+    ) -> None:
+        """Into a seed's folder."""
 
-    def write(self, folder: Path, job: "Job", split: str, predictions: Sequence[Any]) -> None: ...
+    def joined(self, folder: Path, job: "Job", split: str) -> Iterator[dict[str, Any]]:
+        """The input's rows, with the predictions in that folder."""
 
 
 class Recipe(NamedTuple):
@@ -37,11 +39,12 @@ class Task:
     name: str
     title: str
     kind: Kind
-    metrics: dict[str, Callable[[Any, Any], float]]  # the first is the task's score
+    metrics: Metrics
     classes: tuple[str, ...] | None  # in the Hub's order; None if the training file gives them
     files: Files
     recipe: Recipe
     rehearsal_rows: tuple[int, int] = (512, 256)  # of train and of dev
+    kinds: Mapping[str, tuple[Kind, Metrics]] = field(default_factory=dict)  # for a user's own: what --kind picks from
 
     @property
     def metric(self) -> str:
@@ -57,11 +60,18 @@ class Job:
     source: Checkpoint
     classes: Sequence[str]
     examples: Splits
-    rows: dict[str, list[Any]]  # by split, from Kind.rows
+    paths: dict[str, list[Path]] = field(default_factory=dict)  # by split; a dev set that was held out has none
+    rows: dict[str, list[Any]] = field(default_factory=dict)  # by split, from Kind.rows
+    folder: Path = Path()  # of the seed that is running
 
     @property
     def scored_splits(self) -> list[str]:
         return [split for split in self.examples if split != "train"]
+
+    @property
+    def predicted_split(self) -> str:
+        """The one whose predictions a user wants to see."""
+        return "test" if "test" in self.examples else "dev"
 
 
 class Outcome(NamedTuple):
@@ -70,4 +80,5 @@ class Outcome(NamedTuple):
     network: Any
     history: list[tuple[int, float]]  # each step that was scored, with its dev score
     predictions: dict[str, list[Any]]  # by split
+    probabilities: dict[str, list[Any]]
     scores: dict[str, dict[str, float]]  # by split and metric

@@ -33,6 +33,8 @@ from support.weights import checkpoint, pretrained
 from support.weights.checkpoint import Checkpoint
 
 EVALUATION_TOKENS = 2**17  # held-out rows x their length, at most
+SAMPLED_ROWS = 64
+LOPSIDED = 0.9  # of all labels in one class; the paper's shuffle has 0.85
 
 
 @contextlib.contextmanager
@@ -54,6 +56,8 @@ def launched(
     if init and settings.init and runtime.rank == 0:
         note_what_init_leaves(run, init, given)
     del init
+    if runtime.rank == 0:
+        note_lopsided_labels(run)
     runtime.tune(run.network.encoder.config)
     if type(run.task).loss is not Task.loss:
         run = dataclasses.replace(run, task=cast(Task, OwnLoss(run.task, runtime)))
@@ -132,6 +136,27 @@ def note_what_init_leaves(run: Run, init: Checkpoint, given: dict[str, Any]) -> 
         left.append(f"uses --recipe {run.settings.recipe}, where it had --recipe {was['recipe']}")
     if left:
         note(f"--init takes only the weights, so this run {', and '.join(left)}. To extend a run, use --continue-from")
+
+
+def note_lopsided_labels(run: Run) -> None:
+    """first_char, for one, knows only the letters a to z, and calls any other "other"."""
+    numbers = range(0, len(run.rows), math.ceil(len(run.rows) / SAMPLED_ROWS))
+    labels = getattr(run.task.batch(run.rows, numbers, Generator().manual_seed(0)), "labels", None)
+    if labels is None or labels.is_floating_point():
+        return
+    by_head = labels.unbind(2) if labels.dim() == 3 else [labels]  # a sum has several
+    for (prefix, classes), own in zip(run.task.heads.items(), by_head, strict=False):
+        counts = own[own >= 0].bincount(minlength=len(classes))
+        if not classes or len(counts) > len(classes) or not counts.any():
+            continue
+        share = float(counts.max() / counts.sum())
+        commonest = classes[int(counts.argmax())]
+        if share > (0.5 if commonest == "other" and len(classes) > 2 else LOPSIDED):
+            name = prefix.removesuffix("_") or run.settings.objective
+            note(
+                f"{share:.0%} of {name}'s labels on this corpus are one class, {commonest!r}. Always saying so scores "
+                "that accuracy and teaches nothing: read the recall of each class, or choose another objective"
+            )
 
 
 def fresh_network(settings: Settings, task: Task) -> nn.Module:

@@ -20,11 +20,13 @@ from support.tensors import CHECKPOINT_FORMAT, read_checkpoint
 class Head(NamedTuple):
     """What the weights outside the encoder are for. All but the kind is known only after fine-tuning."""
 
-    kind: str | None  # a pretraining objective, sequence or span
+    kind: str | None  # a pretraining objective, sequence, span or token
     task: str | None = None
     labels: list[str] | None = None
     pooling: str | None = None
     max_length: int | None = None
+    multi_label: bool | None = None
+    texts: int | None = None  # in an example: 1, or 2 for pairs
 
 
 class Pretraining(NamedTuple):

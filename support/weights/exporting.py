@@ -71,10 +71,12 @@ def write(source: Checkpoint, folder: Path, with_head: bool = True) -> str:
     theirs = {"model_type": model_type, "architectures": [model_class], **their_config(config, family, tokenizer)}
     if family is MODERNBERT:
         theirs["classifier_pooling"] = source.head.pooling or "mean"
-    if head == "sequence":
+    if head in ("sequence", "token"):
         labels = source.head.labels or []
         theirs |= {"id2label": dict(enumerate(labels)), "label2id": {name: i for i, name in enumerate(labels)}}
-        if len(labels) == 1 and source.head.task:
+        if source.head.multi_label:
+            theirs["problem_type"] = "multi_label_classification"
+        elif len(labels) == 1 and source.head.task:
             theirs["problem_type"] = "regression"  # or a pipeline would squash the score
     write_json(folder / "config.json", theirs)
     return model_class

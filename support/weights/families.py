@@ -5,7 +5,12 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-HEAD_CLASSES = {"mlm": "ForMaskedLM", "sequence": "ForSequenceClassification", "span": "ForQuestionAnswering"}
+HEAD_CLASSES = {
+    "mlm": "ForMaskedLM",
+    "sequence": "ForSequenceClassification",
+    "span": "ForQuestionAnswering",
+    "token": "ForTokenClassification",
+}
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,7 @@ SHAPE = {
     "feed_forward": "intermediate_size",
     "positions": "max_position_embeddings",
 }
-SPAN_HEAD = {"output": "qa_outputs"}
+TOKEN_HEADS = {"span": {"output": "qa_outputs"}, "token": {"output": "classifier"}}
 DENSE_CLASSIFIER = {"pooler": "classifier.dense", "output": "classifier.out_proj"}
 GENERATOR_HEAD = {
     "transform": "generator_predictions.dense",
@@ -85,7 +90,7 @@ BERT = Family(
             "bias": "cls.predictions.bias",
         },
         "sequence": {"pooler": "bert.pooler.dense", "output": "classifier"},
-        "span": SPAN_HEAD,
+        **TOKEN_HEADS,
     },
 )
 ROBERTA = dataclasses.replace(
@@ -95,7 +100,7 @@ ROBERTA = dataclasses.replace(
     heads={
         "mlm": {"transform": "lm_head.dense", "norm": "lm_head.layer_norm", "bias": "lm_head.bias"},
         "sequence": DENSE_CLASSIFIER,
-        "span": SPAN_HEAD,
+        **TOKEN_HEADS,
     },
 )
 ELECTRA = dataclasses.replace(
@@ -103,7 +108,7 @@ ELECTRA = dataclasses.replace(
     title="Electra",
     arch="electra",
     prefix="electra",
-    heads={"mlm": GENERATOR_HEAD, "sequence": DENSE_CLASSIFIER, "span": SPAN_HEAD},
+    heads={"mlm": GENERATOR_HEAD, "sequence": DENSE_CLASSIFIER, **TOKEN_HEADS},
 )
 CONVBERT = dataclasses.replace(
     BERT,
@@ -119,7 +124,7 @@ CONVBERT = dataclasses.replace(
         "span_value": "attention.self.conv_out_layer",
         "kernel": "attention.self.conv_kernel_layer",
     },
-    heads={"mlm": GENERATOR_HEAD, "span": SPAN_HEAD},  # their classifier has GELU where ours has tanh
+    heads={"mlm": GENERATOR_HEAD, **TOKEN_HEADS},  # their classifier has GELU where ours has tanh
 )
 DISTILBERT = dataclasses.replace(
     BERT,
@@ -147,7 +152,7 @@ DISTILBERT = dataclasses.replace(
     heads={
         "mlm": {"transform": "vocab_transform", "norm": "vocab_layer_norm", "bias": "vocab_projector.bias"},
         "sequence": {"pooler": "pre_classifier", "output": "classifier"},
-        "span": SPAN_HEAD,
+        **TOKEN_HEADS,
     },
 )
 MODERNBERT_HEAD = {"transform": "head.dense", "norm": "head.norm"}
@@ -180,6 +185,7 @@ MODERNBERT = Family(
         "mlm": MODERNBERT_HEAD | {"bias": "decoder.bias"},
         "sequence": MODERNBERT_HEAD | {"output": "classifier"},
         "span": MODERNBERT_HEAD | {"output": "classifier"},
+        "token": MODERNBERT_HEAD | {"output": "classifier"},
     },
 )
 

@@ -74,9 +74,13 @@ def read(folder: Path, name: str) -> Checkpoint:
             break
     if "bert.pooler.dense.weight" in stored:  # BERT pretrains its pooler, and its classifiers start from that
         weights |= {f"pooler.{part}": stored[f"bert.pooler.dense.{part}"].float() for part in ("weight", "bias")}
-    if head.kind == "sequence":
+    if head.kind in ("sequence", "token"):
         count = len(weights["output.bias"])
         head = head._replace(labels=[theirs.get("id2label", {}).get(str(i), f"LABEL_{i}") for i in range(count)])
+    if head.kind == "token":  # a sentence is then cut only where the model has to
+        head = head._replace(max_length=config.max_length)
+    if theirs.get("problem_type") == "multi_label_classification":
+        head = head._replace(multi_label=True)
     if (folder / "modules.json").exists():
         note(
             f"{name} is a sentence-transformers model, of which only the encoder is taken: its pooling, its "
@@ -88,15 +92,19 @@ def read(folder: Path, name: str) -> Checkpoint:
 def network_of(encoder: Encoder, head: str) -> nn.Module:
     if head == "mlm":
         return MaskedLM(encoder)
-    return encoder.span_classifier() if head == "span" else encoder.sequence_classifier(1, "cls")
+    return encoder.sequence_classifier(1, "cls") if head == "sequence" else encoder.token_classifier(1)
 
 
 def possible_heads(theirs: dict[str, Any], family: Family) -> list[str]:
     """The likeliest first. Heads of several kinds have weights of the same names, so the class counts."""
     classes = str(theirs.get("architectures"))
-    if re.search("ForToken|ForMultiple", classes):
+    if "ForMultiple" in classes:
         return []
-    return sorted(family.heads, key=lambda kind: HEAD_CLASSES[kind] not in classes)
+    if HEAD_CLASSES["token"] in classes:
+        return ["token"]
+    return sorted(
+        (kind for kind in family.heads if kind != "token"), key=lambda kind: HEAD_CLASSES[kind] not in classes
+    )
 
 
 def read_config(theirs: dict[str, Any], name: str) -> tuple[Family, Config]:

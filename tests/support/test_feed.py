@@ -112,7 +112,7 @@ def test_an_objectives_error_comes_at_its_own_step(corpus, monkeypatch, error, k
     plain, calls = OBJECTIVES["shuffle_random"], itertools.count()
 
     def faulty_objective(*arguments):
-        if next(calls) == 6:  # the held-out rows come first
+        if next(calls) == 7:  # the held-out rows and a sample of labels come first
             raise error
         return plain.corrupt(*arguments)
 

@@ -1,9 +1,12 @@
+import bz2
 import gzip
+import lzma
 import os
 import random
 import unicodedata
 from pathlib import Path
 
+import pyarrow
 import pytest
 from helpers import CLEAN, JOINED, ROOT, pieces, python
 
@@ -27,6 +30,24 @@ from support.cli import UserError
 )
 def test_saved_forms_give_the_clean_tokens(prepare, content):
     assert pieces(prepare(a_txt=content)) == [JOINED]
+
+
+PACKERS = {"bz2": bz2.compress, "xz": lzma.compress, "zst": lambda raw: pyarrow.compress(raw, "zstd", asbytes=True)}
+
+
+@pytest.mark.parametrize("suffix", PACKERS)
+def test_compressed_files_are_read_to_their_end_or_refused(prepare, suffix):
+    packed = PACKERS[suffix](b'{"text": "One."}\n') + PACKERS[suffix](b'{"text": "Two."}\n')
+    assert pieces(prepare(**{f"a_jsonl_{suffix}": packed})) == ["One.", "Two."]
+    with pytest.raises(UserError, match="damaged or cut off"):
+        prepare(**{f"a_jsonl_{suffix}": packed[:-6]})
+
+
+@pytest.mark.parametrize("flags", ["", "--encoding cp1252"])
+def test_a_stray_byte_in_utf_8_never_leads_to_another_encoding(prepare, flags):
+    with pytest.raises(UserError, match="line 5.*stray bytes") as caught:
+        prepare(flags, a_txt=CLEAN.encode() + b"It\x92s late.")
+    assert "--encoding" not in str(caught.value)
 
 
 def test_the_locale_changes_nothing(corpus):

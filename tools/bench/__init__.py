@@ -126,7 +126,7 @@ def fine_tuning(settings: Settings, runtime: Runtime, rounds: int) -> list[dict[
     tokenizer = tokenizer_files.load(settings.tokenizer)
     task = finetune.TASKS["mrpc"]
     folder = settings.task_data or str(splits.download(task, "Give a local copy with --task-data DIR"))
-    examples, _ = jobs.read_splits(task, splits.find_splits(task, folder, finetune.GLUE_NAMES), task.classes)
+    examples = jobs.read_splits(task, splits.find_splits(task, folder, finetune.GLUE_NAMES))
     rows = task.kind.rows(examples["train"], tokenizer, task.recipe.max_length, for_training=True)
     stream = finetune.shuffled_batches(rows, task.recipe.batch_size, seed=0)
     batches: list[Any] = [next(stream) for _ in range(20 if runtime.device.type == "cuda" else 4)]

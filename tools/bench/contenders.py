@@ -143,7 +143,7 @@ def their_fine_tuning(config: Config, batches: Sequence[list[finetune.Row]], way
     step = their_step(network, partial(stock_loss, network), 0.0, False, runtime)
     for rows in itertools.cycle(batches):
         longest = 128 if way == "padded" else max(len(row.ids) for row in rows)
-        ids = torch.tensor([row.ids + [PAD] * (longest - len(row.ids)) for row in rows])
+        ids = torch.tensor([list(row.ids) + [PAD] * (longest - len(row.ids)) for row in rows])
         yield step(ids, ids != PAD, torch.tensor([row.target for row in rows]))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from finetune import TASKS
+from finetune import OWN_KINDS, TASKS
 from tools.compare.intervals import GROUPS, replicate
 from tools.compare.results import Jobs
 from tools.compare.study import Row, scored_seeds
@@ -64,9 +64,11 @@ def of_predictions(job: Job, rows: Sequence[dict[str, Any]], constant: Any = Non
         numbers = {name: number for number, name in enumerate(task.classes or sorted({*answers, *labels}))}
         answers = [numbers[name] for name in answers]
         labels = [numbers[name] for name in labels]
-    ours = np.array(answers)
-    true = np.array(labels)
-    return replicate(lambda kept: 100 * task.metrics[job["metric"]](ours[kept], true[kept]), len(rows))
+    _, metrics = OWN_KINDS.get(job.get("kind", ""), (task.kind, task.metrics))
+    ours, true = (
+        np.fromiter(values, object) if isinstance(labels[0], list) else np.array(values) for values in (answers, labels)
+    )
+    return replicate(lambda kept: 100 * metrics[job["metric"]](ours[kept], true[kept]), len(rows))
 
 
 def majority(all_jobs: Sequence[Jobs], tasks: Sequence[str]) -> np.ndarray | None:
@@ -84,7 +86,7 @@ def majority(all_jobs: Sequence[Jobs], tasks: Sequence[str]) -> np.ndarray | Non
 
 def best_constant(job: Job) -> np.ndarray | None:
     rows = dev_rows(job, job["runs"][0]["seed"])
-    if not rows or "score" in rows[0]:
+    if not rows or "score" in rows[0] or isinstance(rows[0]["label"], list):
         return None
     commonest = [label for label, _ in Counter(row["label"] for row in rows).most_common(2)]  # F1 may want the rarer
     found = [of_predictions(job, rows, label) for label in commonest]

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from support.finetuning.predictions import inert
 from tools.compare.verdict import BEST, NOT_TOLD_APART
 
 LATEX_SIGNS = {"\\": r"\textbackslash{}", "~": r"$\sim$", "^": r"\^{}", "<": "$<$", ">": "$>$", "|": "$|$"}
@@ -23,9 +24,7 @@ def as_csv(lines: Sequence[Sequence[Any]]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     for size, name, *rest in lines:
-        if name.startswith(("=", "+", "-", "@")):  # a spreadsheet would run it
-            name = f"'{name}"
-        writer.writerow([size, name, *rest])
+        writer.writerow([size, inert(name), *rest])
     return text.getvalue()
 
 

@@ -85,7 +85,7 @@ def objectives_to_show(settings: Settings, source: Checkpoint | None) -> list[st
         return [settings.objective] if settings.objective else list(OBJECTIVES)
     kind = source.head.kind or ""
     name = settings.objective or kind
-    if kind in ("", "sequence", "span") or parts.title(name) != parts.title(kind):
+    if kind in ("", "sequence", "span", "token") or parts.title(name) != parts.title(kind):
         raise UserError(f"{settings.ckpt} has no head for {settings.objective or 'a pretraining objective'}")
     if parts.files(kind) and not settings.objective:
         raise UserError(f"a checkpoint never runs a file by itself: add --objective {kind}")

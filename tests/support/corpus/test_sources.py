@@ -66,7 +66,7 @@ def test_null_and_surrogate_rows_are_skipped_and_counted(prepare, capsys):
         ("a_jsonl", '{"id": 1, "body": "One."}', "its columns are id, body"),
         ("a_jsonl", '{"text": ["One."]}', "line 1: 'text' holds list"),
         ("a_parquet", "One.", "cannot be read as parquet"),
-        ("a_txt_gz", gzip.compress(CLEAN.encode(), mtime=0)[:-12], "cut-off gzip"),
+        ("a_txt_gz", gzip.compress(CLEAN.encode(), mtime=0)[:-12], "damaged or cut off"),
         ("a_pdf", "%PDF-1.4", "is not text"),
         ("a_txt", " \n\n", "no text"),
     ],
@@ -100,6 +100,71 @@ def test_passages_are_short_and_join_to_the_document(parts):
     assert all(len(passage.text) <= 13 for passage in passages)
     assert "".join(passage.text for passage in passages).split() == "".join(parts).split()
     assert [passage.starts_document for passage in passages] == [i == 0 for i in range(len(passages))]
+
+
+# Text that is wrapped in something.
+
+PAGE = """<!-- saved --><!DOCTYPE html><HTML><head><title>No</title><style>b{}</style></head>
+<body><h1>Tea &amp; caf&eacute;</h1><script>if (a<b) "<p>No"</script><p>O<b>ne</b>.<br>Two.<p>Three."""
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flags", "documents"),
+    [
+        (
+            "a_txt",
+            "id\tbody\r\n1\tOne, two.\r\n2\tThree.".encode("utf-16"),
+            "--text-column body",
+            ["One, two.", "Three."],
+        ),
+        ("a_dat", 'Export\n\nid,Text\n1,"One, two."\n2,Three.\n', "", ["One, two.", "Three."]),
+        ("a_txt", "id\ttext\t\n1\tOne.\t\n", "", ["One."]),
+        ("a_txt", "1\tOne.\n2\tTwo.\n", "--text-column 2", ["One.", "Two."]),
+        ("a_jl", '{"body": "One."}\n{"body": "Two."}', "--text-column body", ["One.", "Two."]),
+        ("a_log", '{ "id" : 1, "body" : "One."}\n{"body": "Two."}', "--text-column body", ["One.", "Two."]),
+        ("a_json", '{\n "data": [\n  {"text": "One."},\n  {"text": "Two."}\n ]\n}', "", ["One.", "Two."]),
+        ("saved", PAGE, "", ["Tea & caf\u00e9 One. Two. Three."]),
+        ("a_htm", "One &lt; two.", "", ["One < two."]),
+        (
+            "wiki",
+            '<doc title="Q&amp;A">\nQ&amp;A\n\nQ&amp;A &lt;3 &amp;amp; a&region\n</doc>',
+            "",
+            ["Q&A <3 &amp; a&region"],
+        ),
+        ("wiki", '<doc title="A">\nA\n' + "a" * 15_998 + "&amp;\n</doc>", "", ["a" * 15_998 + "&"]),
+        ("wiki", '{"id": "1", "revid": "2", "text": "Q&amp;A"}', "", ["Q&A"]),
+        ("a_txt", "Write &amp; for &.", "", ["Write &amp; for &."]),
+    ],
+    ids=range(13),
+)
+def test_wrapped_text_is_unwrapped(prepare, name, content, flags, documents):
+    assert pieces(prepare(flags, **{name: content})) == documents
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "doubt"),
+    [
+        ("id\tbody\n1\tOne.\n2\tTwo.\n", "", "looks like a table"),
+        ("id;body\n1;One.\n2;Two.\n", "--text-column review", "looks like a table"),
+        ('{"body": "One."}\n', "", "looks like JSON"),
+        ('<?xml version="1.0"?>\n<a>One.</a>', "", "looks like markup"),
+        ("One.\nTwo.\n", "--text-column body", "has no column 'body'"),
+        ("Pictures, text, sound\nare, alas, dear\nto make, buy, keep.\n", "", None),
+        ("\tOne.\n\tTwo.\n\tThree.\n", "", None),
+    ],
+)
+def test_what_may_not_be_prose_is_noted(prepare, capsys, content, flags, doubt):
+    assert pieces(prepare(flags, a_txt=content)) == [" ".join(content.split())]
+    notes = capsys.readouterr().err
+    assert f"a.txt {doubt}" in notes if doubt else not notes
+
+
+def test_a_folder_named_as_a_built_in_source_is_pointed_out(prepare, capsys):
+    Path("sample").mkdir()
+    Path("sample/a.txt").write_text("One.")
+    assert pieces(prepare("./sample")) == ["One."] and not capsys.readouterr().err
+    sources.Reader().open("sample", Path("out"))
+    assert "write ./sample" in capsys.readouterr().err
 
 
 # The Hub.

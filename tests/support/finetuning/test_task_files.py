@@ -1,4 +1,4 @@
-"""Reading GLUE, SQuAD and custom files."""
+"""Reading GLUE's and SQuAD's files."""
 
 import json
 import shutil
@@ -18,7 +18,7 @@ from tools import download
 
 def read(task, folder="."):
     task = TASKS[task]
-    return jobs.read_splits(task, splits.find_splits(task, str(folder), GLUE_NAMES), task.classes)[0]
+    return jobs.read_splits(task, splits.find_splits(task, str(folder), GLUE_NAMES))
 
 
 def rows(task, content, name="train.tsv"):
@@ -81,32 +81,6 @@ def test_names_and_integers_give_the_same_classes():
     assert [tuple(example[1:]) for example in read("mnli")["train"]] == expected
 
 
-CUSTOM = 'text,label\n"Caf\u00e9, ""nice""",Good\nbad,-1\n'
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        CUSTOM,
-        CUSTOM.encode("utf-16"),
-        CUSTOM.encode("utf-8-sig"),
-        CUSTOM.replace("\n", "\r\n"),
-        CUSTOM.replace("text,label", " Text , LABEL"),
-        CUSTOM.replace("\nbad", "\n\n,\nbad"),
-        CUSTOM.replace("\n", ",,\n"),
-        CUSTOM.replace("-1", " -1.0 "),
-        CUSTOM.replace("\u00e9", "e\u0301"),
-        CUSTOM.replace("-1", "-1.00E+00").replace(", ", ",\xa0"),
-        '"text"\t"label"\n"Caf\u00e9, ""nice"""\t"Good"\n"bad"\t"-1"\n',
-        "Reviews, 2020\n\n" + CUSTOM,
-        'sep=;\ntext;label\n"Caf\u00e9, ""nice""";Good\nbad;-1',
-        'label\tid\ttext\nGood\t1\t"Caf\u00e9, ""nice"""\n-1\t2\tbad\n',
-    ],
-)
-def test_saved_forms_of_a_custom_csv(content):
-    assert rows("custom", content, "train.csv") == [('Caf\u00e9, "nice"', None, 1), ("bad", None, 0)]
-
-
 @pytest.mark.parametrize(
     ("task", "name", "content", "message"),
     [
@@ -115,19 +89,8 @@ def test_saved_forms_of_a_custom_csv(content):
         ("rte", "train.tsv", "sentence1\tsentence2\tlabel\na\tb\t2\n", "unknown label '2'"),
         ("rte", "train.tsv", "sentence1\tsentence2\tlabel\n", "no labelled rows"),
         ("stsb", "train.tsv", "sentence1\tsentence2\tscore\na\tb\tnan\n", "not a number from 0 to 5"),
-        ("custom", "train.csv", "review,label\na,b\n", "no column 'text'; its columns are review, label"),
-        ("custom", "train.csv", "text,label\na, b,c\n", "line 2: 3 fields"),
-        ("custom", "train.csv", 'text,label\n"a,b\nc,d\n', "line 2: unbalanced quotes"),
-        ("custom", "train.csv", "text,label\na,x\nb,X\n", "at least two different labels"),
-        ("custom", "train.csv", "text,label\ncaf\u00e9,x\n".encode("cp1252"), "line 2.*--encoding"),
-        ("custom", "train.csv", "text,label\na,Good\nb,good.\nc,\uff27ood\n", "at least two different labels"),
-        ("custom", "train.csv", "text,label\n,x\n,y\n", "'text' is empty in every row"),
         ("sst2", "train.csv", 'sentence,label\n"a\t1\nb\t0\nc",1\n', "line 2: a spreadsheet has joined rows"),
         ("squad", "train.json", squad_file([("q1", "Who?", "A cat.", "cat", 1e999)]), "not in SQuAD v1.1's format"),
-        ("custom", "train.xlsx", b"PK\x03\x04", "not a text file"),
-        ("custom", "train.jsonl", '{"text": null, "label": 1}', "line 1: expected text"),
-        ("custom", "train-00000-of-00002.jsonl", "", "expected 2 train file"),
-        ("squad", "train.json", squad_file([("q1", "Who?", "A cat.", "cat", 1)]), "question q1.*answer_start 1"),
         ("squad", "train.json", squad_file([("q1", "Who?", "A cat.", "cat", 2)] * 2), "q1.*same id"),
         ("squad", "train.json", squad_file([("q1", "Who?", "A cat.", "cat", 2)], "v2.0"), "SQuAD 2.0"),
         ("squad", "train.json", '{"data": [{"paragraphs": [{}]}]}', "not in SQuAD v1.1's format"),
@@ -147,6 +110,50 @@ def test_bad_files_are_named(task, name, content, message):
 def test_squad_offsets_survive_decomposed_accents():
     text = squad_file([("q1", "Ou\u0300?", "Cafe\u0301 a\u0300 Nice", "a\u0300 Nice", 5)])
     assert rows("squad", text, "train.json") == [("O\u00f9?", "Caf\u00e9 \u00e0 Nice", [(5, "\u00e0 Nice")])]
+
+
+def test_wrong_answer_offsets_are_mended_or_left_out_in_one_note(capsys):
+    context = "An owl met an owl."
+    questions = [
+        ("right", "Who?", context, "owl", 3),
+        ("off", "Who?", context, "owl", 12),
+        ("gone", "?", context, "x", 0),
+    ]
+    assert [label for _, _, label in rows("squad", squad_file(questions), "train.json")] == [
+        [(3, "owl")],
+        [(14, "owl")],
+    ]
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "2 question(s), such as off" in line and "1 are left out" in line
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_the_hubs_rows_may_be_wrapped_in_data(indent):
+    row = {"id": "q", "question": "Who?", "context": "A cat.", "answers": {"text": ["cat"], "answer_start": [2]}}
+    content = json.dumps({"version": "1.1", "data": [row]}, indent=indent)
+    assert rows("squad", content, "train.json") == [("Who?", "A cat.", [(2, "cat")])]
+
+
+@pytest.mark.parametrize(
+    ("answer", "is_noted"), [("\u6c34\u58f6", True), ("\u0e19\u0e49\u0e33", True), ("\u0447\u0430\u0439", False)]
+)
+def test_f1_is_doubted_where_words_have_no_spaces(capsys, answer, is_noted):
+    Path("dev.json").write_text(squad_file([("q", "?", answer, answer, 0)]))
+    read("squad")
+    assert ("no spaces" in capsys.readouterr().err) == is_noted
+
+
+def test_a_context_past_the_limit_is_refused():
+    with pytest.raises(UserError, match="question q: a context may hold 1,000,000"):
+        rows("squad", squad_file([("q", "?", "a " * 500_001, "a", 0)]), "train.json")
+
+
+@pytest.mark.parametrize("before", [0, 25_000])
+def test_how_quotes_are_read_does_not_depend_on_where_they_stand(before):
+    content = "sentence\tlabel\n" + "plain\t0\n" * before + '"Come in\t1\nsit down\t0\nand eat"\t1\n'
+    assert rows("sst2", content)[before:] == [('"Come in', None, 1), ("sit down", None, 0), ('and eat"', None, 1)]
+    content = "sentence\tlabel\n" + "plain\t0\n" * before + '"Come in\nand eat"\t1\n'
+    assert rows("sst2", content)[before:] == [("Come in\nand eat", None, 1)]
 
 
 def test_another_tasks_folder_is_refused():

@@ -25,7 +25,13 @@ from support.weights import checkpoint, pretrained
 from tools import export
 
 WORDS = "[PAD] [unused0] [UNK] [CLS] [SEP] [MASK] the cat had kitten ##s saw , .".split()
-HEADS = {"MaskedLM": "mlm", "SequenceClassification": "sequence", "QuestionAnswering": "span", "": None}
+HEADS = {
+    "MaskedLM": "mlm",
+    "SequenceClassification": "sequence",
+    "QuestionAnswering": "span",
+    "TokenClassification": "token",
+    "": None,
+}
 
 
 MODERNBERT = {"local_attention": 8, "num_hidden_layers": 4, "pad_token_id": 0, "classifier_pooling": "mean"}
@@ -51,7 +57,7 @@ def save_stock_model(family, head, corpus, labels=("a", "b", "c"), **saving):
     shape |= {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
     shape |= FAMILIES[family]
     family = family.split()[0]
-    if head == "SequenceClassification":
+    if head.endswith("Classification"):
         shape["id2label"] = dict(enumerate(labels))
     torch.manual_seed(0)
     model = getattr(transformers, f"{family}For{head}" if head else f"{family}Model")
@@ -74,7 +80,8 @@ def assert_same_outputs(source, folder, head):
     ours = {
         "MaskedLM": lambda: MaskedLM(encoder),
         "SequenceClassification": lambda: encoder.sequence_classifier(3, source.head.pooling),
-        "QuestionAnswering": encoder.span_classifier,
+        "QuestionAnswering": lambda: encoder.token_classifier(2),
+        "TokenClassification": lambda: encoder.token_classifier(3),
         "": lambda: encoder,
     }[head]().eval()
     checkpoint.load_weights(ours, source.weights, "" if head else "encoder.")
@@ -91,7 +98,7 @@ def assert_same_outputs(source, folder, head):
         inputs = their_tokenizer(texts, seconds, padding=True, truncation=True, max_length=length, return_tensors="pt")
         real = inputs["attention_mask"].bool()
         assert [ids[mask].tolist() for ids, mask in zip(inputs["input_ids"], real, strict=True)] == [
-            r.ids for r in rows
+            list(r.ids) for r in rows
         ]
         assert real.size(1) == length
         output, expected = finetune.forward(ours, finetune.pad(rows), Runtime("cpu", "fp32")), theirs(**inputs)

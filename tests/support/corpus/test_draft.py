@@ -1,0 +1,114 @@
+"""A download that meets an outage or a kill, against a mock of the Hub."""
+
+import os
+import random
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, patterned_text, pieces, read_json, refused, run, words
+from mock_hub import MockHub
+
+import data
+from support import hub
+
+RNG = random.Random(0)
+SHARDS = [[patterned_text(RNG, 3) for _ in range(60)] + [None] for _ in range(4)]
+TEXTS = [text for shard in SHARDS for text in shard if text]
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """This process's clients are pointed at it, and do not wait between tries."""
+    import datasets
+    import huggingface_hub
+
+    mock = MockHub(SHARDS)
+    address = mock.environment["HF_ENDPOINT"]
+    monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", address)
+    file_address = address + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", file_address)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", os.path.abspath("cache"))
+    monkeypatch.setattr(datasets.config, "HF_ENDPOINT", address)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", Path("cache").resolve())
+    monkeypatch.setattr(hub, "answers", lambda: True)
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    monkeypatch.setattr(data, "PUNKT_SAMPLE", 500)
+    huggingface_hub.HfFileSystem.clear_instance_cache()
+    yield mock
+    mock.shutdown()
+    mock.server_close()
+    huggingface_hub.HfFileSystem.clear_instance_cache()
+
+
+def assert_whole():
+    corpus = data.Corpus("out")
+    assert pieces(corpus) == TEXTS and corpus.meta["skipped_rows"] == {"a null text": 4}
+    assert not list(Path("out").rglob("progress.json"))
+
+
+@pytest.mark.parametrize("status", [500, 503])
+def test_an_outage_is_waited_out(server, corpus, capsys, status):
+    failures = iter([status] * 150)  # more than the libraries' own tries
+    server.fault = lambda path: "00002-of" in path and next(failures, None)
+    run(data.main, "me/books --out out --tokenizer", corpus)
+    assert_whole()
+    assert capsys.readouterr().err.count("trying again for 10m") == 1
+
+
+def test_rows_that_came_before_a_lost_connection_are_not_repeated(monkeypatch):
+    class Flaky:
+        reach = 0
+
+        def __iter__(self):
+            self.reach += 3
+            yield from range(min(self.reach, 7))
+            if self.reach < 7:
+                raise ConnectionResetError
+
+    monkeypatch.setattr(hub, "PAUSE", 0)
+    monkeypatch.setattr(hub.DataSet, "opened", Flaky())
+    assert list(hub.DataSet("me/books", None).rows()) == list(range(7))
+
+
+@pytest.mark.parametrize(("flags", "is_resumed"), [("", True), ("--split-on line", False)])
+def test_after_too_long_an_outage_only_the_same_command_goes_on(server, corpus, monkeypatch, flags, is_resumed):
+    monkeypatch.setattr(hub, "PATIENCE", -1)
+    server.fault = lambda path: "00002-of" in path and 503
+    assert "Repeat the command" in refused(data.main, "me/books --out out --tokenizer", corpus)
+    assert "did not finish" in refused(lambda _: data.Corpus("out"))
+    with open("out/.partial/tokens.bin", "ab") as file:
+        file.write(b"half a part")
+    server.fault = lambda path: None
+    server.fetched.clear()
+    run(data.main, "me/books --out out --tokenizer", corpus, flags)
+    assert_whole()
+    assert any("00001-of" in name for name in server.fetched) != is_resumed
+
+
+def test_a_killed_download_ends_as_the_unbroken_one(server):
+    flags = "me/books --tokenizer train --vocab-size 300 --out"
+    short_samples = "import data; data.PUNKT_SAMPLE = data.TOKENIZER_SAMPLE = 500; data.main()"
+    environment = os.environ | server.environment | {"HF_HOME": "home", "PYTHONPATH": str(ROOT)}
+    process = subprocess.Popen([sys.executable, "-c", short_samples, *words(flags, "out")], env=environment)
+    server.fault = lambda path: "00003-of" in path and process.kill()
+    assert process.wait(120) == -signal.SIGKILL
+    assert read_json("out/.partial/progress.json")["done"] == 3
+
+    server.fault = lambda path: None
+    server.fetched.clear()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(data, "TOKENIZER_SAMPLE", 500)
+        run(data.main, flags, "out")
+        assert not any("00002-of" in name for name in server.fetched)
+        run(data.main, flags, "unbroken")
+    assert_whole()
+    assert data.Corpus("out").meta == data.Corpus("unbroken").meta
+
+
+def test_a_gated_data_set_names_the_login(server, corpus):
+    server.fault = lambda path: "/resolve/" in path and 401
+    assert "hf auth login" in refused(data.main, "me/books --out out --tokenizer", corpus)
+    assert not Path("out").exists()
