@@ -22,6 +22,7 @@ class Draft:
         """What is in `folder` is kept only if it was `made_from` the same, by the same code."""
         self.folder = folder
         self.parts = parts_of(sources)
+        self.is_download = any(source.shards for source in sources)
         stamps = [[source.name, source.stamp] for part in self.parts for source in part]
         self.key = digest(made_from, stamps, code.of("preparation"))
         self.path = folder / store.PROGRESS
@@ -53,8 +54,8 @@ class Draft:
             yield self.parts[done - 1]
             sizes = {name: (self.folder / name).stat().st_size for name in store.ARRAYS}
             progress = {"key": self.key, "done": done, "bytes": sizes, "counts": self.counts, "skipped": skipped}
-            write_json(self.path, progress)
-        self.path.unlink(missing_ok=True)
+            if self.is_download:
+                write_json(self.path, progress)
 
 
 def parts_of(sources: Sequence[Source]) -> list[list[Source]]:

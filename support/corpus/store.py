@@ -41,6 +41,7 @@ def staging(out: Path, overwrite: bool) -> Iterator[Path]:
             elif is_new or is_corpus or not present:  # otherwise the draft marks leftovers as ours
                 shutil.rmtree(out if is_new else draft, ignore_errors=True)
             raise
+        (draft / PROGRESS).unlink(missing_ok=True)
         for path in sorted(present, key=lambda path: path.name != "meta.json"):
             if OWN_FILE.fullmatch(path.name):
                 path.unlink()

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from support.cli import UserError
 from support.files import make_folder, write_text
 from support.finetuning.tasks import Job
@@ -27,7 +29,7 @@ def write_lines(path: Path, job: Job, split: str, predictions: Sequence[Any], pr
     for example, prediction, probability in zip(job.examples[split], predictions, probabilities, strict=True):
         line = {"index": int(example.id), "prediction": named(prediction), "label": named(example.label)}
         if probability is not None:
-            line["probability"] = probability
+            line["probability"] = np.round(probability, 6).tolist()
         lines.append(json.dumps(line, ensure_ascii=False) + "\n")
     write_text(path, "".join(lines))
 
@@ -69,8 +71,6 @@ def as_cell(value: Any, column: str) -> str:
         return "|".join(as_cell(item, column) for item in value)
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
-    if isinstance(value, float) and column.startswith("probability"):
-        return f"{value:.4f}"
     return "" if value is None else str(value)
 
 
