@@ -50,7 +50,7 @@ class Settings:
     )
     out: str = option("", "the corpus folder (default: corpora/NAME for a single source)", cli.path)
     tokenizer: str = option(
-        "", f"a Hub model, file, folder or checkpoint; or train or train-unigram (default: {tokenizer_files.ROBERTA})"
+        "", "a Hub model, file, folder or checkpoint; or train, train-unigram or train-uncased (default: RoBERTa's)"
     )
     vocab_size: int | None = option(
         None, "the most ids of a trained tokenizer (default: 8192)", cli.at_least(tokenizers.MIN_VOCAB_SIZE)

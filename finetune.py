@@ -347,7 +347,7 @@ def shuffled_batches(rows: Sequence[Any], size: int, seed: int) -> Iterator[list
 def build(job: Job) -> nn.Module:
     """The checkpoint's encoder under a fresh head, or under its own head with --eval-only."""
     settings = job.settings
-    encoder = encoder_of(job.source, fresh=settings.from_scratch, dropout=DROPOUT)
+    encoder = encoder_of(job.source, fresh=settings.from_scratch, dropout=settings.dropout)
     encoder.tokens.requires_grad_(not settings.freeze_embeddings)
     network = job.task.kind.network(encoder, job.classes, settings.pooling)
     if settings.eval_only:
@@ -494,11 +494,12 @@ class Settings:
     encoding: str | None = option(None, "of the files that are not Unicode, such as cp1252", cli.encoding)
     device: str = option("auto", "cpu, mps, cuda or cuda:N", device_name)
     precision: str = option("auto", "auto is native bf16, else fp16 on a GPU and fp32 elsewhere", list(PRECISIONS))
-    freeze_embeddings: bool = option(False, "the token embeddings stay as pretrained", bool)
+    freeze_embeddings: bool = option(False, "the token embeddings stay as pretrained", bool, negatable=True)
     kind: str | None = option(None, "for custom: one class, a number, several labels, or a tag a word", list(OWN_KINDS))
     text_column: tuple[str, ...] = option((), "for custom: one or two, by name or by number from 1", nargs="+")
     label_column: str | None = option(None, "for custom: by name, or by number in a file with no header")
     predictions: str | None = option(None, "write the input's rows with predictions to this .csv or .jsonl", cli.path)
+    dropout: float = option(DROPOUT, "on hidden states and attention", cli.probability)
 
 
 def tasks_named(asked: Sequence[str]) -> list[Task]:

@@ -5,7 +5,8 @@ Rotary positions turn each pair of a head's dimensions by its frequency w for ev
 - A neighbour head needs only its biases. If the key's is (1, 0) on a pair and the query's is (cos wd, sin wd), the
   pair scores cos w(j - i - d) from token i to token j. Summed over the fast pairs, that peaks d tokens away.
 - A same-token head gives its query and key one projection, on the pairs that hardly turn, so equal tokens score high
-  at any distance. It subtracts the mean of what it finds from the token's own state.
+  at any distance. Its biases are a neighbour head's for d = 0, negated, so that it looks away from the token itself:
+  else a repeated phrase, whose states are equal, would look like no match. It subtracts what it finds from the state.
 """
 
 from typing import Any
@@ -30,14 +31,17 @@ def aim_heads(layer: Any, targets: list[int], frequencies: Tensor) -> None:
     out = layer.attention_out.weight.unflatten(1, (layer.heads, -1))  # (H, A, D)
     size = query.size(1)
     pairs = len(frequencies)
+    fast = frequencies > FAST
     for head, target in enumerate(targets[: layer.heads]):
         if target == SAME_TOKEN:
             slow = F.pad((frequencies < SLOW).repeat(2), (0, size % 2))
             gain = (MATCH * size**0.5 / slow.sum().clamp(min=1)).sqrt()
             query[head] = key[head] = gain * slow[:, None] * nn.init.orthogonal_(torch.empty_like(query[head]))
             out[:, head] = -nn.init.orthogonal_(value[head], gain=0.5).T
+            length = fast * (MATCH * size**0.5 / fast.sum()).sqrt()
+            key_bias[head, :pairs] = length
+            query_bias[head, :pairs] = -length
         else:
-            fast = frequencies > FAST
             drop_at_one_token = (fast * (1 - frequencies.cos())).sum()
             length = fast * (PEAK * size**0.5 / drop_at_one_token).sqrt()
             key_bias[head, :pairs] = length

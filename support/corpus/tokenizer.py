@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from support.cli import UserError, first_line
 from support.files import digest
@@ -182,7 +182,21 @@ def train_unigram(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     return finish_roberta(backend)
 
 
-TRAINERS = {"train": train, "train-unigram": train_unigram}
+def train_uncased(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+    """WordPiece on lower case, as BERT's: a word has the same ids wherever it stands. Rare characters become [UNK]."""
+    backend = word_level(models.WordPiece(unk_token="[UNK]"))
+    backend.normalizer.strip_accents = False
+    trainer = trainers.WordPieceTrainer(
+        vocab_size=vocab_size,
+        special_tokens=[names[1] for names in ROLES.values()],
+        limit_alphabet=max(120, vocab_size // 32),
+        show_progress=False,
+    )
+    backend.train_from_iterator(map(with_short_words, texts), trainer)
+    return finish_bert(backend)
+
+
+TRAINERS = {"train": train, "train-unigram": train_unigram, "train-uncased": train_uncased}
 
 
 def with_short_words(text: str) -> str:
@@ -202,4 +216,19 @@ def finish_roberta(backend: tokenizers.Tokenizer) -> Tokenizer:
     tokenizer = Tokenizer(backend.to_str())
     ends = ("</s>", tokenizer.sep_id), ("<s>", tokenizer.cls_id)
     tokenizer.backend.post_processor = processors.RobertaProcessing(*ends, add_prefix_space=False)
+    return tokenizer
+
+
+def word_level(model: models.WordPiece) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(model)
+    backend.normalizer = normalizers.BertNormalizer()
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    backend.decoder = decoders.WordPiece()
+    return backend
+
+
+def finish_bert(backend: tokenizers.Tokenizer) -> Tokenizer:
+    tokenizer = Tokenizer(backend.to_str())
+    ends = ("[SEP]", tokenizer.sep_id), ("[CLS]", tokenizer.cls_id)
+    tokenizer.backend.post_processor = processors.BertProcessing(*ends)
     return tokenizer

@@ -5,12 +5,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, models, normalizers, pre_tokenizers
 
 from support import hub
 from support.cli import UserError, first_line, note
-from support.corpus.tokenizer import Tokenizer, byte_level, finish_roberta
+from support.corpus.tokenizer import Tokenizer, byte_level, finish_bert, finish_roberta, word_level
 from support.files import read_json
 
 ROBERTA = "FacebookAI/roberta-base"
@@ -87,14 +86,9 @@ def added_ids(folder: Path, settings: dict[str, Any]) -> dict[str, int]:
 
 
 def word_piece(vocab: Path, settings: dict[str, Any]) -> Tokenizer:
-    backend = tokenizers.Tokenizer(models.WordPiece.from_file(str(vocab), unk_token="[UNK]"))
-    backend.normalizer = normalizers.BertNormalizer()
-    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    backend.decoder = decoders.WordPiece()
-    tokenizer = Tokenizer(backend.to_str())
-    ends = ("[SEP]", tokenizer.sep_id), ("[CLS]", tokenizer.cls_id)
-    tokenizer.backend.post_processor = processors.BertProcessing(*ends)
-    cased = [token for token in backend.get_vocab() if token != token.lower() and not token.startswith(("[", "<"))]
+    tokenizer = finish_bert(word_level(models.WordPiece.from_file(str(vocab), unk_token="[UNK]")))
+    tokens = tokenizer.backend.get_vocab()
+    cased = [token for token in tokens if token != token.lower() and not token.startswith(("[", "<"))]
     if cased and "do_lower_case" not in settings:
         note(
             f"{vocab} has capitals, as in {min(cased)!r}, but text is lower-cased, as transformers would do. To keep "

@@ -17,7 +17,7 @@ from support.weights.checkpoint import Checkpoint, Head
 
 FORMAT = 1
 RECIPE = ("epochs", "lr", "batch_size", "max_length", "max_train", "max_eval", "eval_every", "no_early_stop")
-HASHED_IF_SET = ("freeze_embeddings",)  # so that results from before these flags are still found
+HASHED_UNLESS = {"freeze_embeddings": False, "dropout": 0.1}  # so that results from before these flags are still found
 
 
 def default_folder(name: str, path: Path | None, from_scratch: bool) -> Path:
@@ -35,7 +35,7 @@ def open_job(out: Path, job: Job, precision: str) -> Path:
     dev = job.examples["dev"]
     model = {"hash": job.source.hash} | {key: flags[key] for key in ("from_scratch", "eval_only", "pooling")}
     settings = {key: flags[key] for key in RECIPE} | {"precision": precision}
-    settings |= {key: flags[key] for key in HASHED_IF_SET if flags[key]}
+    settings |= {key: flags[key] for key, former in HASHED_UNLESS.items() if flags[key] != former}
     data = digest(job.classes, train, dev)
     description = {
         "format": FORMAT,

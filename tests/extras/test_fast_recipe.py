@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_same_weights, load, log_of, on_ranks, read_json, run
+from helpers import assert_same_weights, load, log_of, on_ranks, only, read_json, run
 
 import finetune
 import train
@@ -130,3 +130,18 @@ def test_two_ranks_then_fine_tuning_with_mean_pooling(corpus, pets):
     merged = read_json("out/results.json")
     assert merged["model"]["pooling"] == "mean" and merged["tasks"]["custom"]["mean"] == 100
     assert merged["tasks"]["custom"]["settings"]["lr"] == 1e-3
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("", {"dropout": 0.0, "freeze_embeddings": True}),
+        ("--no-freeze-embeddings --dropout 0.2", {"dropout": 0.2}),
+        ("--from-scratch", {}),
+    ],
+)
+def test_fine_tuning_keeps_what_repeated_has_taught_unless_told_otherwise(pretrain, tune, pets, flags, expected):
+    path = pretrain("run", "--objective mlm+repeated --recipe fast --steps 1") / "day5.pt"
+    settings = tune("--task custom --data pets --save-best --ckpt", path, flags)["tasks"]["custom"]["settings"]
+    assert {key: settings[key] for key in settings.keys() & {"dropout", "freeze_embeddings"}} == expected
+    assert load(only("out/*/*/*/best.pt"))["architecture"]["dropout"] == expected.get("dropout", 0.1)

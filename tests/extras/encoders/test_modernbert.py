@@ -38,7 +38,8 @@ def test_fresh_heads_look_where_they_are_aimed(monkeypatch, size):
     for weights, targets in zip(layers, aiming.TARGETS, strict=False):
         for head, target in zip(weights, targets, strict=False):
             if target == aiming.SAME_TOKEN:
-                assert set(head[40].topk(2).indices.tolist()) == {40, 70}
+                assert head[40].argmax() == 70 and head[70].argmax() == 40
+                assert head.diagonal().mean() < 0.05
             else:
                 assert head.diagonal(target).mean() > 0.6
 

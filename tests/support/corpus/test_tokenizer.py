@@ -20,6 +20,13 @@ def test_special_tokens_in_text_stay_text(prepare):
         assert clone.encode([written]) == [corpus.tokens.tolist()]
 
 
+def test_an_uncased_word_has_the_same_ids_wherever_it_stands_and_keeps_its_accents():
+    tokenizer = tokenizers.train_uncased(["The caf\u00e9 [mask] and the cafe."] * 9, 300)
+    first, later, bare, special = tokenizer.encode(["Caf\u00e9", "the caf\u00e9", "cafe", "[MASK]"])
+    assert first == later[1:] != bare and min(special) > 4
+    assert tokenizer.backend.encode("the", "cafe").ids == tokenizer.join(later[:1], bare)[0]
+
+
 def test_special_pieces_of_a_unigram_model_stay_text():
     names = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
     model = backend.models.Unigram([(name, 0.0) for name in names] + [(c, -9.0) for c in "<>/smak"], 3, False)
