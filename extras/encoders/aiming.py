@@ -38,7 +38,8 @@ def aim_heads(layer: Any, targets: list[int], frequencies: Tensor) -> None:
             gain = (MATCH * size**0.5 / slow.sum().clamp(min=1)).sqrt()
             query[head] = key[head] = gain * slow[:, None] * nn.init.orthogonal_(torch.empty_like(query[head]))
             out[:, head] = -nn.init.orthogonal_(value[head], gain=0.5).T
-            length = fast * (MATCH * size**0.5 / fast.sum()).sqrt()
+            depth = MATCH * min(1.0, size / 64) ** 0.5  # with fewer pairs it would ripple, and hide matches
+            length = fast * (depth * size**0.5 / fast.sum()).sqrt()
             key_bias[head, :pairs] = length
             query_bias[head, :pairs] = -length
         else:

@@ -20,18 +20,7 @@ FLAGS = ("kind", "text_column", "label_column")
 
 
 def read_job(task: Task, settings: Any, source: Checkpoint) -> Job:
-    """A test file that was not asked for is no reason to fail."""
     paths = find_files(settings)
-    try:
-        return job_from(paths, task, settings, source)
-    except UserError as error:
-        if settings.predict or settings.predictions or not any(str(one) in str(error) for one in paths.pop("test", [])):
-            raise
-        note(f"the test file is left out: {error}")
-        return job_from(paths, task, settings, source)
-
-
-def job_from(paths: dict[str, list[Path]], task: Task, settings: Any, source: Checkpoint) -> Job:
     files = files_for(settings, source, next(iter(paths.values()))[0])
     splits: Splits = {}
     places = {}  # of each example among its files' rows, which include the empty ones

@@ -70,11 +70,7 @@ def is_finished(folder: Path, job: Job) -> bool:
         return False
     if job.settings.predictions and not (folder / f"{job.predicted_split}.jsonl").exists():
         return False
-    stored = read_json(folder / "result.json", FORMAT)["splits"]
-    wanted = split_hashes(job)
-    if "test" not in stored and not (job.settings.predict or job.settings.predictions):
-        wanted.pop("test", None)  # nothing is trained again unasked
-    return wanted.items() <= stored.items()
+    return split_hashes(job).items() <= read_json(folder / "result.json", FORMAT)["splits"].items()
 
 
 def is_from_other_code(result: dict[str, Any]) -> bool:

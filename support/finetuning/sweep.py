@@ -69,15 +69,9 @@ def sweep(
 def write_predictions(job: Job, job_folder: Path) -> None:
     """Those of the seed with the best dev score."""
     seed = max(job.settings.seeds, key=lambda one: read_json(job_folder / f"seed{one}/result.json")["best"] or 0)
-    folder = job_folder / f"seed{seed}"
-    split = job.predicted_split
-    if not (folder / f"{split}.jsonl").exists():
-        return note(
-            f"seed {seed} finished without {split} predictions: add --predictions FILE to run it again for them"
-        )
-    rows = list(job.task.files.joined(folder, job, split))
+    rows = list(job.task.files.joined(job_folder / f"seed{seed}", job, job.predicted_split))
     path = Path(job.settings.predictions or job_folder / "predictions.csv")
     predictions.write(path, rows)
-    files = job.paths.get(split)
+    files = job.paths.get(job.predicted_split)
     whose = f", by seed {seed}" if len(job.settings.seeds) > 1 else ""
     print(f"Predictions for {files[0] if files else 'the held-out rows'}{whose}: {path}")

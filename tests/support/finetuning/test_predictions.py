@@ -90,18 +90,3 @@ def test_published_tasks_have_predictions_too(tune, glue, task, columns, rows):
     tune(f"--task {task} --predictions dev.csv --data", glue)
     header, *found = table_at("dev.csv")
     assert header[:4] == [*columns.split(), "prediction"] and len(found) == rows
-
-
-def test_a_test_file_that_was_not_asked_for_neither_retrains_nor_fails(tune, pets, capsys):
-    (pets / "test.csv").write_text("text,label\nthe cat,?\n")
-    with pytest.raises(UserError, match="unknown label"):
-        tune("--task custom --data pets --predict")
-    tune("--task custom --data pets")
-    assert "the test file is left out" in capsys.readouterr().err
-
-    (pets / "test.csv").write_text("text\nthe cat\n")
-    tune("--task custom --data pets")
-    said = capsys.readouterr()
-    assert "finished before" in said.out and "add --predictions" in said.err
-    tune("--task custom --data pets --predictions test.csv")
-    assert len(table_at("test.csv")) == 2
