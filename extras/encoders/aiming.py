@@ -21,6 +21,7 @@ PEAK = 2.5  # how much higher a neighbour head scores its target than the tokens
 MATCH = 8.0  # about the score of equal tokens in a same-token head
 FAST = 0.05  # radians a position
 SLOW = 0.02
+WIDE = 64  # as in all named sizes; a narrower head's biases would ripple and hide its matches
 
 
 @torch.no_grad()
@@ -38,10 +39,10 @@ def aim_heads(layer: Any, targets: list[int], frequencies: Tensor) -> None:
             gain = (MATCH * size**0.5 / slow.sum().clamp(min=1)).sqrt()
             query[head] = key[head] = gain * slow[:, None] * nn.init.orthogonal_(torch.empty_like(query[head]))
             out[:, head] = -nn.init.orthogonal_(value[head], gain=0.5).T
-            depth = MATCH * min(1.0, size / 64) ** 0.5  # with fewer pairs it would ripple, and hide matches
-            length = fast * (depth * size**0.5 / fast.sum()).sqrt()
-            key_bias[head, :pairs] = length
-            query_bias[head, :pairs] = -length
+            if size >= WIDE:
+                length = fast * (MATCH * size**0.5 / fast.sum()).sqrt()
+                key_bias[head, :pairs] = length
+                query_bias[head, :pairs] = -length
         else:
             drop_at_one_token = (fast * (1 - frequencies.cos())).sum()
             length = fast * (PEAK * size**0.5 / drop_at_one_token).sqrt()
