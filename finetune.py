@@ -494,7 +494,7 @@ class Settings:
     encoding: str | None = option(None, "of the files that are not Unicode, such as cp1252", cli.encoding)
     device: str = option("auto", "cpu, mps, cuda or cuda:N", device_name)
     precision: str = option("auto", "auto is native bf16, else fp16 on a GPU and fp32 elsewhere", list(PRECISIONS))
-    freeze_embeddings: bool = option(False, "the token embeddings stay as pretrained", bool, negatable=True)
+    freeze_embeddings: bool = option(False, "the token embeddings stay as pretrained", bool)
     kind: str | None = option(None, "for custom: one class, a number, several labels, or a tag a word", list(OWN_KINDS))
     text_column: tuple[str, ...] = option((), "for custom: one or two, by name or by number from 1", nargs="+")
     label_column: str | None = option(None, "for custom: by name, or by number in a file with no header")

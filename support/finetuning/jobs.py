@@ -20,8 +20,6 @@ from support.seams.kind import Example
 from support.weights.checkpoint import Checkpoint
 
 FAST_LR_SHARE = 0.2  # of the learning rate of a pretraining with --recipe fast
-# After the objective `repeated`, so that fine-tuning does not undo its matching of equal tokens.
-KEEPS_MATCHING = {"dropout": 0.0, "freeze_embeddings": True}
 
 
 def read_jobs(
@@ -60,7 +58,7 @@ def settle(task: Task, asked: Any, given: Collection[str], source: Checkpoint) -
     if source.settings.get("recipe") == "fast":  # its weights are large, and the paper's rate would hardly move them
         defaults |= {"pooling": "mean", "lr": max(asked.lr, FAST_LR_SHARE * source.settings["lr"])}
         if "repeated" in source.settings["objective"].split("+") and not asked.from_scratch:
-            defaults |= KEEPS_MATCHING
+            defaults["dropout"] = 0.0  # it has learnt to match equal tokens, which dropout makes unequal
     if source.rehearsal and not (asked.eval_only and task.kinds):  # a user's file is labelled whole
         train_rows, dev_rows = task.rehearsal_rows
         small = {"seeds": 1, "epochs": 2, "max_train": train_rows, "max_eval": dev_rows}

@@ -133,14 +133,9 @@ def test_two_ranks_then_fine_tuning_with_mean_pooling(corpus, pets):
 
 
 @pytest.mark.parametrize(
-    ("flags", "expected"),
-    [
-        ("", {"dropout": 0.0, "freeze_embeddings": True}),
-        ("--no-freeze-embeddings --dropout 0.2", {"dropout": 0.2}),
-        ("--from-scratch", {}),
-    ],
+    ("flags", "expected"), [("", {"dropout": 0.0}), ("--dropout 0.2", {"dropout": 0.2}), ("--from-scratch", {})]
 )
-def test_fine_tuning_keeps_what_repeated_has_taught_unless_told_otherwise(pretrain, tune, pets, flags, expected):
+def test_fine_tuning_after_repeated_has_no_dropout_unless_told_otherwise(pretrain, tune, pets, flags, expected):
     path = pretrain("run", "--objective mlm+repeated --recipe fast --steps 1") / "day5.pt"
     settings = tune("--task custom --data pets --save-best --ckpt", path, flags)["tasks"]["custom"]["settings"]
     assert {key: settings[key] for key in settings.keys() & {"dropout", "freeze_embeddings"}} == expected

@@ -76,8 +76,20 @@ def test_seeds_rates_days_and_baselines(corpus, glue, checkpoints, in_process):
     assert len(scores) == 4 and float(rows["random, --lr 0.01"]["STS-B"]) == pytest.approx(statistics.mean(scores))
     assert len(best_scores("study/runs/*/day1-results", "stsb")) == 8
     assert r"=a\&b.pt" in Path("study/table1.tex").read_text()
+    leads = [one for one in csv.DictReader(Path("study/leads.csv").read_text().splitlines()) if one["Score"] == "STS-B"]
+    assert len({frozenset([one["Pretraining"], one["Other"]]) for one in leads}) == len(leads) == 6
+    for one in leads:
+        gap = float(rows[one["Pretraining"]]["STS-B"]) - float(rows[one["Other"]]["STS-B"])
+        assert gap >= 0 and float(one["Lead"]) == pytest.approx(gap, abs=0.006)
+        assert float(one["High"]) - gap == pytest.approx(gap - float(one["Low"]), abs=0.011)
     with pytest.raises(UserError, match=r"--steps 5 \(was 4\)"):
         compare.main(study(corpus, glue, "study", more, "--steps 5"))
+
+
+def test_no_pretraining_gets_as_many_replicates_as_the_pretrained_rows(corpus, glue, in_process):
+    compare.main(study(corpus, glue, "study", "--objectives random --steps 2 --pretrain-seeds 1 2 --seeds 1"))
+    assert {name: row["Seeds"] for name, row in table("study").items()} == {"random": "2 x 1", "no pretraining": "2"}
+    assert "one fine-tuning seed" not in Path("study/report.md").read_text()
 
 
 def test_one_command_prepares_the_corpus_and_compares_two_recipes(glue, in_process):

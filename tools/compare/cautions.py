@@ -8,7 +8,7 @@ from typing import Any
 from extras.systems import parts
 from support import code
 from support.pretraining.run import CORPUS
-from tools.compare.study import Row
+from tools.compare.study import Row, scores
 from tools.compare.verdict import listed, named
 from tools.probe.treebank import PROBES
 
@@ -82,7 +82,7 @@ def cautions(rows: Sequence[Row]) -> list[str]:
             f"The machine was not steady: one run went {drift:.1f} times as fast on one day as on another. "
             "Equal time is then unequal compute, unless the runs took short turns (`--turns`)."
         )
-    if any(len(job["runs"]) == 1 for job in jobs):
+    if any(len(scores(row.jobs, [task])) == 1 for row in rows for task in {job["task"] for job in jobs}):
         found.append("Some scores rest on one fine-tuning seed, so their spread is unknown.")
     if any(run.settings.get("continue_from") for run in runs):
         found.append("For a continued run, steps, tokens and time are those of its extra budget alone.")

@@ -84,6 +84,18 @@ def majority(all_jobs: Sequence[Jobs], tasks: Sequence[str]) -> np.ndarray | Non
     return np.mean(found, axis=0)
 
 
+def floors(rows: Sequence[Row], tasks: Sequence[str]) -> dict[str, float]:
+    """The scores that need no model, by their names."""
+    all_jobs = [jobs for row in rows for jobs in row.jobs]
+    found = {}
+    if (constant := majority(all_jobs, tasks)) is not None:
+        found["majority class"] = float(constant[0])
+    if tasks[0] in PROBES:
+        job = next(jobs[tasks[0]] for jobs in all_jobs if tasks[0] in jobs)
+        found["each word's most frequent tag"] = float(of_probe(job, "frequent")[0])
+    return found
+
+
 def best_constant(job: Job) -> np.ndarray | None:
     rows = dev_rows(job, job["runs"][0]["seed"])
     if not rows or "score" in rows[0] or isinstance(rows[0]["label"], list):

@@ -10,6 +10,7 @@ from finetune import GLUE_NAMES
 from support.files import replacing
 from support.finetuning.results import deviation
 from support.pretraining.run_folder import read_log
+from tools.compare import evidence
 from tools.compare.study import Row, Run, scores
 from tools.compare.verdict import Columns
 
@@ -51,8 +52,8 @@ def panels(count: int, most_across: int, sharey: bool = False) -> tuple[Any, Any
     """A figure and its grid of panels, of which the first `count` are shown."""
     from matplotlib.figure import Figure
 
-    across = min(count, most_across)
-    down = math.ceil(count / across)
+    down = math.ceil(count / most_across)
+    across = math.ceil(count / down)
     figure = Figure(figsize=(max(6.5, 4.4 * across), 3.4 * down + 0.4), layout="constrained")
     grid = figure.subplots(down, across, squeeze=False, sharey=sharey)
     for panel in grid.flat[count:]:
@@ -71,10 +72,11 @@ def seed_dots(rows: Sequence[Row], columns: Columns) -> Any:
     """A panel for each column of the table, and in it a line for each row."""
     figure, grid = panels(len(columns), most_across=5, sharey=True)
     down, across = grid.shape
-    figure.set_size_inches(3.2 + 2 * max(2, across), 0.5 + down * (0.8 + 0.28 * len(rows)))
+    figure.set_size_inches(3.2 + 2 * max(2, across), 0.5 + down * (1 + 0.28 * len(rows)))
     figure.suptitle("Best dev scores: a dot for each seed, a bar for their mean", fontsize="medium")
     for panel, (heading, tasks) in zip(grid.flat, columns.items(), strict=False):
         draw_dots(panel, rows, tasks)
+        draw_floor(panel, rows, tasks)
         panel.set_title(heading)
     has_several_sizes = len({row.size for row in rows if row.runs}) > 1
     names = [f"{row.size}: {label(row)}" if has_several_sizes and row.size != "other" else label(row) for row in rows]
@@ -91,6 +93,14 @@ def draw_dots(panel: Any, rows: Sequence[Row], tasks: Sequence[str]) -> None:
             panel.plot(values, [place for _ in values], "o", color=colour, alpha=0.55, markersize=5)
             panel.plot(statistics.fmean(values), place, "|", color="black", markersize=11)
     panel.grid(alpha=0.25)
+
+
+def draw_floor(panel: Any, rows: Sequence[Row], tasks: Sequence[str]) -> None:
+    """The highest score that needs no model. A correlation's is 0, which would only squeeze the dots together."""
+    name, score = max(evidence.floors(rows, tasks).items(), key=lambda floor: floor[1], default=("", 0))
+    if score > 0:
+        panel.axvline(score, color="0.3", ls="--", linewidth=1)
+        panel.set_xlabel(f"dashed: {name}", fontsize="x-small")
 
 
 # Scores by epoch and by day.

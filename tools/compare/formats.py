@@ -23,8 +23,8 @@ def as_markdown(lines: Sequence[Sequence[str]]) -> str:
 def as_csv(lines: Sequence[Sequence[Any]]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    for size, name, *rest in lines:
-        writer.writerow([size, inert(name), *rest])
+    for line in lines:
+        writer.writerow([inert(cell) if isinstance(cell, str) else cell for cell in line])
     return text.getvalue()
 
 

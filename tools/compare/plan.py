@@ -225,9 +225,13 @@ def plan_fine_tuning(settings: Settings, models: Sequence[Model]) -> list[Job]:
     distinct: dict[Any, Model] = {}
     for model in models:
         distinct.setdefault(model.fresh_as or model, model)
-    return [
-        Job(finetune.__file__, ["--task", *tasks, *shared, *one.flags]) for one in distinct.values() for tasks in groups
-    ]
+    jobs = []
+    for model, tasks in itertools.product(distinct.values(), groups):
+        flags = ["--task", *tasks, *shared, *model.flags]
+        if model.fresh_as and 0 < len(settings.seeds) < len(settings.pretrain_seeds):  # as many replicates as the rest
+            flags += ["--seeds", *map(str, settings.pretrain_seeds)]
+        jobs.append(Job(finetune.__file__, flags))
+    return jobs
 
 
 def check(settings: Settings, pretrainings: Sequence[Pretraining]) -> None:

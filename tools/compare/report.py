@@ -47,6 +47,7 @@ def write(out: Path, folders: Sequence[Path], objectives: Sequence[str] = ()) ->
         "table1.csv": as_csv(tables.unrounded(rows, columns)),
         "table1.tex": as_latex(lines),
         "scores.tex": as_booktabs([line[: 2 + len(columns)] for line in lines], caption),
+        "leads.csv": as_csv(tables.every_pair(rows, columns)),
         "seeds.csv": as_csv(tables.every_seed(rows)),
     }
     for name, text in files.items():

@@ -1,6 +1,7 @@
-"""A study's tables, as lines of cells: the paper's Table 1, the gains from pretraining, and every seed."""
+"""A study's tables, as lines of cells: the paper's Table 1, the gains from pretraining, every pair, and every seed."""
 
 import csv
+import itertools
 import re
 import statistics
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from support.finetuning.results import deviation
 from tools.compare import evidence
 from tools.compare.intervals import lead
 from tools.compare.study import Row, scores
-from tools.compare.verdict import NOT_TOLD_APART, Columns, standing
+from tools.compare.verdict import NOT_TOLD_APART, Columns, ranked, standing
 from tools.probe.treebank import PROBES
 
 ABOUT = ["Seeds", "Steps", "Tokens", "Time", "Ended by", "Hardware"]
@@ -66,14 +67,9 @@ def column(rows: Sequence[Row], tasks: Sequence[str]) -> list[str]:
 
 def floors(rows: Sequence[Row], columns: Columns) -> list[list[str]]:
     """The lines for what needs no model."""
-    all_jobs = [jobs for row in rows for jobs in row.jobs]
-    lines = {"majority class": [evidence.majority(all_jobs, tasks) for tasks in columns.values()]}
-    probed = next((jobs for jobs in all_jobs if jobs.keys() & PROBES), {})
-    lines["each word's most frequent tag"] = [
-        evidence.of_probe(probed[task], "frequent") if task in PROBES else None for task, *_ in columns.values()
-    ]
-    cells = {name: ["" if one is None else f"{one[0]:z.1f}" for one in found] for name, found in lines.items()}
-    return [["", name, *own] for name, own in cells.items() if any(own)]
+    by_column = [evidence.floors(rows, tasks) for tasks in columns.values()]
+    names = dict.fromkeys(name for found in by_column for name in found)
+    return [["", name, *(f"{found[name]:z.1f}" if name in found else "" for found in by_column)] for name in names]
 
 
 def gain(row: Row, control: Row, tasks: Sequence[str]) -> str:
@@ -128,6 +124,17 @@ def unrounded(rows: Sequence[Row], columns: Columns) -> list[list[Any]]:
         values = [scores(row.jobs, tasks) for tasks in columns.values()]
         numbers = [number for own in values for number in (statistics.fmean(own) if own else None, deviation(own))]
         lines.append([row.size, row.name, *numbers, *(re.sub(r"(?<=\d),(?=\d)", "", fact) for fact in about(row))])
+    return lines
+
+
+def every_pair(rows: Sequence[Row], columns: Columns) -> list[list[Any]]:
+    """In each column, the lead of each row over each one below it, with its 95% interval."""
+    lines: list[list[Any]] = [["Score", "Size", "Pretraining", "Other size", "Other", "Lead", "Low", "High"]]
+    for heading, tasks in columns.items():
+        for (row, own), (other, theirs) in itertools.combinations(ranked(rows, tasks), 2):
+            points, margin = lead(own, theirs)
+            numbers = [round(number, 2) for number in (points, points - margin, points + margin)]
+            lines.append([heading, row.size, row.name, other.size, other.name, *numbers])
     return lines
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from tools.compare import evidence
 from tools.compare.intervals import Lead, lead
 from tools.compare.study import Row, scores
@@ -33,11 +35,17 @@ class Standing(NamedTuple):
         return "" if behind.is_clear else NOT_TOLD_APART
 
 
+def ranked(rows: Sequence[Row], tasks: Sequence[str]) -> list[tuple[Row, np.ndarray]]:
+    """The rows that have a score, each with its replicates, the highest first."""
+    scored = [(row, evidence.replicates(row, tasks)) for row in rows if scores(row.jobs, tasks)]
+    return sorted(scored, key=lambda pair: -pair[1][:, 0].mean())
+
+
 def standing(rows: Sequence[Row], size: str, tasks: Sequence[str]) -> Standing | None:
-    rivals = [(row, evidence.replicates(row, tasks)) for row in rows if row.size == size and scores(row.jobs, tasks)]
+    rivals = ranked([row for row in rows if row.size == size], tasks)
     if not rivals:
         return None
-    (top, own), *others = sorted(rivals, key=lambda rival: -rival[1][:, 0].mean())
+    (top, own), *others = rivals
     majority = evidence.majority(top.jobs, tasks)
     over_majority = None if majority is None else lead(own, majority[None])
     return Standing(top, float(own[:, 0].mean()), [(row, lead(own, theirs)) for row, theirs in others], over_majority)
