@@ -123,6 +123,15 @@ def test_pretrainings_take_turns_and_end_as_they_would_without(corpus, glue, in_
         assert all(one[key].equal(other[key]) for key in one)
 
 
+@pytest.mark.parametrize("turns", ["", "--turns 10m"])
+def test_pretrainings_run_side_by_side(corpus, bank, capsys, turns):
+    flags = words("--out study --sizes L1-H16-A2 --steps 2 --pretrain-jobs 2 --data", corpus, "--probe", bank, turns)
+    compare.main([*flags, "--train-args", TRAIN])
+    printed = capsys.readouterr().out
+    assert printed.index("2 of 2: train.py") < printed.index("has ended")
+    assert [table("study")[name]["Steps"] for name in ("mlm", "shuffle_random")] == ["2", "2"]
+
+
 @pytest.mark.parametrize(
     ("tokens", "day_length", "is_cautioned"),
     [((100, 210, 310), 10, False), ((100, 250, 360), 10, True), ((100, 250, 360), None, False)],
@@ -197,6 +206,7 @@ def test_sizes_are_marked_on_the_pareto_front_and_flags_go_to_their_objective(co
         ("--prepare --out=elsewhere", "may not hold --out"),
         ("--prepare sample --data sample", "another name than sample"),
         ("--ranks 9", "without a row"),
+        ("--ranks 2 --pretrain-jobs 2", "only one of them"),
     ],
 )
 def test_mistakes_show_before_any_training(corpus, glue, more, message):

@@ -34,16 +34,18 @@ def read_flags(words: list[str]) -> Settings:
         given = {"tasks": ()} | given
     if "continue_from" in given:  # what is not given is as in that study
         given = {"objectives": (), "sizes": (), "pretrain_seeds": (), "data": ""} | given
-    return Settings(**given)
+    settings = Settings(**given)
+    if settings.ranks > 1 and settings.pretrain_jobs > 1:
+        raise UserError("--ranks and --pretrain-jobs both share out the machine: give only one of them")
+    return settings
 
 
-def pretrain(jobs: Sequence[Job], turn: float | None) -> None:
-    """Never side by side: each run is to have the whole machine for its time."""
+def pretrain(jobs: Sequence[Job], turn: float | None, slots: int) -> None:
     if turn is None:
-        return execute("pretraining", jobs)
+        return execute("pretraining", jobs, slots)
     while unfinished := [job for job in jobs if not job.is_complete]:
         leaving = [job._replace(flags=[*job.flags, "--exit-after", f"{turn}s"], final=None) for job in unfinished]
-        execute("pretraining turn", leaving)
+        execute("pretraining turn", leaving, slots)
 
 
 def probe_all(models: Sequence[plan.Model], bank: treebank.Treebank) -> None:
@@ -68,7 +70,7 @@ def conduct(settings: Settings) -> None:
     models = plan.models_to_score(settings, runs)
     del runs  # they hold their first weights
     make_folder(Path(settings.out))
-    pretrain(pretraining, settings.turns)
+    pretrain(pretraining, settings.turns, settings.pretrain_jobs)
     if bank:
         probe_all(models, bank)
     execute("fine-tuning", plan.plan_fine_tuning(settings, models), settings.jobs)

@@ -39,6 +39,7 @@ class Settings:
     pretrain_seeds: tuple[int, ...] = option((1,), "repeat each pretraining with these", cli.at_least(0), nargs="+")
     lrs: tuple[float, ...] = option((), "peak pretraining rates to try, a row each", cli.positive, nargs="+")
     ranks: int = option(1, "processes for each pretraining, through torchrun", cli.count)
+    pretrain_jobs: int = option(1, "pretrainings at a time, which share out the cores or GPUs", cli.count)
     turns: float | None = option(None, "pretrainings take turns this long, to share a machine's drift", cli.duration)
     tasks: tuple[str, ...] = option(("glue",), "to fine-tune on", [*finetune.TASKS, "glue"], nargs="+")
     task_data: str | None = option(None, "finetune.py's --data (default: the Hub)", cli.path)
