@@ -23,6 +23,7 @@ from support.weights.checkpoint import Checkpoint
 WIKIBOOKS = "corpora/wikibooks"
 REHEARSAL = {"day_length": 20.0, "seq_len": 128, "batch_size": 8, "log_every": 10}
 FAST_LR = 5e-3  # of --recipe fast at a width of 128; it falls in proportion as the width grows
+FAST_TINY_LENGTH = 64  # short rows give a CPU eight times the steps; rotary positions carry over to longer ones
 IMPORTED_LR = 2e-5  # at most, for --init from a Hugging Face model
 CONTINUED_SHARE = 0.2  # of the learning rate of a fast run, for going on from its weights
 
@@ -46,7 +47,7 @@ class Settings:
     exit_after: float | None = option(None, "save and leave this long after the launch, as in 23h", cli.duration)
     batch_size: int = option(0, "rows a step over all ranks (default: 32 for base, else 64)", cli.count)
     micro_batch_size: int = option(0, "rows a forward pass (default: 32 on a GPU, 4,096 tokens on a CPU)", cli.count)
-    seq_len: int = option(SEQUENCE_LENGTH, "the most tokens in a row", cli.at_least(4))
+    seq_len: int = option(SEQUENCE_LENGTH, "the most tokens in a row; 64 for a fast tiny run", cli.at_least(4))
     rows: str = option("doc", "rows stay within a document, or run on across documents", ["doc", "full"])
     lr: float = option(0, "the peak learning rate (default: the recipe's, or less with --init)", cli.positive)
     dropout: float = option(Config.dropout, "on hidden states and attention", cli.probability)
@@ -118,6 +119,8 @@ def settle(
         return former
     if init:
         defaults |= defaults_after(init, asked.recipe, papers_lr)
+    elif (asked.recipe, asked.size, given.get("arch", "modernbert")) == ("fast", "tiny", "modernbert"):
+        defaults.setdefault("seq_len", FAST_TINY_LENGTH)
     return laid_over(defaults, given, folder)
 
 
@@ -154,7 +157,7 @@ def has_begun(settings: Settings) -> bool:
     stored = read_json(config).get("settings") if config.is_file() else None
     if not isinstance(stored, dict):
         return False
-    return all(stored.get(key) == getattr(settings, key) for key in ("arch", "lr", "dropout"))
+    return all(stored.get(key) == getattr(settings, key) for key in ("arch", "lr", "dropout", "seq_len"))
 
 
 def defaults_after(init: Checkpoint, recipe: str, papers_lr: float) -> dict[str, Any]:

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -6,6 +7,8 @@ import pytest
 from helpers import load, run
 
 import train
+from support import cli
+from support.pretraining.settings import settle
 from tools import compare
 
 FLAGS = "--size L1-H16-A2 --seq-len 32 --batch-size 4 --steps 4"
@@ -50,3 +53,35 @@ def test_trained_weights_get_a_lower_rate_unless_their_run_has_begun(corpus):
     assert rate("second", "--init first/day5.pt") == rate("third", "--init second/day5.pt") == 1e-3
     as_released(corpus, "begun", "--recipe fast --init first/day5.pt --lr 5e-3")
     assert rate("begun", "--init first/day5.pt") == 5e-3 and Path("begun/day5.pt").exists()
+
+
+def settled(flags):
+    given = cli.parse(train.Settings, None, f"--data mine --out run --size tiny {flags}".split())
+    return settle(given, None, train.paper_settings)
+
+
+@pytest.mark.parametrize(
+    ("flags", "length"),
+    [
+        ("--recipe fast", 64),
+        ("--recipe fast --arch modernbert", 64),
+        ("--recipe fast --seq-len 256", 256),
+        ("--recipe fast --data sample", 128),
+        ("--recipe fast --arch bert", 512),
+        ("--recipe fast --size small", 512),
+        ("--arch modernbert", 512),
+    ],
+)
+def test_the_fast_recipe_has_short_rows_at_tiny_and_resumes_with_them(flags, length):
+    begun = settled(flags)
+    assert begun.seq_len == length
+    Path("run").mkdir()
+    Path("run/config.json").write_text(json.dumps({"settings": dataclasses.asdict(begun)}))
+    assert settled(flags) == begun
+
+
+def test_a_fast_tiny_run_begun_with_long_rows_keeps_them():
+    begun = settled("--recipe fast --arch modern --seq-len 512")
+    Path("run").mkdir()
+    Path("run/config.json").write_text(json.dumps({"settings": dataclasses.asdict(begun)}))
+    assert settled("--recipe fast") == begun
