@@ -22,6 +22,7 @@ from tools import export
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.UndefinedMetricWarning")
 LEARN = "--task custom --data task.jsonl --epochs 40 --lr 3e-3 --eval-every 999 --save-best --predictions new.jsonl"
+LABEL = "--task custom --data task.jsonl --eval-only --predictions all.jsonl"
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -66,7 +67,7 @@ def learnt(tune):
         best = only("out/*/*/*/best.pt")
         run(export.main, best, "exported")
         for model in (best, "exported"):  # each labels the whole file as it did the held-out rows
-            run(finetune.main, "--task custom --data task.jsonl --eval-only --predictions all.jsonl --ckpt", model)
+            run(finetune.main, LABEL, "--precision fp32 --ckpt", model)
             again = {json.dumps(row[next(iter(row))]): row for row in map(json.loads, open("all.jsonl"))}
             for row in rows:
                 assert again[json.dumps(row[next(iter(row))])]["prediction"] == pytest.approx(row["prediction"])
@@ -86,6 +87,10 @@ def test_scores_are_learnt_and_exported_in_their_own_units(learnt):
     assert found["mean_error"] == pytest.approx(sum(errors) / len(errors)) and 0 < found["mean_error"] < 10
     for row in rows:
         assert float(stock(**tokenizer(row["text"], return_tensors="pt")).logits) == pytest.approx(row["prediction"])
+
+    run(finetune.main, LABEL, "--precision bf16 --ckpt exported")  # whose own numbers are 8 apart here
+    in_bf16 = {row["text"]: row["prediction"] for row in map(json.loads, open("all.jsonl"))}
+    assert [in_bf16[row["text"]] for row in rows] == pytest.approx([row["prediction"] for row in rows], abs=1)
 
 
 def test_several_labels_are_learnt_and_exported(learnt, tune):

@@ -39,7 +39,7 @@ def test_so_does_a_study(corpus, capsys):
         corpus, "study/runs/mlm-L1-H16-A2-patterns-seed1-fast", "--recipe fast --arch modern --objective mlm"
     )
     flags = f"--out study --objectives mlm --sizes L1-H16-A2 --data {corpus}".split()
-    settings = compare.read_flags([*flags, "--steps", "4", "--train-args", "--recipe fast"])
+    settings = compare.read_flags([*flags, "--steps", "4", "--train-args", "--recipe fast --seq-len 32"])
     (planned,) = compare.plan.plan_pretraining(settings)
     assert (planned.settings.out, planned.settings.arch) == (str(folder), "modern")
 
