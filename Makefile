@@ -13,7 +13,7 @@ test: .venv/.tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 crash-test: .venv/.tests
 	CRASH_ROUNDS=50 $(BIN)/pytest -s tests/support/pretraining/test_crashes.py -k random_moments
