@@ -124,8 +124,12 @@ def read_json(path):
     return json.loads(Path(path).read_text())
 
 
+def read_jsonl(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
 def log_of(folder):
-    return [json.loads(line) for line in (Path(folder) / "log.jsonl").read_text().splitlines()]
+    return read_jsonl(Path(folder) / "log.jsonl")
 
 
 def untimed(log):

@@ -1,5 +1,4 @@
 import dataclasses
-import json
 import os
 import shutil
 import statistics
@@ -10,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import ROOT, free_port, load, only, read_json, run, script
+from helpers import ROOT, free_port, load, only, read_json, read_jsonl, run, script
 from scipy import stats
 from sklearn import metrics
 
@@ -71,7 +70,7 @@ def test_all_of_glue_with_leaderboard_files(tune, glue, capsys):
     assert merged["glue_average"] == pytest.approx({"mean": np.mean(by_seed), "std": statistics.stdev(by_seed)})
     assert "mismatched_accuracy" in capsys.readouterr().out
 
-    dev = [json.loads(line) for line in only("out/rte/*/seed1/dev.jsonl").read_text().splitlines()]
+    dev = read_jsonl(only("out/rte/*/seed1/dev.jsonl"))
     assert 100 * np.mean([row["prediction"] == row["label"] for row in dev]) == tasks["rte"]["runs"][0]["best"]
     files = {path.stem: path.read_text().splitlines() for path in Path("out").glob("*/*/seed1/*.tsv")}
     assert set(files) == {"CoLA", "SST-2", "MRPC", "STS-B", "QQP", "MNLI-m", "MNLI-mm", "QNLI", "RTE"}
@@ -87,7 +86,7 @@ def test_a_custom_task_is_learnt_and_its_best_model_scores_the_same(tune, pets, 
     assert (
         task["mean"] == 100 and task["std"] is None and task["dev_rows"] == 24 and task["model"]["pooling"] == pooling
     )
-    unlabelled = json.loads(only("out/*/*/*/dev.jsonl").read_text().splitlines()[-1])
+    unlabelled = read_jsonl(only("out/*/*/*/dev.jsonl"))[-1]
     assert 1 / 3 < unlabelled.pop("probability") <= 1
     assert unlabelled == {"index": 24, "prediction": "Hen", "label": None}
 

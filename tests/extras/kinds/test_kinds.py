@@ -8,7 +8,7 @@ import pytest
 import seqeval.metrics
 import torch
 import transformers
-from helpers import CREATURES, only, run
+from helpers import CREATURES, only, read_jsonl, run
 from sklearn import metrics
 from sklearn.preprocessing import MultiLabelBinarizer
 
@@ -63,12 +63,12 @@ def learnt(tune):
         rng = random.Random(0)
         Path("task.jsonl").write_text("".join(json.dumps(row_of(rng.sample(CREATURES, 3))) + "\n" for _ in range(150)))
         (one,) = tune(LEARN, flags)["tasks"]["custom"]["runs"]
-        rows = [json.loads(line) for line in Path("new.jsonl").read_text().splitlines()]
+        rows = read_jsonl("new.jsonl")
         best = only("out/*/*/*/best.pt")
         run(export.main, best, "exported")
         for model in (best, "exported"):  # each labels the whole file as it did the held-out rows
             run(finetune.main, LABEL, "--precision fp32 --ckpt", model)
-            again = {json.dumps(row[next(iter(row))]): row for row in map(json.loads, open("all.jsonl"))}
+            again = {json.dumps(row[next(iter(row))]): row for row in read_jsonl("all.jsonl")}
             for row in rows:
                 assert again[json.dumps(row[next(iter(row))])]["prediction"] == pytest.approx(row["prediction"])
         stock = getattr(transformers, f"AutoModelFor{head}").from_pretrained("exported").requires_grad_(False)
@@ -88,8 +88,8 @@ def test_scores_are_learnt_and_exported_in_their_own_units(learnt):
     for row in rows:
         assert float(stock(**tokenizer(row["text"], return_tensors="pt")).logits) == pytest.approx(row["prediction"])
 
-    run(finetune.main, LABEL, "--precision bf16 --ckpt exported")  # whose own numbers are 8 apart here
-    in_bf16 = {row["text"]: row["prediction"] for row in map(json.loads, open("all.jsonl"))}
+    run(finetune.main, LABEL, "--precision bf16 --ckpt exported")  # near 1900, bf16 can only count in steps of 8
+    in_bf16 = {row["text"]: row["prediction"] for row in read_jsonl("all.jsonl")}
     assert [in_bf16[row["text"]] for row in rows] == pytest.approx([row["prediction"] for row in rows], abs=1)
 
 

@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from helpers import PATTERNS, load, read_json, refused, run
+from helpers import PATTERNS, load, read_json, read_jsonl, refused, run
 from huggingface_hub.errors import GatedRepoError
 
 import data
@@ -189,7 +189,7 @@ def test_an_imported_classifiers_label_order_is_respected(corpus, glue):
         (path,) = Path(f"out{number}").rglob("dev.jsonl")
         pairs = [line.split("\t")[:2] for line in (glue / "MNLI/dev_matched.tsv").read_text().splitlines()[1:]]
         theirs = transformers.pipeline("text-classification", "stock")([{"text": a, "text_pair": b} for a, b in pairs])
-        ours = [json.loads(line)["prediction"] for line in path.read_text().splitlines()]
+        ours = [row["prediction"] for row in read_jsonl(path)]
         assert ours == [one["label"].lower() for one in theirs]
     assert "but rte has" in refused(finetune.main, "--task rte --ckpt stock --eval-only --data", glue)
 
@@ -230,7 +230,7 @@ def test_a_fast_model_gives_our_predictions_in_a_stock_pipeline(corpus, pets, gl
     for task, inputs, key in [("custom", texts, "label"), ("stsb", pairs, "score")]:
         (folder,) = Path("out", task).glob("*/seed1")
         run(export.main, folder / "best.pt", task)
-        ours = [json.loads(line)["prediction"] for line in (folder / "dev.jsonl").read_text().splitlines()]
+        ours = [row["prediction"] for row in read_jsonl(folder / "dev.jsonl")]
         theirs = transformers.pipeline("text-classification", task)(inputs, batch_size=8)
         assert [one[key] for one in theirs] == pytest.approx(ours, abs=1e-4)
 
