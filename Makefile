@@ -16,7 +16,7 @@ test: .venv/.tests
 	$(BIN)/pytest -n 2 --dist worksteal
 
 crash-test: .venv/.tests
-	CRASH_ROUNDS=50 $(BIN)/pytest -s tests/support/pretraining/test_crashes.py -k random_moments
+	CRASH_ROUNDS=50 $(BIN)/pytest -s tests/support/test_crashes.py -k random_moments
 
 # With the Python at hand: it installs nothing and needs no network.
 gpu-check:

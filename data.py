@@ -1,30 +1,28 @@
 """Prepare a corpus for train.py: python data.py my_text/ more.jsonl --out corpora/mine
 
-Documents become a token store, the store is cut into rows, and rows are dealt into batches (the paper's appendix C.2).
+Documents become a token store, which is cut into sequences, which are dealt into batches (the paper's appendix C.2).
+The paper's corpus is `wikibooks`: the first sequence of each English Wikipedia article, and all of BookCorpus.
 
 - The store is one memory-mapped array of token ids, with the offsets at which sentences and documents start.
-- A row is a range of that array, so the index of rows is small and no text is stored twice.
-- The rows of a step are computed from the seed and the step alone: there is no loader, and no state to save.
+- A sequence is a range of that array, so the index of sequences is small and no text is stored twice.
+- The sequences of a step are computed from the seed and the step alone: there is no loader, and no state to save.
 """
 
 import hashlib
 import random
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
-from support import cli
-from support.cli import UserError, option
-from support.corpus import sentences, store, tokenizer_files
-from support.corpus import tokenizer as tokenizers
-from support.corpus.draft import Draft, with_progress
-from support.corpus.sources import BUILT_IN, Reader, Source, spread_sample
+from support import cli, extra, sentences, store
+from support import tokenizer as tokenizers
+from support.cli import Role, UserError, option
 from support.files import appending, digest, lock, make_folder, write_json
-from support.scripts import lacks_spaces
+from support.sources import Reader, Source, lacks_spaces, spread_sample
 
 __all__ = ["Corpus", "Rows", "Settings", "main", "prepare"]
 
@@ -45,10 +43,11 @@ class Settings:
     sources: tuple[str, ...] = option(
         cli.REQUIRED,
         "files, folders, Hub data sets (namespace/name[:config]), wikibooks, wikitext or sample",
+        role=Role.INPUT,
         positional=True,
         nargs="+",
     )
-    out: str = option("", "the corpus folder (default: corpora/NAME for a single source)", cli.path)
+    out: str = option("", "the corpus folder (default: corpora/NAME for a single source)", cli.path, Role.LAUNCH)
     tokenizer: str = option(
         "", "a Hub model, file, folder or checkpoint; or train, train-unigram or train-uncased (default: RoBERTa's)"
     )
@@ -59,24 +58,26 @@ class Settings:
     text_column: str = option("text", "in JSON Lines, CSV, Parquet, Arrow and Hub data sets")
     split_on: str | None = option(None, "what else starts a document", ["blank-line", "line", "title"])
     keep_newlines: bool = option(False, "keep line breaks and indentation instead of joining lines", bool)
-    overwrite: bool = option(False, "replace an existing corpus", bool)
+    overwrite: bool = option(False, "replace an existing corpus", bool, Role.LAUNCH)
 
 
 # From documents to a token store.
 
 
 def prepare(settings: Settings, out: Path) -> "Corpus":
-    reader = Reader(settings.encoding, settings.text_column, settings.split_on)
+    own_text = extra(sources=tuple(settings.sources), split_on=settings.split_on)  # None for wikibooks and the sample
+    reader = (own_text.OwnReader if own_text else Reader)(settings.encoding, settings.text_column, settings.split_on)
     sources = [source for name in settings.sources for source in reader.open(name, out)]
     with store.staging(out, settings.overwrite) as folder:
         beginnings = sample_text(settings, sources, PUNKT_SAMPLE, whole=False)
-        draft = Draft(folder, sources, made_from=[repr(replace(settings, out="", overwrite=False)), beginnings])
+        flags = [getattr(settings, name) for name in cli.named(Settings, Role.RESULT)]
+        draft = store.Draft(folder, sources, made_from=[flags, beginnings])
         tokenizer = draft.tokenizer(lambda: choose_tokenizer(settings, sources))
         encoder = sentences.SentenceEncoder(tokenizer, sentences.Splitter(beginnings), settings.keep_newlines)
         dtype = "<u2" if tokenizer.size <= 2**16 else "<u4"
         for part in draft.parts_left(reader.skipped):  # all, unless a download was interrupted
             passages = chain.from_iterable(source.passages() for source in part)
-            append(folder, with_progress(sentences.encode_all(passages, encoder), part), dtype, draft.counts)
+            append(folder, store.with_progress(sentences.encode_all(passages, encoder), part), dtype, draft.counts)
         if draft.counts["tokens"] < 2:
             raise UserError(f"found no text to train on in {', '.join(settings.sources)}")
         for name in ("sentences.bin", "documents.bin"):  # both end with the token count
@@ -99,13 +100,12 @@ def sample(out: Path) -> "Corpus":
 
 
 def choose_tokenizer(settings: Settings, sources: Sequence[Source]) -> tokenizers.Tokenizer:
-    name = settings.tokenizer or ("train" if settings.sources == ("sample",) else tokenizer_files.ROBERTA)
-    if name in tokenizers.TRAINERS:
-        texts = sample_text(settings, sources, TOKENIZER_SAMPLE, whole=True)
-        return tokenizers.TRAINERS[name](texts, settings.vocab_size or 8192)
+    name = settings.tokenizer or ("train" if settings.sources == ("sample",) else tokenizers.ROBERTA)
+    if train := tokenizers.trainer(name):
+        return train(sample_text(settings, sources, TOKENIZER_SAMPLE, whole=True), settings.vocab_size or 8192)
     if settings.vocab_size:
         raise UserError("--vocab-size goes with --tokenizer train")
-    return tokenizer_files.load(name)
+    return tokenizers.load(name)
 
 
 def sample_text(settings: Settings, sources: Sequence[Source], characters: int, whole: bool) -> list[str]:
@@ -149,7 +149,7 @@ def hold_out(documents: np.ndarray) -> list[tuple[int, int]]:
     return sorted(ranges) or [(tokens - budget, tokens)]
 
 
-# From the store to rows.
+# From the store to sequences.
 
 
 class Corpus:
@@ -159,22 +159,22 @@ class Corpus:
         self.tokens = store.mapped(folder / "tokens.bin", meta["dtype"], meta["tokens"])
         self.sentences = store.mapped(folder / "sentences.bin", "<i8", meta["sentences"] + 1)
         self.documents = store.mapped(folder / "documents.bin", "<i8", meta["documents"] + 1)
-        self.tokenizer = tokenizer_files.load(folder / "tokenizer.json")
+        self.tokenizer = tokenizers.read(folder / "tokenizer.json")
 
     def rows(self, length: int, kind: str = "doc", held_out: bool = False) -> "Rows":
-        """The training or held-out rows of at most `length` tokens, the special ones included."""
+        """The training or held-out sequences of at most `length` tokens, the special ones included."""
         if length < 3 or kind not in ("doc", "full"):
-            raise ValueError("rows are doc or full, and at least 3 tokens long")
+            raise ValueError("sequences are doc or full, and at least 3 tokens long")
         edges = [0, *chain.from_iterable(self.meta["held_out"]), len(self.tokens)]
         ranges = self.meta["held_out"] if held_out else zip(edges[0::2], edges[1::2], strict=True)
-        rows = chain.from_iterable(self.cut(start, stop, length - 2, kind) for start, stop in ranges)
+        sequences = chain.from_iterable(self.cut(start, stop, length - 2, kind) for start, stop in ranges)
         name = f"rows-{self.meta['fingerprint']}-{kind}-{length}-{'held-out' if held_out else 'train'}.npy"
-        return Rows(self, store.cached_rows(self.folder / name, rows))
+        return Rows(self, store.cached_index(self.folder / name, sequences))
 
     def cut(self, start: int, stop: int, room: int, kind: str) -> Iterator[tuple[int, int]]:
-        """Fill rows with whole sentences: of one document (doc), or running on across documents (full).
+        """Fill sequences with whole sentences: of one document (doc), or running on across documents (full).
 
-        These are RoBERTa's DOC-SENTENCES and FULL-SENTENCES. Only a sentence longer than a row is ever split.
+        These are RoBERTa's DOC-SENTENCES and FULL-SENTENCES. Only a sentence too long for one sequence is split.
         """
         sentence_starts = self.sentences.data  # as memoryviews, for speed
         document_starts = self.documents.data
@@ -195,13 +195,15 @@ class Corpus:
             start = end
 
 
-# From rows to batches.
+# From sequences to batches.
 
 
 @dataclass(frozen=True)
 class Rows:
+    """A corpus's sequences, each known by its number. One of them is a row of a batch."""
+
     corpus: Corpus
-    index: np.ndarray  # (rows, 2): where each starts and stops in the store
+    index: np.ndarray  # (sequences, 2): where each starts and stops in the store
 
     def __len__(self) -> int:
         return len(self.index)
@@ -215,21 +217,18 @@ class Rows:
         return np.concatenate([[tokenizer.cls_id], text, [tokenizer.sep_id]])
 
     def sentence_starts(self, number: int) -> list[int]:
-        """Where sentences start in a row's text, the first left out."""
+        """Where sentences start in a sequence's text, the first left out."""
         return offsets_inside(self.corpus.sentences, *self.index[number]).tolist()
 
     def batch(self, numbers: Iterable[int]) -> np.ndarray:
-        """Those rows, padded to the longest."""
-        rows = [self.row(number) for number in numbers]
-        ids = np.full((len(rows), max(map(len, rows))), self.corpus.tokenizer.pad_id, np.int64)
-        for padded, row in zip(ids, rows, strict=True):
-            padded[: len(row)] = row
+        """Those sequences, padded to the longest."""
+        ids, _ = tokenizers.pad([self.row(number) for number in numbers], self.corpus.tokenizer.pad_id)
         return ids
 
     def for_step(self, step: int, batch_size: int, seed: int, seen: int = 0) -> list[int]:
-        """The row numbers of a step, counted from 0. Each epoch has its own order; a step may straddle two.
+        """The numbers of a step's sequences. Each epoch has its own order; a step may straddle two.
 
-        A run that continues another has `seen` so many rows before its first step.
+        A run that continues another has `seen` so many sequences before its first step.
         """
         first = seen + step * batch_size
         places = (divmod(place, len(self)) for place in range(first, first + batch_size))
@@ -260,14 +259,15 @@ def shuffled(place: int, count: int, key: str) -> int:
 # The command.
 
 
-def fit_of(corpus: Corpus, is_settled: bool) -> str:
+def tokenizer_fit(corpus: Corpus, is_known_to_fit: bool) -> str:
     """How well the tokenizer suits the text."""
     starts = range(0, len(corpus.tokens), max(200, len(corpus.tokens) // 50))
     if lacks_spaces("".join(corpus.tokenizer.decode(corpus.tokens[at : at + 200].tolist()) for at in starts)):
         return "tokens a word cannot be counted, as this text puts no spaces between its words"
     per_word = corpus.meta["tokens"] / max(1, corpus.meta["words"])
-    advice = "" if per_word <= 1.8 or is_settled else ", which is high: --tokenizer train may suit this text better"
-    return f"{per_word:.2f} tokens a word{advice}"
+    if per_word <= 1.8 or is_known_to_fit:
+        return f"{per_word:.2f} tokens a word"
+    return f"{per_word:.2f} tokens a word, which is high: --tokenizer train may suit this text better"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -283,9 +283,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         cli.note(f"skipped {rows:,} row(s) with {reason}")
     print(f"{out}: {meta['documents']:,} documents, {meta['sentences']:,} sentences, {meta['tokens']:,} tokens")
     print(f"held out: {sum(stop - start for start, stop in meta['held_out']):,} tokens")
-    print(fit_of(corpus, is_settled=settings.tokenizer in tokenizers.TRAINERS or settings.sources[0] in BUILT_IN))
-    first_row = Rows(corpus, np.array([next(corpus.cut(0, meta["tokens"], 126, "doc"))])).row(0)
-    print(f"first row of 128: {corpus.tokenizer.decode(first_row.tolist())}")
+    is_english = settings.sources[0] in ("wikibooks", "wikitext", "sample")
+    print(tokenizer_fit(corpus, is_known_to_fit=is_english or bool(tokenizers.trainer(settings.tokenizer))))
+    first = Rows(corpus, np.array([next(corpus.cut(0, meta["tokens"], 126, "doc"))])).row(0)
+    print(f"first sequence of 128: {corpus.tokenizer.decode(first.tolist())}")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ The protocol is the paper's (appendix C.3 and Table 2): score the dev set often,
 and report the best dev score over five seeds. Picking the best flatters it, so the last score is kept beside it.
 First come the three kinds of task, then their metrics, the table of tasks, and the one loop that runs them all.
 
-Shapes: B rows, T tokens, C classes.
+Shapes: B sequences, T tokens, C classes. A call of `extra` gives None unless a flag asks for more than the paper.
 """
 
 import math
@@ -15,6 +15,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -25,25 +26,14 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from extras.kinds import labels as several_labels
-from extras.kinds import scores, tags
 from model import Encoder, Packing
-from support import cli, feed
-from support.cli import note, option
-from support.corpus.tokenizer import Tokenizer
-from support.devices import PRECISIONS, device_name
-from support.finetuning.examples import GlueTable
-from support.finetuning.jobs import fitted_weights
-from support.finetuning.own_files import OwnFiles
-from support.finetuning.questions import SquadFiles
-from support.finetuning.resuming import resumable
-from support.finetuning.sweep import sweep
-from support.finetuning.tasks import Job, Outcome, Recipe, Task
+from support import EXTRAS, checkpoint, cli, extra, feed, results
+from support.benchmarks import Example, GlueTable, SquadFiles
+from support.cli import Role, UserError, counted, note, option
+from support.jobs import DownstreamTask, Job, Metric, Outcome, Recipe, read_jobs, resumable
 from support.optimizer import Optimizer
-from support.progress import counted
-from support.runtime import Runtime, seed_of
-from support.seams.kind import Example, Kind, likeliest_share
-from support.weights.checkpoint import encoder_of, load_pretrained_head, load_weights
+from support.runtime import PRECISION_HELP, PRECISIONS, Runtime, device_name, seed_of
+from support.tokenizer import Tokenizer, pad
 
 __all__ = ["Settings", "main"]
 
@@ -61,24 +51,37 @@ MIN_EVAL_STEPS = 20  # ours
 MAX_GRADIENT_NORM = 1.0  # from the authors' code
 
 
-# Kinds of task. Each says how examples become rows, and gives the head, the loss and the predictions.
+# Kinds of task. Each turns examples into `features`, and gives the `network`, the `loss` and the `predictions`.
+
+Examples = Sequence[Example]  # each has a text, perhaps a second text, and a label
+Logits = Sequence[np.ndarray]  # for each of their features
 
 
-class Row(NamedTuple):
+class Feature(NamedTuple):
+    """One sequence, as the network reads it."""
+
     ids: Sequence[int]
     second: int  # the position at which the second segment starts
     target: Any
 
 
+class Kind:
+    head = "sequence"  # as checkpoints name it
+
+    def probabilities(self, examples: Examples, features: Sequence[Any], logits: Logits) -> list[Any]:
+        """Of the predictions, where there is such a thing."""
+        return [None for _ in examples]
+
+
 class Classes(Kind):
     """One class for a text, or for a pair of texts."""
 
-    def rows(self, examples: Sequence[Example], tokenizer: Tokenizer, length: int, for_training: bool) -> list[Row]:
-        """One row an example. A pair that is too long loses tokens from the end of its longer text."""
+    def features(self, examples: Examples, tokenizer: Tokenizer, length: int, for_training: bool) -> list[Any]:
+        """One for each example. A pair that is too long loses tokens from the end of its longer text."""
         firsts = tokenizer.encode_starts((example.text for example in examples), length)
         seconds = tokenizer.encode_starts((example.text2 or "" for example in examples), length)
         room = length - tokenizer.pair_overhead
-        rows = []
+        features = []
         for example, first, second in zip(counted(examples, "encoding"), firsts, seconds, strict=True):
             if example.text2 is None:
                 ids, second_start = tokenizer.join(first[: length - 2])
@@ -86,8 +89,8 @@ class Classes(Kind):
                 half = (room + 1) // 2 if len(first) > len(second) else room // 2
                 first = first[: max(room - len(second), half)]
                 ids, second_start = tokenizer.join(first, second[: room - len(first)])
-            rows.append(Row(array("i", ids), second_start, example.label))  # a tenth of a list's size
-        return rows
+            features.append(Feature(array("i", ids), second_start, example.label))  # a tenth of a list's size
+        return features
 
     def network(self, encoder: Encoder, classes: Sequence[str], pooling: str) -> nn.Module:
         return encoder.sequence_classifier(len(classes) or 1, pooling)  # a model.SequenceClassifier, for BERT
@@ -95,13 +98,16 @@ class Classes(Kind):
     def loss(self, logits: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
         return F.cross_entropy(logits, targets)  # (B, C) and (B,)
 
-    def predictions(self, examples: Sequence[Example], rows: Sequence[Row], logits: Sequence[np.ndarray]) -> list[Any]:
-        return [int(row.argmax()) for row in logits]
+    def predictions(self, examples: Examples, features: Sequence[Any], logits: Logits) -> list[Any]:
+        return [int(one.argmax()) for one in logits]
 
-    def probabilities(
-        self, examples: Sequence[Example], rows: Sequence[Row], logits: Sequence[np.ndarray]
-    ) -> list[Any]:
-        return [likeliest_share(row) for row in logits]
+    def probabilities(self, examples: Examples, features: Sequence[Any], logits: Logits) -> list[Any]:
+        return [likeliest_share(one) for one in logits]
+
+
+def likeliest_share(logits: np.ndarray) -> float:
+    """The largest value of their softmax."""
+    return float(1 / np.exp(logits - logits.max()).sum())
 
 
 class Scores(Classes):
@@ -112,12 +118,12 @@ class Scores(Classes):
     def loss(self, logits: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
         return F.mse_loss(logits.squeeze(1), targets.float())
 
-    def predictions(self, examples: Sequence[Example], rows: Sequence[Row], logits: Sequence[np.ndarray]) -> list[Any]:
-        return [float(row[0]) for row in logits]
+    def predictions(self, examples: Examples, features: Sequence[Any], logits: Logits) -> list[Any]:
+        return [float(one[0]) for one in logits]
 
 
-# SQuAD. A row is the question beside a window of its context, and each token gets a logit for starting the answer
-# and one for ending it. These lengths are in tokens.
+# SQuAD. A feature is the question beside a window of its context, and each token gets a logit for starting the
+# answer and one for ending it. These lengths are in tokens.
 
 STRIDE = 128  # from the start of one window to the start of the next
 MAX_QUESTION = 64
@@ -135,7 +141,7 @@ class Window(NamedTuple):
 class Spans(Kind):
     head = "span"
 
-    def rows(self, examples: Sequence[Example], tokenizer: Tokenizer, length: int, for_training: bool) -> list[Window]:
+    def features(self, examples: Examples, tokenizer: Tokenizer, length: int, for_training: bool) -> list[Window]:
         """At least one window for each question. In training, one of them holds the answer."""
         questions = tokenizer.encode_starts((" ".join(example.text.split()) for example in examples), MAX_QUESTION)
         texts = list(dict.fromkeys(example.text2 or "" for example in examples))
@@ -173,16 +179,14 @@ class Spans(Kind):
         return encoder.token_classifier(outputs=2)  # a model.TokenClassifier, for BERT
 
     def loss(self, logits: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
-        """A softmax over each row's tokens, for the start and for the end."""
+        """A softmax over each sequence's tokens, for the start and for the end."""
         return F.cross_entropy(logits.masked_fill(~mask[..., None], -math.inf), targets)  # (B, T, 2) and (B, 2)
 
-    def predictions(
-        self, examples: Sequence[Example], rows: Sequence[Window], logits: Sequence[np.ndarray]
-    ) -> list[Any]:
+    def predictions(self, examples: Examples, features: Sequence[Window], logits: Logits) -> list[Any]:
         """For each question, the slice of its context with the highest start plus end logit over all its windows."""
         answers = ["" for _ in examples]
         best = np.full(len(examples), -np.inf)
-        for window, window_logits in zip(rows, logits, strict=True):
+        for window, window_logits in zip(features, logits, strict=True):
             if not len(window.offsets):
                 continue
             begins, ends = window.offsets.T
@@ -190,11 +194,11 @@ class Spans(Kind):
             start, end = np.where(begins < ends, context_logits.T, -np.inf)  # a blank token is neither
             end = np.concatenate([end, np.full(MAX_ANSWER - 1, -np.inf)])
             scores = start[:, None] + np.lib.stride_tricks.sliding_window_view(end, MAX_ANSWER)  # (first, length - 1)
-            first, extra = divmod(int(scores.argmax()), MAX_ANSWER)
-            if scores[first, extra] > best[window.question]:
-                best[window.question] = scores[first, extra]
+            first, further = divmod(int(scores.argmax()), MAX_ANSWER)
+            if scores[first, further] > best[window.question]:
+                best[window.question] = scores[first, further]
                 context = examples[window.question].text2 or ""
-                answers[window.question] = context[begins[first] : ends[first + extra]]
+                answers[window.question] = context[begins[first] : ends[first + further]]
         return answers
 
 
@@ -244,10 +248,6 @@ def f1(predictions: ArrayLike, labels: ArrayLike, positive: int = 1) -> float:
     return float(2 * (said & true).sum() / max(1, said.sum() + true.sum()))
 
 
-def macro_f1(predictions: ArrayLike, labels: ArrayLike) -> float:
-    return float(np.mean([f1(predictions, labels, positive) for positive in np.union1d(predictions, labels)]))
-
-
 def pearson(x: ArrayLike, y: ArrayLike) -> float:
     """0 if either side is constant."""
     return float(np.corrcoef(np.array([x, y]))[0, 1]) if np.ptp(x) > 0 and np.ptp(y) > 0 else 0.0
@@ -266,77 +266,67 @@ def spearman(predictions: ArrayLike, labels: ArrayLike) -> float:
     return pearson(ranks(predictions), ranks(labels))
 
 
-# What --kind makes of a user's own task, with its metrics.
+ACCURACY = Metric("accuracy", accuracy)
+F1 = Metric("f1", f1)
+CORRELATIONS = [Metric("spearman", spearman), Metric("pearson", pearson)]
+SQUAD_METRICS = [Metric("f1", answer_f1), Metric("exact_match", exact_match)]
 
-OWN_KINDS: dict[str, tuple[Kind, dict[str, Any]]] = {
-    "class": (Classes(), {"accuracy": accuracy, "macro_f1": macro_f1}),
-    "score": (scores.AnyRange(Scores()), {"spearman": spearman, "pearson": pearson, **scores.METRICS}),
-    "labels": (several_labels.Labels(Classes()), several_labels.METRICS),
-    "tags": (tags.Tags(), tags.METRICS),
-}
+# The tasks, in the order of the paper's Table 1: name, title, kind, metrics, classes and columns.
+# A task's score is its first metric. A column has a name in GLUE's files, and may have another on the Hub.
 
-# The tasks, in the order of the paper's Table 1: name, title, kind, metrics, classes, columns and recipe.
-
+glue = partial(DownstreamTask, recipe=GLUE_RECIPE)
 # fmt: off
 GLUE = [
-    Task("mnli", "MNLI", Classes(), {"accuracy": accuracy}, ("entailment", "neutral", "contradiction"),
-         GlueTable(["sentence1", "premise"], ["sentence2", "hypothesis"], ["gold_label", "label"],
-                   submits_names=True, endings={"test": "-m", "test_mismatched": "-mm"}), GLUE_RECIPE),
-    Task("qnli", "QNLI", Classes(), {"accuracy": accuracy}, ("entailment", "not_entailment"),
-         GlueTable(["question"], ["sentence"], submits_names=True), GLUE_RECIPE),
-    Task("qqp", "QQP", Classes(), {"f1": f1, "accuracy": accuracy}, ("not_duplicate", "duplicate"),
-         GlueTable(["question1"], ["question2"], ["is_duplicate", "label"], quoted=True), GLUE_RECIPE),
-    Task("rte", "RTE", Classes(), {"accuracy": accuracy}, ("entailment", "not_entailment"),
-         GlueTable(["sentence1"], ["sentence2"], submits_names=True), GLUE_RECIPE),
-    Task("sst2", "SST-2", Classes(), {"accuracy": accuracy}, ("negative", "positive"),
-         GlueTable(["sentence"]), GLUE_RECIPE),
-    Task("mrpc", "MRPC", Classes(), {"accuracy": accuracy, "f1": f1}, ("not_equivalent", "equivalent"),
-         GlueTable(["#1 String", "sentence1"], ["#2 String", "sentence2"], ["Quality", "label"]), GLUE_RECIPE),
-    Task("cola", "CoLA", Classes(), {"matthews": matthews}, ("unacceptable", "acceptable"),
-         GlueTable(["sentence"], header=["source", "label", "mark", "sentence"]), GLUE_RECIPE),
-    Task("stsb", "STS-B", Scores(), {"spearman": spearman, "pearson": pearson}, (),
-         GlueTable(["sentence1"], ["sentence2"], ["score", "label"]), GLUE_RECIPE),
-]
-OTHERS = [
-    Task("squad", "SQuAD", Spans(), {"f1": answer_f1, "exact_match": exact_match}, (),
-         SquadFiles(), SQUAD_RECIPE, rehearsal_rows=(128, 64)),
-    Task("custom", "Custom", *OWN_KINDS["class"], None, OwnFiles(), GLUE_RECIPE, kinds=OWN_KINDS),
+    glue("mnli", "MNLI", Classes(), [ACCURACY], ("entailment", "neutral", "contradiction"),
+         GlueTable(["sentence1", "premise"], ["sentence2", "hypothesis"], ["gold_label", "label"])),
+    glue("qnli", "QNLI", Classes(), [ACCURACY], ("entailment", "not_entailment"),
+         GlueTable(["question"], ["sentence"])),
+    glue("qqp", "QQP", Classes(), [F1, ACCURACY], ("not_duplicate", "duplicate"),
+         GlueTable(["question1"], ["question2"], ["is_duplicate", "label"], quoted=True)),
+    glue("rte", "RTE", Classes(), [ACCURACY], ("entailment", "not_entailment"),
+         GlueTable(["sentence1"], ["sentence2"])),
+    glue("sst2", "SST-2", Classes(), [ACCURACY], ("negative", "positive"),
+         GlueTable(["sentence"])),
+    glue("mrpc", "MRPC", Classes(), [ACCURACY, F1], ("not_equivalent", "equivalent"),
+         GlueTable(["#1 String", "sentence1"], ["#2 String", "sentence2"], ["Quality", "label"])),
+    glue("cola", "CoLA", Classes(), [Metric("matthews", matthews)], ("unacceptable", "acceptable"),
+         GlueTable(["sentence"], header=["source", "label", "mark", "sentence"])),
+    glue("stsb", "STS-B", Scores(), CORRELATIONS, (),
+         GlueTable(["sentence1"], ["sentence2"], ["score", "label"])),
 ]
 # fmt: on
-TASKS = {task.name: task for task in GLUE + OTHERS}
+SQUAD = DownstreamTask("squad", "SQuAD", Spans(), SQUAD_METRICS, (), SquadFiles(), SQUAD_RECIPE, (128, 64))
+TASKS = {task.name: task for task in [*GLUE, SQUAD]}
+TASK_CHOICES = [*TASKS, *map(str, EXTRAS["task"]), "glue"]
 GLUE_NAMES = [task.name for task in GLUE]
 
 
-# From rows to batches.
+# From features to batches.
 
 
-class Batch(NamedTuple):
-    ids: Tensor  # (B, T), padded to the longest row
+class FeatureBatch(NamedTuple):
+    ids: Tensor  # (B, T), padded to the longest sequence
     segments: Tensor  # (B, T)
-    rows: Packing
+    packing: Packing  # in place of the mask
     targets: Tensor | None = None
 
 
-def pad(rows: Sequence[Row | Window]) -> Batch:
-    lengths = torch.tensor([len(row.ids) for row in rows])
-    positions = torch.arange(int(lengths.max()))
-    mask = positions < lengths[:, None]
-    ids = torch.zeros_like(mask, dtype=torch.int64)
-    ids[mask] = torch.tensor([token for row in rows for token in row.ids])
-    segments = positions >= torch.tensor([row.second for row in rows])[:, None]
-    return Batch(ids, segments.long(), Packing.of(mask))
+def collate(features: Sequence[Feature | Window]) -> FeatureBatch:
+    ids, mask = map(torch.from_numpy, pad([feature.ids for feature in features], pad_id=0))
+    segments = torch.arange(ids.size(1)) >= torch.tensor([feature.second for feature in features])[:, None]
+    return FeatureBatch(ids, segments.long(), Packing.of(mask))
 
 
-def training_batch(rows: Sequence[Row | Window]) -> Batch:
-    """With the longest rows first, which changes no mean and lets rows of one length attend together."""
-    rows = sorted(rows, key=lambda row: -len(row.ids))
-    return pad(rows)._replace(targets=torch.tensor([row.target for row in rows]))
+def training_batch(features: Sequence[Feature | Window]) -> FeatureBatch:
+    """With the longest first, which changes no mean and lets sequences of one length attend together."""
+    features = sorted(features, key=lambda feature: -len(feature.ids))
+    return collate(features)._replace(targets=torch.tensor([feature.target for feature in features]))
 
 
-def shuffled_batches(rows: Sequence[Any], size: int, seed: int) -> Iterator[list[Any]]:
+def shuffled_batches(features: Sequence[Any], size: int, seed: int) -> Iterator[list[Any]]:
     rng = random.Random(seed)
     while True:
-        order = rng.sample(rows, len(rows))
+        order = rng.sample(features, len(features))
         for start in range(0, len(order), size):
             yield order[start : start + size]
 
@@ -347,13 +337,13 @@ def shuffled_batches(rows: Sequence[Any], size: int, seed: int) -> Iterator[list
 def build(job: Job) -> nn.Module:
     """The checkpoint's encoder under a fresh head, or under its own head with --eval-only."""
     settings = job.settings
-    encoder = encoder_of(job.source, fresh=settings.from_scratch, dropout=settings.dropout)
+    encoder = checkpoint.encoder_of(job.source, fresh=settings.from_scratch, dropout=settings.dropout)
     encoder.tokens.requires_grad_(not settings.freeze_embeddings)
-    network = job.task.kind.network(encoder, job.classes, settings.pooling)
-    if settings.eval_only:
-        load_weights(network, fitted_weights(job.source, job.task, job.classes))
+    network = job.task.kind.network(encoder, job.task.classes, settings.pooling)
+    if predicting := extra(eval_only=settings.eval_only):
+        checkpoint.load_weights(network, predicting.fitted_weights(job.source, job.task))
     elif not settings.from_scratch:
-        load_pretrained_head(network, job.source.weights)  # such as BERT's pooler
+        checkpoint.load_pretrained_head(network, job.source.weights)  # such as BERT's pooler
     return network
 
 
@@ -363,62 +353,64 @@ def optimizer_for(network: nn.Module, runtime: Runtime) -> Optimizer:
     return Optimizer(network, adam, runtime.precision)
 
 
-def forward(network: nn.Module, batch: Batch, runtime: Runtime) -> Tensor:
+def forward(network: nn.Module, batch: FeatureBatch, runtime: Runtime) -> Tensor:
     with runtime.autocast():
-        return network(batch.ids, batch.rows, batch.segments).float()
+        return network(batch.ids, batch.packing, batch.segments).float()
 
 
-def train_step(network: nn.Module, optimizer: Optimizer, kind: Kind, batch: Batch, lr: float, runtime: Runtime) -> None:
+def train_step(
+    network: nn.Module, optimizer: Optimizer, kind: Any, batch: FeatureBatch, lr: float, runtime: Runtime
+) -> None:
     assert batch.targets is not None
-    loss = kind.loss(forward(network, batch, runtime), batch.targets, batch.rows.mask)
+    loss = kind.loss(forward(network, batch, runtime), batch.targets, batch.packing.mask)
     optimizer.backward(loss)
-    optimizer.step(lr, MAX_GRADIENT_NORM)
+    optimizer.step(lr, clip=(optimizer.gradient_norm() / MAX_GRADIENT_NORM).clamp(min=1.0))  # as in train.py
 
 
 @torch.no_grad()
 def logits_of(network: nn.Module, job: Job, split: str, runtime: Runtime) -> list[np.ndarray]:
-    """For each row. They go in order of length, so that little is padding."""
+    """For each feature. They go in order of length, so that little is padding."""
     network.eval()
-    rows = job.rows[split]
-    order = sorted(range(len(rows)), key=lambda number: -len(rows[number].ids))
+    features = job.features[split]
+    order = sorted(range(len(features)), key=lambda number: -len(features[number].ids))
     size = 2 * job.settings.batch_size
     logits: dict[int, np.ndarray] = {}
     for start in range(0, len(order), size):
         numbers = order[start : start + size]
-        batch = feed.deliver(pad([rows[number] for number in numbers]), runtime)
+        batch = feed.deliver(collate([features[number] for number in numbers]), runtime)
         logits.update(zip(numbers, forward(network, batch, runtime).cpu().numpy(), strict=True))
     network.train()
-    if any(np.isnan(row).any() for row in logits.values()):
-        raise cli.UserError("the model's outputs are not numbers: try a lower --lr or another --precision")
-    return [logits[number] for number in range(len(rows))]
+    if any(np.isnan(one).any() for one in logits.values()):
+        raise UserError("the model's outputs are not numbers: try a lower --lr or another --precision")
+    return [logits[number] for number in range(len(features))]
 
 
 def predict(network: nn.Module, job: Job, split: str, runtime: Runtime) -> list[Any]:
     """A class, a score or an answer for each example."""
-    return job.task.kind.predictions(job.examples[split], job.rows[split], logits_of(network, job, split, runtime))
+    logits = logits_of(network, job, split, runtime)
+    return job.task.kind.predictions(job.examples[split], job.features[split], logits)
 
 
 def score(job: Job, split: str, predictions: Sequence[Any]) -> dict[str, float]:
-    """The task's metrics over the examples that have a label: out of 100, or an error in the label's units."""
+    """The task's metrics over the examples that have a label."""
     labels = [example.label for example in job.examples[split]]
     predictions = [ours for ours, label in zip(predictions, labels, strict=True) if label is not None]
     labels = [label for label in labels if label is not None]
     if not labels:
         return {}
-    values = {name: metric(predictions, labels) for name, metric in job.task.metrics.items()}
-    return {name: value if name == "mean_error" else 100 * value for name, value in values.items()}
+    return {metric.name: metric.scale * metric.function(predictions, labels) for metric in job.task.metrics}
 
 
 def finetune(network: nn.Module, job: Job, seed: int, runtime: Runtime) -> list[tuple[int, float]]:
     """Train, and leave the best weights in `network`. Returns each step that was scored, with its dev score."""
     settings = job.settings
     task = job.task
-    steps_an_epoch = math.ceil(len(job.rows["train"]) / settings.batch_size)
+    steps_an_epoch = math.ceil(len(job.features["train"]) / settings.batch_size)
     steps = math.ceil(settings.epochs * steps_an_epoch)
     warm_up = math.ceil(WARM_UP_SHARE * steps)
     eval_every = settings.eval_every or max(MIN_EVAL_STEPS, round(task.recipe.eval_share * steps))
     optimizer = optimizer_for(network, runtime)
-    order = shuffled_batches(job.rows["train"], settings.batch_size, seed_of(seed, "order"))
+    order = shuffled_batches(job.features["train"], settings.batch_size, seed_of(seed, "order"))
 
     title = f"{task.name}, seed {seed}"
     with (
@@ -434,9 +426,9 @@ def finetune(network: nn.Module, job: Job, seed: int, runtime: Runtime) -> list[
                 continue
 
             optimizer.check()
-            dev = score(job, "dev", predict(network, job, "dev", runtime))[task.metric]
+            dev = score(job, "dev", predict(network, job, "dev", runtime))[task.metric.name]
             state.history.append((step, dev))
-            if dev > state.best:
+            if task.metric.is_better(dev, state.best):
                 state.best = dev
                 state.best_weights = {name: weight.clone() for name, weight in network.state_dict().items()}
                 state.stale = 0
@@ -457,7 +449,7 @@ def run_seed(job: Job, seed: int, runtime: Runtime) -> Outcome:
     history = [] if job.settings.eval_only else finetune(network, job, seed, runtime)
     outcome = Outcome(network, history, predictions={}, probabilities={}, scores={})
     for split in job.scored_splits:
-        outputs = (job.examples[split], job.rows[split], logits_of(network, job, split, runtime))
+        outputs = (job.examples[split], job.features[split], logits_of(network, job, split, runtime))
         outcome.predictions[split] = job.task.kind.predictions(*outputs)
         outcome.probabilities[split] = job.task.kind.probabilities(*outputs)
         outcome.scores[split] = score(job, split, outcome.predictions[split])
@@ -471,49 +463,57 @@ def run_seed(job: Job, seed: int, runtime: Runtime) -> Outcome:
 class Settings:
     """A default of 0 or "" is filled in from the task's recipe."""
 
-    task: tuple[str, ...] = option(cli.REQUIRED, "one or more; glue is its eight", [*TASKS, "glue"], nargs="+")
-    ckpt: str = option(cli.REQUIRED, "a checkpoint, its name under runs/, or a Hugging Face folder or id", cli.path)
-    data: str | None = option(None, "a GLUE root, or one task's folder or file (default: the Hub)", cli.path)
-    out: str | None = option(None, "the results folder (default: beside the checkpoint)", cli.path)
-    seeds: tuple[int, ...] = option((1, 2, 3, 4, 5), "one run for each", cli.at_least(0), nargs="+")
+    task: tuple[str, ...] = option(cli.REQUIRED, "one or more; glue is its eight", TASK_CHOICES, Role.INPUT, nargs="+")
+    ckpt: str = option(cli.REQUIRED, "a file, its name under runs/, or a Hugging Face model", cli.path, Role.INPUT)
+    data: str | None = option(None, "a GLUE root, or a task's folder or file (default: the Hub)", cli.path, Role.INPUT)
+    out: str | None = option(None, "the results folder (default: beside the checkpoint)", cli.path, Role.LAUNCH)
+    seeds: tuple[int, ...] = option((1, 2, 3, 4, 5), "one run for each", cli.at_least(0), Role.LAUNCH, nargs="+")
     epochs: float = option(0, "at most (default: 20; 10 for SQuAD)", cli.positive)
     lr: float = option(PEAK_LR, "the peak learning rate, which is higher after --recipe fast", cli.positive)
-    batch_size: int = option(0, "rows a step (default: 32; 16 for SQuAD)", cli.count)
-    max_length: int = option(0, "the most tokens in a row (default: 128; 384 for SQuAD)", cli.at_least(8))
-    max_train: int | None = option(None, "train on a fixed random sample of this many rows", cli.count)
-    max_eval: int | None = option(None, "score a fixed random sample of this many dev rows", cli.count)
+    batch_size: int = option(0, "in sequences (default: 32; 16 for SQuAD)", cli.count)
+    max_length: int = option(0, "the most tokens in a sequence (default: 128; 384 for SQuAD)", cli.at_least(8))
+    max_train: int | None = option(None, "train on a fixed random sample of this many examples", cli.count)
+    max_eval: int | None = option(None, "score a fixed random sample of this many dev examples", cli.count)
     eval_every: int | None = option(None, "steps between dev scores (default: 1% of all; 0.5% for SQuAD)", cli.count)
     no_early_stop: bool = option(False, "train for all the epochs", bool)
-    from_scratch: bool = option(False, "the checkpoint's architecture and tokenizer, with fresh weights", bool)
-    pooling: str = option(
-        "", "the first token, or the mean of all (default: the model's own; else cls)", ["cls", "mean"]
+    from_scratch: bool = option(False, "the checkpoint's shape and tokenizer, with fresh weights", bool, Role.MODEL)
+    pooling: str = option("", "over the tokens (default: the model's own; else cls)", ["cls", "mean"], Role.MODEL)
+    eval_only: bool = option(False, "score a model that is already fine-tuned", bool, Role.MODEL)
+    save_best: bool = option(False, "keep each seed's best model", bool, Role.OUTPUT)
+    predict: bool = option(False, "write test predictions in the GLUE leaderboard's format", bool, Role.OUTPUT)
+    encoding: str | None = option(None, "of the files that are not Unicode, such as cp1252", cli.encoding, Role.INPUT)
+    device: str = option("auto", "cpu, mps, cuda or cuda:N", device_name, Role.SPEED)
+    precision: str = option("auto", PRECISION_HELP, list(PRECISIONS), Role.SPEED)
+    freeze_embeddings: bool = option(False, "the token embeddings stay as pretrained", bool, Role.ADDED)
+    kind: str | None = option(
+        None, "a class, a number, labels, or a tag a word", ["class", "score", "labels", "tags"], Role.INPUT, "custom"
     )
-    eval_only: bool = option(False, "score a model that is already fine-tuned", bool)
-    save_best: bool = option(False, "keep each seed's best model", bool)
-    predict: bool = option(False, "write test predictions in the GLUE leaderboard's format", bool)
-    encoding: str | None = option(None, "of the files that are not Unicode, such as cp1252", cli.encoding)
-    device: str = option("auto", "cpu, mps, cuda or cuda:N", device_name)
-    precision: str = option("auto", "auto is native bf16, else fp16 on a GPU and fp32 elsewhere", list(PRECISIONS))
-    freeze_embeddings: bool = option(False, "the token embeddings stay as pretrained", bool)
-    kind: str | None = option(None, "for custom: one class, a number, several labels, or a tag a word", list(OWN_KINDS))
-    text_column: tuple[str, ...] = option((), "for custom: one or two, by name or by number from 1", nargs="+")
-    label_column: str | None = option(None, "for custom: by name, or by number in a file with no header")
-    predictions: str | None = option(None, "write the input's rows with predictions to this .csv or .jsonl", cli.path)
-    dropout: float = option(DROPOUT, "on hidden states and attention", cli.probability)
+    text_column: tuple[str, ...] = option((), "one or two, by name or number", str, Role.INPUT, "custom", nargs="+")
+    label_column: str | None = option(None, "by name, or by number from 1 with no header", str, Role.INPUT, "custom")
+    predictions: str | None = option(None, "a .csv or .jsonl for the input with its predictions", cli.path, Role.OUTPUT)
+    dropout: float = option(DROPOUT, "on hidden states and attention", cli.probability, Role.ADDED)
 
 
-def tasks_named(asked: Sequence[str]) -> list[Task]:
+def tasks_named(asked: Sequence[str]) -> list[DownstreamTask]:
     names = []
     for name in asked:
         names += GLUE_NAMES if name == "glue" else [name]
-    return [TASKS[name] for name in dict.fromkeys(names)]
+    return [TASKS.get(name) or extra(task=name).TASK for name in dict.fromkeys(names)]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     given = cli.parse(Settings, __doc__, argv)
     settings = Settings(**given)
-    sweep(tasks_named(settings.task), settings, given, GLUE_NAMES, run_seed)
+    if settings.eval_only and settings.from_scratch:
+        raise UserError("--eval-only scores trained weights, so it cannot go with --from-scratch")
+    runtime = Runtime(settings.device, settings.precision)
+    if runtime.ranks > 1:
+        raise UserError("fine-tuning uses one device: run it with python, one process for each task or seed")
+    source = checkpoint.load(settings.ckpt)
+    runtime.tune(source.config)
+    jobs = read_jobs(tasks_named(settings.task), settings, given, source, GLUE_NAMES)  # so that mistakes show first
+    results.sweep(jobs, GLUE_NAMES, run_seed, runtime)  # each seed that has no stored result, then the mean over seeds
 
 
 if __name__ == "__main__":
-    cli.run(main, memory_advice="lower --batch-size or --max-length")
+    cli.run(main, memory_advice="lower --batch-size or --max-length", module="finetune")

@@ -1,12 +1,12 @@
 """The BERT encoder, its sizes and its heads (the paper's section 3 and appendix C.1).
 
 Post-LayerNorm, learned positions, GELU. Callers pass padded ids and a mask. Inside, the real tokens of all
-rows are packed into one matrix, so no linear layer works on padding. Finding those tokens would make a GPU wait,
-so the mask may stay on the CPU, or its `Packing` may be made ahead and passed in its place.
+sequences are packed into one matrix, so no linear layer works on padding. Finding those tokens would make a GPU
+wait, so the mask may stay on the CPU, or its `Packing` may be made ahead and passed in its place.
 
 The model comes first, then its heads and parts. The last section holds faster ways to the same numbers.
 
-Shapes: B rows, T tokens a padded row, N real tokens in the batch, S scored tokens, H hidden, A heads, D = H / A.
+Shapes: B sequences, T tokens with padding, N real tokens in the batch, S scored tokens, H hidden, A heads, D = H / A.
 """
 
 from __future__ import annotations
@@ -73,19 +73,19 @@ class Encoder(nn.Module):
         initialise(self)
 
     def forward(self, ids: Tensor, mask: Mask, segments: Tensor | None = None, scored: Tensor | None = None) -> Tensor:
-        """Hidden states (B, T, H), zero on padding; or (S, H) where `scored` is true. All inputs are (B, T).
+        """From ids (B, T) to hidden states (B, T, H), which are zero on padding.
 
-        Beside a Packing, `scored` lists those S tokens instead, by their index among the N.
+        `scored` selects the S tokens whose states (S, H) are returned instead. As with any index in PyTorch, it may
+        be boolean, (B, T), or a list of indices, (S,), which count the N real tokens.
         """
-        rows = Packing.of(mask, ids.device)
-        x = self.embed(ids, rows, segments)  # (N, H)
+        packing = Packing.of(mask, ids.device)
+        x = self.embed(ids, packing, segments)  # (N, H)
         if scored is None:
-            return rows.pad(self.encode(x, rows))
-        if not isinstance(mask, Packing):
-            scored = true_positions(scored[mask.bool()], ids.device)
-        return self.encode(x, rows, keep=scored)
+            return packing.pad(self.encode(x, packing))
+        return self.encode(x, packing, keep=as_indices(scored, mask, ids.device))
 
     def embed(self, ids: Tensor, rows: Packing, segments: Tensor | None = None) -> Tensor:
+        """The sum of the token, position and segment embeddings. `rows` is the batch's packing."""
         x = self.tokens(rows.pack(ids))
         if self.positions is not None:
             x = x + self.positions(rows.places() + self.config.first_position)
@@ -129,42 +129,30 @@ class Layer(nn.Module):
         self.output_norm = nn.LayerNorm(config.hidden, config.norm_eps)
         self.dropout = Dropout(config.dropout)
 
-    def forward(self, x: Tensor, rows: Packing, keep: Tensor | None = None) -> Tensor:
-        context = self.attend(x, rows)  # (N, H)
+    def forward(self, x: Tensor, packing: Packing, keep: Tensor | None = None) -> Tensor:
+        context = self.attend(x, packing)  # (N, H)
         if keep is not None:  # tokens never meet again after the last attention, so unscored ones can go
             x, context = x.index_select(0, keep), context.index_select(0, keep)  # (S, H)
         x = self.attention_norm(x + self.dropout(self.attention_out(context)))
         return self.output_norm(x + self.dropout(self.down(F.gelu(self.up(x)))))
 
-    def attend(self, x: Tensor, rows: Packing) -> Tensor:
-        return self_attention(self.qkv(x), rows, self.heads, self.dropout)
+    def attend(self, x: Tensor, packing: Packing) -> Tensor:
+        """`attention` within each sequence, by the fastest way that the device has."""
+        return self_attention(self.qkv(x), packing, self.heads, self.dropout)
 
 
 def attention(qkv: Tensor, mask: Tensor | None, heads: int, dropout: Dropout) -> Tensor:
     """softmax(q k^T / sqrt(D)) v, from (B, T, 3H) to (B, T, H). `mask` is true on the keys that are seen."""
-    q, k, v = (part.unflatten(2, (heads, -1)).transpose(1, 2) for part in qkv.chunk(3, dim=2))  # (B, A, T, D)
-    if dropout.rate and is_eager_cpu(qkv):  # the CPU has no fused kernel with dropout
-        scores = (q * q.size(-1) ** -0.5) @ k.transpose(2, 3)  # (B, A, T, T)
-        if mask is not None:
-            scores = scores + torch.where(mask, 0.0, torch.finfo(scores.dtype).min)
-        context = dropout(scores.softmax(-1)) @ v
-    else:
-        context = F.scaled_dot_product_attention(q, k, v, mask, dropout.rate)
+    q, k, v = split_heads(qkv, heads)  # (B, A, T, D)
+    scores = (q * q.size(-1) ** -0.5) @ k.transpose(2, 3)  # (B, A, T, T)
+    if mask is not None:
+        scores = scores + torch.where(mask, 0.0, torch.finfo(scores.dtype).min)
+    context = dropout(scores.softmax(-1)) @ v  # (B, A, T, D)
     return context.transpose(1, 2).flatten(2)
 
 
-def self_attention(qkv: Tensor, rows: Packing, heads: int, dropout: Dropout, reach: int | None = None) -> Tensor:
-    """Attention within each row of packed tokens, from (N, 3H) to (N, H). All three ways give the last one's result.
-
-    BERT's sees the whole row. With a `reach`, a token sees only that many to each side.
-    """
-    if reach is not None and reach + 1 >= rows.mask.size(1):
-        reach = None
-    if rows.flash and suits_flash(qkv.dtype, head_size=qkv.size(1) // (3 * heads)):
-        return flash_attention(qkv, rows, heads, dropout, reach)
-    if is_eager_cpu(qkv) and reach is None:
-        return attention_by_length(qkv, rows, heads, dropout)
-    return rows.pack(attention(rows.pad(qkv), rows.seen(reach), heads, dropout))
+def split_heads(qkv: Tensor, heads: int) -> list[Tensor]:
+    return [part.unflatten(2, (heads, -1)).transpose(1, 2) for part in qkv.chunk(3, dim=2)]
 
 
 # Heads. Each takes the encoder's inputs and returns logits.
@@ -180,21 +168,25 @@ class TokenClassifier(nn.Module):
         self.output = initialise(nn.Linear(encoder.config.hidden, outputs))
 
     def forward(self, ids: Tensor, mask: Mask, segments: Tensor | None = None, scored: Tensor | None = None) -> Tensor:
-        return self.output(self.dropout(self.encoder(ids, mask, segments, scored)))
+        return self.head(self.encoder(ids, mask, segments, scored))
+
+    def head(self, x: Tensor) -> Tensor:
+        return self.output(self.dropout(x))
 
 
 class MaskedLM(nn.Module):
-    """BERT's transform, then the token embeddings as the output matrix. Pass `scored`: the vocabulary is wide."""
+    """BERT's transform, then the token embeddings as the output matrix. Pass `scored`: the vocabulary is large."""
 
-    def __init__(self, encoder: Encoder) -> None:
+    def __init__(self, encoder: Encoder, wide: bool = False) -> None:
         super().__init__()
         self.encoder = encoder
+        self.wide = wide  # whether to return `wide_head`'s logits, which is faster where only the loss is wanted
         self.transform, self.norm = encoder.head_layers()
         self.bias = nn.Parameter(torch.zeros(encoder.config.vocab_size))
 
     def forward(self, ids: Tensor, mask: Mask, segments: Tensor | None = None, scored: Tensor | None = None) -> Tensor:
         x = self.encoder(ids, mask, segments, scored)
-        return self.wide_head(x) if isinstance(mask, Packing) else self.head(x)
+        return self.wide_head(x) if self.wide else self.head(x)
 
     def head(self, x: Tensor) -> Tensor:
         return self.wide_head(x)[..., : len(self.bias)]
@@ -205,7 +197,7 @@ class MaskedLM(nn.Module):
 
 
 class SequenceClassifier(nn.Module):
-    """One vector a row, BERT's pooler and a linear layer."""
+    """One vector for each sequence, BERT's pooler and a linear layer."""
 
     def __init__(self, encoder: Encoder, outputs: int, pooling: str = "cls", activation: str = "tanh") -> None:
         super().__init__()
@@ -225,7 +217,7 @@ class SequenceClassifier(nn.Module):
 
 
 def pooled(encoder: Encoder, ids: Tensor, mask: Mask, segments: Tensor | None, pooling: str) -> Tensor:
-    """(B, H): the first token's hidden state (cls), or the mean of a row's."""
+    """(B, H): the first token's hidden state (cls), or the mean over the sequence."""
     if pooling == "cls":
         first = mask.starts[:-1] if isinstance(mask, Packing) else mask.cumsum(1) == 1
         return encoder(ids, mask, segments, scored=first)
@@ -246,12 +238,12 @@ def initialise(root: nn.Module) -> nn.Module:
 
 
 class Packing(NamedTuple):
-    """Moves between padded rows (B, T, ...) and their real tokens (N, ...)."""
+    """Moves between padded sequences (B, T, ...) and their real tokens (N, ...)."""
 
     mask: Tensor  # (B, T)
     real: Tensor  # (N,) each token's position in the flattened batch
-    positions: Tensor  # (N,) and in its row, from 0
-    starts: Tensor  # (B + 1,) where each row starts among the N tokens, and then N
+    positions: Tensor  # (N,) and in its sequence, from 0
+    starts: Tensor  # (B + 1,) where each sequence starts among the N tokens, and then N
     flash: bool = False  # whether the device has flash attention
 
     @classmethod
@@ -287,6 +279,13 @@ class Packing(NamedTuple):
 Mask = Tensor | Packing
 
 
+def as_indices(scored: Tensor, mask: Mask, device: torch.device) -> Tensor:
+    if scored.dim() == 1:
+        return scored
+    is_real = mask.mask.to(scored.device) if isinstance(mask, Packing) else mask.bool()
+    return true_positions(scored[is_real], device)
+
+
 def true_positions(mask: Tensor, device: torch.device | str = "cpu") -> Tensor:
     return send(mask.flatten().nonzero().squeeze(1), device)
 
@@ -301,6 +300,28 @@ def send(tensor: Tensor, device: torch.device | str) -> Tensor:
 # Faster ways to the same numbers. None of them is part of the method.
 
 
+def self_attention(qkv: Tensor, packing: Packing, heads: int, dropout: Dropout, reach: int | None = None) -> Tensor:
+    """What `attention` gives on the padded sequences, from (N, 3H) to (N, H).
+
+    In BERT a token sees its whole sequence. With a `reach`, it sees only that many tokens to each side.
+    """
+    if reach is not None and reach + 1 >= packing.mask.size(1):
+        reach = None
+    if packing.flash and suits_flash(qkv.dtype, head_size=qkv.size(1) // (3 * heads)):
+        return flash_attention(qkv, packing, heads, dropout, reach)
+    if is_eager_cpu(qkv) and reach is None:
+        return attention_by_length(qkv, packing, heads, dropout)
+    return packing.pack(fused_attention(packing.pad(qkv), packing.seen(reach), heads, dropout))
+
+
+def fused_attention(qkv: Tensor, mask: Tensor | None, heads: int, dropout: Dropout) -> Tensor:
+    """`attention` as one kernel, which the CPU has only without dropout."""
+    if dropout.rate and is_eager_cpu(qkv):
+        return attention(qkv, mask, heads, dropout)
+    q, k, v = split_heads(qkv, heads)
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout.rate).transpose(1, 2).flatten(2)
+
+
 def is_eager_cpu(x: Tensor) -> bool:
     return x.device.type == "cpu" and not torch.compiler.is_compiling()
 
@@ -309,27 +330,27 @@ def suits_flash(dtype: torch.dtype, head_size: int) -> bool:
     return dtype in (torch.float16, torch.bfloat16) and head_size % 8 == 0 and head_size <= 192
 
 
-def flash_attention(qkv: Tensor, rows: Packing, heads: int, dropout: Dropout, reach: int | None) -> Tensor:
+def flash_attention(qkv: Tensor, packing: Packing, heads: int, dropout: Dropout, reach: int | None) -> Tensor:
     """For a GPU: one kernel, with no padding and no mask. Its public wrapper, varlen_attn, has no dropout."""
     q, k, v = qkv.unflatten(1, (3, heads, -1)).unbind(1)  # (N, A, D)
-    longest = rows.mask.size(1)
+    longest = packing.mask.size(1)
     options = {"is_causal": False, "return_debug_mask": False, "window_size_left": reach, "window_size_right": reach}
     context, *_ = torch.ops.aten._flash_attention_forward(
-        q, k, v, rows.starts, rows.starts, longest, longest, dropout.rate, **options
+        q, k, v, packing.starts, packing.starts, longest, longest, dropout.rate, **options
     )
     return context.flatten(1)
 
 
-def attention_by_length(qkv: Tensor, rows: Packing, heads: int, dropout: Dropout) -> Tensor:
-    """For a CPU: neighbouring rows of about one length attend together, so sorted rows need little padding."""
-    groups = length_groups(rows.starts.diff().tolist(), qkv.size(1), heads)
+def attention_by_length(qkv: Tensor, packing: Packing, heads: int, dropout: Dropout) -> Tensor:
+    """For a CPU: neighbouring sequences of about one length attend together, which leaves little padding."""
+    groups = length_groups(packing.starts.diff().tolist(), qkv.size(1), heads)
     contexts = []
     for lengths, tokens in zip(groups, qkv.split([sum(lengths) for lengths in groups]), strict=True):
         if min(lengths) == max(lengths):
-            context = attention(tokens.unflatten(0, (len(lengths), -1)), None, heads, dropout).flatten(0, 1)
+            context = fused_attention(tokens.unflatten(0, (len(lengths), -1)), None, heads, dropout).flatten(0, 1)
         else:
             group = Packing.of(torch.arange(max(lengths)) < torch.tensor(lengths)[:, None])
-            context = group.pack(attention(group.pad(tokens), group.seen(), heads, dropout))
+            context = group.pack(fused_attention(group.pad(tokens), group.seen(), heads, dropout))
         contexts.append(context)
     return torch.cat(contexts) if len(contexts) > 1 else contexts[0]
 

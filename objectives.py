@@ -1,6 +1,6 @@
 """The paper's six pretraining objectives (section 2, appendix A): token ids in, corrupted ids and labels out.
 
-An objective is a pure function of padded ids (B rows, T tokens), a Vocabulary, a random generator and a rate.
+An objective is a pure function of padded ids (B sequences, T tokens), a Vocabulary, a random generator and a rate.
 It changes no argument and runs on the device of its arguments. Special tokens and padding are never chosen,
 drawn or scored, and the amount of padding changes no draw. A label says "changed" exactly when the token
 differs from the original. A new one is a function and an Objective, here or in a file of your own.
@@ -161,14 +161,14 @@ def predict(logits: Tensor) -> Tensor:
 
 
 def choose(eligible: Tensor, rate: float | Tensor, rng: Generator) -> Tensor:
-    """A mask of `rate` of each row's eligible positions."""
+    """A mask of `rate` of each sequence's eligible positions."""
     count = round_at_random(rate * eligible.sum(1), rng)  # (B,)
     order, slot = random_order(eligible, rng)
     return torch.zeros_like(eligible).scatter(1, order, slot < count[:, None]) & eligible
 
 
 def permute(ids: Tensor, eligible: Tensor, rate: float, rng: Generator) -> tuple[Tensor, Tensor]:
-    """Move `rate` of each row's eligible tokens among themselves. Returns the ids and a mask of those moved."""
+    """Move `rate` of each sequence's eligible tokens among themselves. Returns the ids, and which were moved."""
     available = eligible.sum(1)  # (B,)
     count = round_at_random(rate * available, rng)
     count = torch.where(count == 1, 2 * round_at_random(count / 2, rng), count)  # one cannot move: make it 0 or 2
@@ -187,7 +187,7 @@ def replace(ids: Tensor, chosen: Tensor, vocab: "Vocabulary", rng: Generator) ->
 
 
 def random_order(eligible: Tensor, rng: Generator) -> tuple[Tensor, Tensor]:
-    """Each row's positions (B, T), the eligible ones first and in random order; and the slots 0 to T - 1."""
+    """Each sequence's positions (B, T), the eligible ones first and in random order; and the slots 0 to T - 1."""
     return uniform(eligible, rng).argsort(dim=1, stable=True), torch.arange(eligible.size(1), device=eligible.device)
 
 
@@ -198,7 +198,7 @@ def uniform(where: Tensor, rng: Generator) -> Tensor:
 
 
 def round_at_random(x: Tensor, rng: Generator) -> Tensor:
-    """1.2 becomes 2 one time in five and 1 otherwise, so that rates hold on short rows too."""
+    """1.2 becomes 2 one time in five and 1 otherwise, so that rates hold on short sequences too."""
     return x.long() + (torch.rand(x.shape, generator=rng, device=x.device) < x.frac())
 
 

@@ -1,6 +1,86 @@
-"""Plumbing, which nobody needs to learn the method. The files here serve all commands, and each folder one job."""
+"""What the five top-level files need beside the method, and the one table that leads from them to extras/."""
 
-from pathlib import Path
+import importlib
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
 
-# Subclasses of extras.system.System may import support.tokenizer and support.checkpoint, so those names stay valid.
-__path__.extend(str(Path(__file__).with_name(folder)) for folder in ("corpus", "weights"))
+from support.cli import UserError, flag
+
+OTHER = object()  # any value that its row does not name
+
+# For each flag, the module of extras/ that a value needs. None means that the paper's path handles the value itself.
+EXTRAS: dict[str, dict[object, str | None]] = {
+    # data.py
+    "sources": {"sample": None, "wikibooks": None, OTHER: "own_text"},
+    "split_on": {OTHER: "own_text"},
+    "tokenizer": {"FacebookAI/roberta-base": None, "train": None, OTHER: "other_tokenizers"},
+    # train.py
+    "objective": {OTHER: "systems"},  # asked only for a name that is not in objectives.OBJECTIVES
+    "final_rate": {OTHER: "systems"},
+    "loss_weights": {OTHER: "systems"},
+    "arch": {"bert": None, OTHER: "encoders"},
+    "recipe": {"paper": None, "fast": "fast"},
+    "stop_words": {"english": None, OTHER: "own_text"},
+    "init": {OTHER: "continuing"},
+    "continue_from": {OTHER: "continuing"},
+    "compile": {True: "compiling"},
+    "tensorboard": {True: "tensorboard"},
+    # finetune.py
+    "task": {"custom": "own_task"},
+    "data": {OTHER: "tables"},  # asked only for a GLUE or SQuAD file that is not as it was published
+    "ckpt": {OTHER: "huggingface"},  # asked only for a folder or a Hub id
+    "save_best": {True: "predicting"},
+    "predict": {True: "predicting"},
+    "eval_only": {True: "predicting"},
+    "predictions": {OTHER: "predicting"},
+}
+
+
+def extra(**flags: object) -> Any:
+    """The first module of extras/ that the values of these flags need, or None if they need none."""
+    for name, values in flags.items():
+        for value in values if isinstance(values, tuple) else [values]:
+            is_given = value is not None and value is not False
+            if is_given and (module := EXTRAS[name].get(value, EXTRAS[name].get(OTHER))):
+                return import_extra(module, f"{flag(name)} {value}".removeprefix("--sources ").removesuffix(" True"))
+    return None
+
+
+def import_extra(module: str, asked: str) -> ModuleType:
+    try:
+        return importlib.import_module(f"extras.{module}")
+    except ModuleNotFoundError as error:
+        if str(error.name).partition(".")[0] != "extras":
+            raise
+        raise UserError(f"{asked} needs extras/{module}, which this copy of plainbert lacks") from None
+
+
+# Names that users' subclasses import, and the module that each now stands for. None is a package that held those.
+FORMER_NAMES: dict[str, str | None] = {
+    "support.corpus": None,
+    "support.corpus.tokenizer": "support.tokenizer",
+    "support.weights": None,
+    "support.weights.checkpoint": "support.checkpoint",
+    "support.seams": None,
+    "support.seams.task": "extras.system",
+}
+
+
+class FormerNames:
+    """Makes importing a former name give the very module that has today's name."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        loader: Any = self
+        return ModuleSpec(name, loader, is_package=True) if name in FORMER_NAMES else None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        if name := FORMER_NAMES[module.__name__]:
+            sys.modules[module.__name__] = importlib.import_module(name)
+
+
+sys.meta_path.insert(0, FormerNames())

@@ -1,32 +1,90 @@
-"""Command lines: a frozen dataclass declares the flags, and a user's mistake is one line on standard error."""
+"""Commands: a frozen dataclass declares the flags, a user's mistake is one line, and a signal to stop can wait."""
 
 import argparse
 import codecs
+import contextlib
 import dataclasses
+import enum
 import math
 import os
 import re
+import signal
 import sys
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from types import ModuleType
+from typing import Any, NoReturn, TypeVar
 
+from tqdm import tqdm
+
+Item = TypeVar("Item")
 REQUIRED = dataclasses.MISSING
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+LINE_EVERY = 100_000  # items, where there is no terminal for a progress bar
 
 
 class UserError(Exception):
     """Something the user can put right. The message names the cause and the fix."""
 
 
-def option(default: Any, help: str, type: Callable[[str], Any] | Sequence[str] = str, **argument: Any) -> Any:
-    """A settings field and its flag. `type` is a parser, a list of choices, or `bool` for a switch."""
+# Flags.
+
+
+class Role(enum.Enum):
+    """What a setting does to a result. Whatever resumes, reuses or compares work goes by this."""
+
+    RESULT = enum.auto()  # changes it, so that resuming needs the same value
+    MODEL = enum.auto()  # the same, and it decides the network or the order of the data, so it can never change
+    LIMIT = enum.auto()  # the same, and it is part of the budget
+    ADDED = enum.auto()  # the same, and it came after a release, whose results count as having had its default
+    INPUT = enum.auto()  # names an input, which counts by its contents; this and those below may differ on resuming
+    SPEED = enum.auto()  # changes how a step is computed: at most its rounding and its dropout masks
+    OUTPUT = enum.auto()  # changes only what is shown and written
+    LAUNCH = enum.auto()  # belongs to one launch of the command
+
+
+CHANGES_RESULT = (Role.RESULT, Role.MODEL, Role.LIMIT, Role.ADDED)
+
+
+def option(
+    default: Any,
+    help: str,
+    type: Callable[[str], Any] | Sequence[str] = str,
+    role: Role = Role.RESULT,
+    only_for: str | None = None,
+    **argument: Any,
+) -> Any:
+    """A settings field and its flag. `type` is a parser, a list of choices, or `bool` for a switch.
+
+    `only_for` is the one objective or task that reads the flag.
+    """
     if type is bool:
         argument["action"] = argparse.BooleanOptionalAction if argument.pop("negatable", False) else "store_true"
     else:
         argument["type" if callable(type) else "choices"] = type
+    if only_for:
+        help = f"for {only_for}: {help}"
     if default not in (None, False, (), "", REQUIRED):
         help += f" (default: {' '.join(map(str, default)) if isinstance(default, tuple) else default})"
-    return dataclasses.field(default=default, metadata={"help": help.replace("%", "%%"), **argument})
+    argument["help"] = help.replace("%", "%%")
+    return dataclasses.field(default=default, metadata={"role": role, "only_for": only_for, **argument})
+
+
+def named(settings: Any, *roles: Role) -> list[str]:
+    """The names of the settings that have one of these roles."""
+    return [field.name for field in dataclasses.fields(settings) if field.metadata["role"] in roles]
+
+
+def owners(settings: Any) -> dict[str, str]:
+    """For each setting that only one objective or task reads, the name of that one."""
+    return {field.name: owner for field in dataclasses.fields(settings) if (owner := field.metadata["only_for"])}
+
+
+def refuse_stray(settings: Any, given: Collection[str], chooser: str, chosen: Collection[str]) -> None:
+    """`chosen` are the objectives or tasks that the flag `chooser` names."""
+    for name, owner in owners(settings).items():
+        if name in given and owner not in chosen:
+            raise UserError(f"{flag(name)} goes with {chooser} {owner}")
 
 
 class Parser(argparse.ArgumentParser):
@@ -35,10 +93,11 @@ class Parser(argparse.ArgumentParser):
 
 
 def parse(settings: type[Any], description: str | None, argv: Sequence[str] | None = None) -> dict[str, Any]:
-    """The flags that the user gave, by field name. The caller lays them over its defaults."""
+    """The flags that the user gave, by field name. The caller fills in the defaults."""
     parser = Parser(description=(description or "").split("\n\n")[0], allow_abbrev=False)
     for field in dataclasses.fields(settings):
         argument = {**field.metadata, "default": argparse.SUPPRESS}
+        del argument["role"], argument["only_for"]
         if argument.pop("positional", False):
             parser.add_argument(field.name, **argument)
         else:
@@ -49,45 +108,6 @@ def parse(settings: type[Any], description: str | None, argv: Sequence[str] | No
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def run(main: Callable[[], object], memory_advice: str = "use a smaller model or batch") -> None:
-    """Run a command, ending with a short message when the cause lies outside the program."""
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace", line_buffering=True)
-    try:
-        main()
-    except UserError as error:
-        fail(str(error))
-    except KeyboardInterrupt:
-        fail("interrupted", status=130)
-    except OSError as error:
-        fail(f"{error.filename}: {error.strerror}" if error.filename else first_line(error))
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error)):
-            fail(f"out of memory: {memory_advice}")
-        if re.search("Connection (closed|reset) by peer", str(error)):
-            fail("another rank has died; the same command resumes from the last checkpoint")
-        raise
-
-
-def fail(message: str, status: int = 1) -> NoReturn:
-    if int(os.environ.get("LOCAL_RANK", 0)) > 0:
-        time.sleep(3)  # if rank 0 has the same complaint, torchrun ends this rank first and it is printed once
-    print(f"error: {message}", file=sys.stderr)
-    sys.exit(status)
-
-
-def note(message: str) -> None:
-    print(f"note: {message}", file=sys.stderr)
-
-
-def first_line(error: BaseException) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0][:200]
-
-
-# Parsers of flag values.
 
 
 def checked(convert: Callable[[str], Any], is_valid: Callable[[Any], object], wanted: str) -> Callable[[str], Any]:
@@ -117,6 +137,89 @@ encoding = checked(lambda t: codecs.lookup(t).name, lambda name: "a".encode(name
 path = checked(os.path.expanduser, str.strip, "a path")
 
 
+# Running a command.
+
+
+def run(main: Callable[[], object], memory_advice: str = "use a smaller model or batch", module: str = "") -> None:
+    """Run a command, ending with a short message when the cause lies outside the program.
+
+    `module` is the name by which extras import the script. They then get its own classes, and not a second copy.
+    """
+    if module:
+        sys.modules[module] = ModuleType(module)
+        vars(sys.modules[module]).update(main.__globals__, __name__=module)
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace", line_buffering=True)
+    try:
+        main()
+    except UserError as error:
+        fail(str(error))
+    except KeyboardInterrupt:
+        fail("interrupted", status=130)
+    except OSError as error:
+        fail(f"{error.filename}: {error.strerror}" if error.filename else first_line(error))
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error)):
+            fail(f"out of memory: {memory_advice}")
+        if re.search("Connection (closed|reset) by peer", str(error)):
+            fail("another rank has died; the same command resumes from the last checkpoint")
+        raise
+
+
+def fail(message: str, status: int = 1) -> NoReturn:
+    if int(os.environ.get("LOCAL_RANK", 0)) > 0:
+        time.sleep(3)  # if rank 0 has the same complaint, torchrun ends this rank first and it is printed once
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(status)
+
+
+@contextlib.contextmanager
+def catching(*numbers: int) -> Iterator[list[int]]:
+    """A list to which those signals are added as they arrive, in place of their usual effect."""
+    caught: list[int] = []
+    before = {number: signal.getsignal(number) for number in numbers}
+    for number in numbers:
+        if number != signal.SIGHUP or before[number] != signal.SIG_IGN:  # nohup stays nohup
+            signal.signal(number, lambda number, frame: caught.append(number))
+    try:
+        yield caught
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+# Messages.
+
+
+def note(message: str) -> None:
+    print(f"note: {message}", file=sys.stderr)
+
+
+def say(message: str) -> None:
+    """A line on standard output, from rank 0 alone."""
+    if int(os.environ.get("RANK", 0)) == 0:
+        with contextlib.suppress(OSError):  # a closed terminal or pipe must not cost a run its last save
+            tqdm.write(message)
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:200]
+
+
+def listed(words: Sequence[str], most: int = 10) -> str:
+    rest = f" and {len(words) - most:,} more" if len(words) > most else ""
+    return ", ".join(word[:60] for word in words[:most]) + rest
+
+
 def show_duration(seconds: float) -> str:
     unit = next((unit for unit, size in UNITS.items() if seconds >= 2 * size), "s")
     return f"{seconds / UNITS[unit]:.3g}{unit}"
+
+
+def counted(items: Iterable[Item], doing: str, total: int | None = None) -> Iterator[Item]:
+    bar = tqdm(items, doing, total, leave=False, unit=" rows", unit_scale=True, delay=1, disable=None)
+    for number, item in enumerate(bar, 1):
+        if bar.disable and number % LINE_EVERY == 0:
+            print(f"{doing}: {number:,} rows", file=sys.stderr)
+        yield item

@@ -23,14 +23,13 @@ import torch
 from torch import Tensor
 
 from model import Packing
-from support.cli import UserError
+from support.cli import STOP_SIGNALS, UserError
 from support.runtime import Runtime
-from support.signals import STOP_SIGNALS
 
-Item = TypeVar("Item")  # tensors in lists and named tuples
+Item = TypeVar("Item")  # a batch: tensors in lists and named tuples
 ALIGNMENT = 64  # bytes; compiled kernels assume 16
 MOST_WORKERS = 4
-ORDERS_AHEAD = 2 * MOST_WORKERS  # the same with any number of workers, since an order may read the clock
+STEPS_AHEAD = 2 * MOST_WORKERS  # the same with any number of workers, since a step's arguments may read the clock
 
 
 # One buffer for all of a batch's tensors.
@@ -44,8 +43,8 @@ class Slot:
     shape: tuple[int, ...]
 
 
-class Parcel(NamedTuple):
-    outline: Any  # the item, with a Slot for each tensor
+class FlatBatch(NamedTuple):
+    structure: Any  # the item, with a Slot for each tensor
     data: bytearray
 
 
@@ -60,7 +59,7 @@ def replaced(item: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
     return item
 
 
-def wrap(item: Any) -> Parcel:
+def flatten(item: Any) -> FlatBatch:
     data = bytearray(ALIGNMENT)  # never empty
 
     def store(tensor: Tensor) -> Slot:
@@ -69,22 +68,22 @@ def wrap(item: Any) -> Parcel:
         data.extend(tensor.numpy().tobytes())
         return Slot(start, len(data), tensor.dtype, tuple(tensor.shape))
 
-    return Parcel(replaced(item, Tensor, store), data)
+    return FlatBatch(replaced(item, Tensor, store), data)
 
 
-def unwrap(parcel: Parcel, runtime: Runtime) -> Any:
-    buffer = runtime.send(torch.frombuffer(parcel.data, dtype=torch.uint8))
+def unflatten(flat: FlatBatch, runtime: Runtime) -> Any:
+    buffer = runtime.send(torch.frombuffer(flat.data, dtype=torch.uint8))
 
     def view(slot: Slot) -> Tensor:
         return buffer[slot.start : slot.stop].view(slot.dtype).view(slot.shape).detach()
 
-    item = replaced(parcel.outline, Slot, view)
-    return replaced(item, Packing, lambda rows: rows._replace(flash=runtime.flash))
+    item = replaced(flat.structure, Slot, view)
+    return replaced(item, Packing, lambda packing: packing._replace(flash=runtime.flash))
 
 
 def deliver(item: Item, runtime: Runtime) -> Item:
     """`item` on the device, in one copy."""
-    return unwrap(wrap(item), runtime)
+    return unflatten(flatten(item), runtime)
 
 
 # Building ahead.
@@ -99,10 +98,10 @@ def worker_count(runtime: Runtime) -> int:
 
 
 def steps(
-    build: Callable[..., Item], orders: Iterator[tuple[Any, ...]], runtime: Runtime
+    build: Callable[..., Item], step_arguments: Iterator[tuple[Any, ...]], runtime: Runtime
 ) -> contextlib.AbstractContextManager[Iterator[Item]]:
-    """build(*order) for each of the endless `orders`, shared out among the workers."""
-    return built(build, orders, worker_count(runtime), runtime)
+    """build(*arguments) for each of the endless `step_arguments`, shared out among the workers."""
+    return built(build, step_arguments, worker_count(runtime), runtime)
 
 
 def ahead(stream: Iterator[Item], runtime: Runtime) -> contextlib.AbstractContextManager[Iterator[Item]]:
@@ -112,11 +111,11 @@ def ahead(stream: Iterator[Item], runtime: Runtime) -> contextlib.AbstractContex
 
 @contextlib.contextmanager
 def built(
-    build: Callable[..., Item], orders: Iterator[tuple[Any, ...]], workers: int, runtime: Runtime
+    build: Callable[..., Item], step_arguments: Iterator[tuple[Any, ...]], workers: int, runtime: Runtime
 ) -> Iterator[Iterator[Item]]:
     """An error is raised when its item is asked for."""
     if sys.platform != "linux" or multiprocessing.current_process().daemon:  # as in a Pool, which may not fork again
-        yield (deliver(build(*order), runtime) for order in orders)
+        yield (deliver(build(*arguments), runtime) for arguments in step_arguments)
         return
     context = multiprocessing.get_context("fork")
     pipes: list[Connection] = []
@@ -129,18 +128,18 @@ def built(
                 worker.start()
             closing.callback(worker.join)
             closing.callback(worker.kill)
-        yield (unwrap(parcel, runtime) for parcel in parcels(orders, pipes))
+        yield (unflatten(flat, runtime) for flat in flat_batches(step_arguments, pipes))
 
 
-def parcels(orders: Iterator[tuple[Any, ...]], pipes: Sequence[Connection]) -> Iterator[Parcel]:
-    for number, order in enumerate(orders):
-        with contextlib.suppress(ConnectionError):  # that shows when the answer is due
-            pipes[number % len(pipes)].send(order)
-        if number >= ORDERS_AHEAD:
-            yield receive(pipes[(number - ORDERS_AHEAD) % len(pipes)])
+def flat_batches(step_arguments: Iterator[tuple[Any, ...]], pipes: Sequence[Connection]) -> Iterator[FlatBatch]:
+    for number, arguments in enumerate(step_arguments):
+        with contextlib.suppress(ConnectionError):  # that shows when the batch is due
+            pipes[number % len(pipes)].send(arguments)
+        if number >= STEPS_AHEAD:
+            yield receive(pipes[(number - STEPS_AHEAD) % len(pipes)])
 
 
-def receive(pipe: Connection) -> Parcel:
+def receive(pipe: Connection) -> FlatBatch:
     try:
         message = pickle.loads(pipe.recv_bytes())
     except (EOFError, OSError):
@@ -161,12 +160,12 @@ def serve(build: Callable[..., Any], pipe: Connection, parents_ends: Sequence[Co
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     with contextlib.suppress(ConnectionError, EOFError):
         while True:
-            pipe.send_bytes(answer(build, pipe.recv()))
+            pipe.send_bytes(build_pickled(build, pipe.recv()))
 
 
-def answer(build: Callable[..., Any], order: tuple[Any, ...]) -> bytes:
+def build_pickled(build: Callable[..., Any], arguments: tuple[Any, ...]) -> bytes:
     try:
-        return pickle.dumps(wrap(build(*order)))
+        return pickle.dumps(flatten(build(*arguments)))
     except (Exception, SystemExit) as error:
         return pickle.dumps(portable(error))
 

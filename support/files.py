@@ -1,17 +1,29 @@
-"""Writing files so that a kill or a full disk loses nothing, and reading back what carries a format number."""
+"""Writing files so that a kill or a full disk loses nothing, reading them back, and hashing them."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
+import re
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import filelock
 
 from support.cli import UserError, first_line
+
+ROOT = Path(__file__).parents[1]
+SOURCES = "model.py objectives.py data.py train.py finetune.py support/*.py extras/**/*.py tools/probe.py"
+# The code that only some stages' results depend on. Any other file of the product counts for all of them.
+STAGES = {
+    "preparation": "data",
+    "pretraining": r"train|objectives|data|support/(run_|budget|monitor)|extras/(system|fast|compiling|continuing)",
+    "fine-tuning": r"finetune|support/(benchmarks|jobs|results)|extras/(own_task|predicting)",
+    "probe": r"tools/probe",
+}
 
 
 @contextlib.contextmanager
@@ -109,3 +121,19 @@ def digest(*parts: object) -> str:
         else:
             state.update(json.dumps(part, sort_keys=True).encode())
     return state.hexdigest()[:16]
+
+
+@functools.cache
+def product_hash(stage: str) -> str:
+    files = []
+    for pattern in SOURCES.split():
+        for path in sorted(ROOT.glob(pattern)):
+            stages = [name for name, own in STAGES.items() if re.match(own, path.relative_to(ROOT).as_posix())]
+            if stage in stages or not stages:
+                files.append(path)
+    return digest(*files)
+
+
+def code_hash(stage: str, users_files: Iterable[Path] = ()) -> str:
+    """Stored with a result, to show later whether the code has changed since."""
+    return digest(product_hash(stage), *users_files)

@@ -1,4 +1,4 @@
-"""Around torch's AdamW: loss scaling for fp16, clipping, and skipping bad gradients, with no wait for the GPU."""
+"""Around torch's AdamW: loss scaling for fp16 and skipping non-finite gradients, with no wait for the GPU."""
 
 from collections import deque
 from typing import Any
@@ -30,12 +30,14 @@ class Optimizer:
     def backward(self, loss: Tensor) -> None:
         (loss * self.scale).backward()
 
-    def step(self, lr: float, max_norm: float) -> Tensor:
-        """Clip, apply and clear the gradients. Returns their norm before clipping."""
+    def gradient_norm(self) -> Tensor:
         gradients = [p.grad for p in self.parameters if p.grad is not None]
-        norm = torch.stack(torch._foreach_norm(gradients)).norm() / self.scale
-        finite = norm.isfinite()  # the same on all ranks, since DDP has averaged the gradients
-        self.update(lr, self.scale * (norm / max_norm).clamp(min=1.0), finite)
+        return torch.stack(torch._foreach_norm(gradients)).norm() / self.scale
+
+    def step(self, lr: float, clip: Tensor) -> None:
+        """Apply the gradients divided by `clip`, and clear them. If `clip` is not finite, the step is skipped."""
+        finite = clip.isfinite()  # the same on all ranks, since DDP has averaged the gradients
+        self.update(lr, self.scale * clip, finite)
         for parameter in self.parameters:
             parameter.grad = None
 
@@ -45,7 +47,6 @@ class Optimizer:
         if self.scaling:
             grown = torch.where(self.good % GROWTH_INTERVAL == 0, 2 * self.scale, self.scale)
             self.scale = torch.where(finite, grown, self.scale / 2).clamp(1.0, 2.0**24)
-        return norm
 
     def update(self, lr: float, divisor: Tensor, finite: Tensor) -> None:
         """Step along the gradients divided by `divisor`, if they are `finite`."""

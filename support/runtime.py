@@ -1,12 +1,12 @@
-"""The process: its device and precision, and its place among the ranks."""
+"""The process: its device and precision, its place among the ranks, and whether it may use flash attention."""
 
 import contextlib
+import ctypes
 import hashlib
-import importlib
 import os
 import platform
 import re
-from collections.abc import Iterator
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +14,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from model import Config, send
-from support.devices import (
-    PRECISIONS,
-    avoid_cudnn_attention,
-    choose_device,
-    choose_precision,
-    keep_freed_memory,
-    start_gpu,
-)
-from support.flash import flash_works
+from model import Config, Dropout, Packing, self_attention, send, suits_flash
+from support import cli
+from support.cli import UserError, first_line, note
+
+PRECISIONS = {"auto": None, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+PRECISION_HELP = "auto is native bf16, else fp16 on a GPU and fp32 elsewhere"
+M_TRIM_THRESHOLD = -1  # from malloc.h
+M_MMAP_MAX = -4
+
+device_name = cli.checked(str, re.compile(r"auto|cpu|mps|cuda(:\d+)?").fullmatch, "auto, cpu, mps, cuda or cuda:N")
 
 
 def seed_of(*key: object) -> int:
@@ -40,32 +40,18 @@ class Runtime:
         if self.device.type == "cuda":
             start_gpu(self.device)
         self.precision = choose_precision(precision, self.device)
+        self.autocast_dtype = None if self.precision == "fp32" else PRECISIONS[self.precision]
         self.flash = False
 
     def tune(self, config: Config) -> None:
         """Set the libraries up for training such an encoder."""
         keep_freed_memory()
-        avoid_cudnn_attention()
+        # An H100 prefers cuDNN where there is a mask. It plans anew for each shape, and may round dropout coarsely.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         self.flash = flash_works(config, self.device, self.precision)
 
-    @contextlib.contextmanager
-    def connected(self) -> Iterator[None]:
-        """Join the other ranks. Tensors on the CPU go through gloo, so sharing them never waits for a GPU."""
-        if self.ranks > 1:
-            # Imported later (as the optimiser does), this module would keep the process group in its default
-            # arguments. The group's threads would then outlive Python, and now and then abort a finished run.
-            importlib.import_module("torch.distributed.nn")
-            dist.init_process_group("cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo")
-            self.sum(torch.zeros(1))
-        yield
-        if self.ranks > 1:
-            self.sum(torch.zeros(1))  # rank 0 may still be saving
-            dist.destroy_process_group()
-
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
-        if self.precision == "fp32":
-            return contextlib.nullcontext()
-        return torch.autocast(self.device.type, PRECISIONS[self.precision])
+        return torch.autocast(self.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None)
 
     def send(self, tensor: Tensor) -> Tensor:
         return send(tensor, self.device)
@@ -90,3 +76,163 @@ class Runtime:
             processor = model[1] if model else platform.machine()
             name = f"{processor} ({self.device.type}, {torch.get_num_threads()} threads)"
         return f"{self.ranks} x {name}, {self.precision}"
+
+
+# Choosing the device and the precision.
+
+
+def choose_device(name: str, local_rank: int = 0, local_ranks: int = 1) -> torch.device:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    has_mps = local_ranks == 1 and torch.backends.mps.is_available()
+    if name == "auto":
+        if gpus:
+            name = "cuda"
+        elif has_mps:
+            name = "mps"
+        else:
+            name = "cpu"
+            if local_rank == 0 and (reason := why_gpu_is_unseen()):
+                note(f"RUNNING ON THE CPU: {reason}. If that is meant, say --device cpu")
+    if name == "mps" and not has_mps:
+        raise UserError("--device mps needs a Mac and a single process: use --device cpu")
+    if not name.startswith("cuda"):
+        return torch.device(name)
+    if not gpus:
+        raise UserError(f"--device {name}: {why_gpu_is_unseen() or 'PyTorch sees no GPU; use --device cpu'}")
+    if local_ranks > gpus:
+        raise UserError(f"{local_ranks} ranks but {gpus} GPU(s): lower --nproc_per_node, or use --device cpu")
+    if name != "cuda" and (local_ranks > 1 or int(name[5:]) >= gpus):
+        raise UserError(f"--device {name} does not fit {local_ranks} rank(s) on {gpus} GPU(s): use --device cuda")
+    return torch.device(f"cuda:{local_rank}" if name == "cuda" else name)
+
+
+def has_nvidia_card() -> bool:
+    """As the driver sees it, whatever PyTorch was built for."""
+    return any(Path("/dev").glob("nvidia[0-9]*"))
+
+
+def why_gpu_is_unseen() -> str | None:
+    """For when PyTorch finds no GPU. None if there is none, or if the user has hidden them."""
+    if not has_nvidia_card() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    if torch.version.cuda is None:
+        cause = "is a build for CPUs"
+    else:
+        cause = "cannot start it, most often since the driver is older than its CUDA"
+    return (
+        f"this machine has an NVIDIA GPU, but torch {torch.__version__} {cause}. "
+        f"For cards up to the H100: {install_command('cu126')} (cu130 for later ones)"
+    )
+
+
+def install_command(cuda: str) -> str:
+    version = torch.__version__.partition("+")[0]
+    return f"pip install --force-reinstall torch=={version} --index-url https://download.pytorch.org/whl/{cuda}"
+
+
+def start_gpu(device: torch.device) -> None:
+    """Run one kernel. PyTorch's default wheel sees a V100, but has no code for anything before Turing."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # its own account of that, which is long
+            torch.cuda.set_device(device)
+            torch.ones(1, device=device).add(1).cpu()
+    except RuntimeError as error:
+        if "no kernel image" not in str(error):
+            raise UserError(f"{device} cannot be used ({first_line(error)}): choose another --device") from None
+        is_old = torch.cuda.get_device_capability(device) < (10, 0)
+        raise UserError(
+            f"torch {torch.__version__} has no kernels for this {torch.cuda.get_device_name(device)}: "
+            f"{install_command('cu126' if is_old else 'cu130')}"
+        ) from None
+
+
+def choose_precision(name: str, device: torch.device) -> str:
+    """bf16 only where the hardware has it: emulated, it is many times slower than fp32."""
+    if name != "auto":
+        return name
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each large block back to the system, and every step would then fault its pages in afresh.
+
+    Raising M_MMAP_THRESHOLD would do too, but before version 2.35 anything over 32 MB is refused.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        if mallopt(M_MMAP_MAX, 0):  # alone, the other setting would make things worse
+            mallopt(M_TRIM_THRESHOLD, 2**30)
+
+
+# Flash attention is used only where the card has it, and only after it has matched plain attention there.
+
+LENGTHS = (150, 1, 37, 8)  # one sequence is longer than the kernel's blocks of 128
+HEADS = 2
+REACH = 3  # of local attention
+TOLERANCE = 0.03  # bf16 keeps 8 bits
+
+
+def flash_works(config: Config, device: torch.device, precision: str) -> bool:
+    dtype = PRECISIONS[precision]
+    head_size = config.hidden // config.heads
+    if not (dtype and suits_flash(dtype, head_size) and has_flash(device)):
+        return False
+    try:
+        fault = find_flash_fault(head_size, dtype, device)
+    except Exception as error:  # a private operator, which may change or be left out of a build
+        fault = first_line(error)
+    if fault:
+        note(f"flash attention failed its check ({fault}), so attention runs on padded sequences, which is slower")
+    return not fault
+
+
+def has_flash(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def find_flash_fault(head_size: int, dtype: torch.dtype, device: torch.device) -> str | None:
+    rng = torch.Generator().manual_seed(0)
+    mask = torch.arange(max(LENGTHS)) < torch.tensor(LENGTHS)[:, None]
+    qkv = torch.randn(sum(LENGTHS), 3 * HEADS * head_size, generator=rng).to(dtype)
+    weights = torch.randn(sum(LENGTHS), HEADS * head_size, generator=rng).to(dtype)
+    packing = Packing.of(mask, device)._replace(flash=True)
+
+    for reach in (None, REACH):
+        expected = attend(qkv.float(), Packing.of(mask), weights, 0.0, reach)
+        found = attend(qkv.to(device), packing, weights, 0.0, reach)
+        for name, ours, plain in zip(("output", "gradient"), found, expected, strict=True):
+            if not is_close(ours, plain, TOLERANCE):
+                return f"its {name} differs from plain attention's"
+
+    # With equal scores and values of 1, a token's output is the share of its weights that were kept, over 1 - rate.
+    # For a rate of a half, in a sequence of T tokens, that has a mean of 1 and a variance of 1 / T.
+    even = torch.zeros_like(qkv)
+    even[:, 2 * HEADS * head_size :] = 1
+    output, gradient = attend(even.to(device), packing, weights, dropout=0.5)
+    kept = output[: LENGTHS[0]]
+    if not (0.95 < kept.mean() < 1.05 and 0.5 < kept.var() * LENGTHS[0] < 2):
+        return "its dropout has another rate"
+    # The output is linear in the values, so these are equal only if the backward pass drops the same weights.
+    value_gradient = gradient[:, 2 * HEADS * head_size :]
+    if not is_close(value_gradient[: LENGTHS[0]].sum(0), (output * weights)[: LENGTHS[0]].sum(0), TOLERANCE):
+        return "its backward pass drops other weights"
+    return None
+
+
+def attend(
+    qkv: Tensor, packing: Packing, weights: Tensor, dropout: float, reach: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """The output, and the gradient of its weighted sum. The random stream is left as it was."""
+    qkv = qkv.clone().requires_grad_()
+    with torch.random.fork_rng([qkv.device] if qkv.is_cuda else []):
+        torch.manual_seed(0)
+        output = self_attention(qkv, packing, HEADS, Dropout(dropout), reach)
+    (gradient,) = torch.autograd.grad(output, qkv, weights.to(output))
+    return output.detach().float().cpu(), gradient.float().cpu()
+
+
+def is_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
+    """False for a NaN too."""
+    return bool((found - expected).norm() <= tolerance * expected.norm())

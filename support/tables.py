@@ -1,20 +1,30 @@
-"""Reading rows from CSV, TSV, JSON, JSON Lines, Parquet and Arrow files."""
+"""Tables as GLUE and the Hub publish them: TSV and Parquet. A file that was saved some other way goes to an extra."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from support import extra
 from support.cli import UserError, first_line
-from support.columns import Columns, MissingColumn, locate
-from support.separated import read_separated
-from support.text import parse_json, read_lines, read_text, unpacked_name
 
+Columns = Sequence[Sequence[str]]  # for each wanted column, the names it may go by
 Record = tuple[str, Any]  # where a row stands, for messages, and its values by column; an empty row has none
 Row = tuple[str, list[Any]]  # the same with only the wanted values, in the order of their columns
 
 JSON_FORMATS = {"jsonl", "ndjson", "jl", "json"}
 FORMATS = {"parquet", "arrow", "tsv", "csv", *JSON_FORMATS}
+COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
+MAX_DOCUMENT = 256 * 2**20  # characters in a file that is one JSON value
+SURROGATE = re.compile("[\ud800-\udfff]")
+QUOTED_CELL = re.compile(r'(?<![^\t])"(?:[^"\t]++|"")*+"(?![^\t\n])')
+
+
+def unpacked_name(path: Path) -> Path:
+    """In lower case: A.CSV.gz is a.csv."""
+    name = Path(path.name.lower())
+    return name.with_suffix("") if name.suffix in COMPRESSED else name
 
 
 def format_of(path: Path) -> str:
@@ -22,18 +32,95 @@ def format_of(path: Path) -> str:
 
 
 def read_records(
-    path: Path, required: Columns, encoding: str | None, default_header: Sequence[str] = (), quoted: bool = False
+    path: Path, required: Columns, encoding: str | None, header: Sequence[str] = (), quoted: bool = False
 ) -> Iterator[Record]:
-    """`default_header` names the columns of a file with no header, and `quoted` says that a TSV may well use quotes."""
+    """`header` names the columns of a file that has none, and `quoted` says that it uses quotes as CSV does."""
     if format_of(path) in ("parquet", "arrow"):
         return read_arrow(path, required)
-    if format_of(path) in JSON_FORMATS:
-        return json_objects(path, required, encoding)
-    return read_separated(path, required, encoding, default_header, quoted)
+    published = None if encoding or path.suffix != ".tsv" else read_tsv(path, required, header, quoted)
+    return published or extra(data=path).read_records(path, required, encoding, header, quoted)
 
 
-def read_table(path: Path, columns: Columns, required: int, encoding: str | None) -> Iterator[Row]:
-    return picked(read_records(path, columns[:required], encoding), columns, required)
+def read_tsv(path: Path, required: Columns, header: Sequence[str], quoted: bool) -> Iterator[Record] | None:
+    """None unless the file is as GLUE's are: UTF-8, with a whole row on each line. Its quotes are text, but in QQP."""
+
+    def lines() -> Iterator[tuple[int, str]]:
+        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+            pieces = iter(lambda: file.readline(2**20), "")
+            yield from ((number, line) for number, line in enumerate(pieces, 1) if line.strip())
+
+    first_number, first = next(lines(), (0, ""))
+    cells = first.rstrip("\n").split("\t")
+    has_header = None not in locate(cells, required)
+    names = cells if has_header else list(header)
+    if len(set(names)) < max(2, len(names)) or not cells[-1].strip():
+        return None
+    has_quotes = has_stray_quotes = False
+    for number, line in lines():
+        is_header_again = has_header and number > first_number and line.split() == first.split()
+        if line.count("\t") != len(names) - 1 or is_header_again or not is_plain_text(line):
+            return None
+        if '"' in line and not has_stray_quotes:
+            has_quotes = True
+            has_stray_quotes = '"' in QUOTED_CELL.sub("", line)
+    uses_quotes = has_quotes and not has_stray_quotes
+    if first.startswith('"') or (uses_quotes and not quoted):  # a spreadsheet may have added them
+        return None
+
+    def records() -> Iterator[Record]:
+        for number, line in lines():
+            if uses_quotes:
+                line = QUOTED_CELL.sub(lambda cell: cell[0][1:-1].replace('""', '"'), line)
+            if number > first_number or not has_header:
+                yield f"{path}, line {number}", dict(zip(names, line.rstrip("\n").split("\t"), strict=True))
+
+    return records()
+
+
+def read_json_text(path: Path, encoding: str | None) -> str:
+    """Of a file that is one JSON value, as SQuAD's are."""
+    if not encoding and path.stat().st_size <= MAX_DOCUMENT:
+        if is_plain_text(text := path.read_text("utf-8-sig", "surrogateescape")):
+            return text
+    return extra(data=path).read_text(path, encoding)
+
+
+def is_plain_text(text: str) -> bool:
+    """False for bytes that were not UTF-8, and for the marks that joining files and DOS leave."""
+    has_marks = "\0" in text or text.startswith("\ufeff") or text.endswith("\x1a")
+    return not has_marks and (text.isascii() or not SURROGATE.search(text))
+
+
+def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
+    try:
+        return json.loads(text.rstrip(), strict=False)
+    except json.JSONDecodeError as error:
+        line = first_line + error.lineno - 1
+        raise UserError(f"{path}, line {line}: invalid or cut-off JSON ({error.msg})") from None
+
+
+# Columns.
+
+
+def simplified(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name.casefold())
+
+
+def locate(names: Sequence[str], columns: Columns) -> list[int | None]:
+    """The index of each column among `names`: by its exact name, or else whatever the case and spacing."""
+    loose = [simplified(name) for name in names]
+    found: list[int | None] = []
+    for aliases in columns:
+        matches = [names.index(alias) for alias in aliases if alias in names]
+        matches += [loose.index(simplified(alias)) for alias in aliases if simplified(alias) in loose]
+        found.append(matches[0] if matches else None)
+    return found
+
+
+class MissingColumn(UserError):
+    def __init__(self, where: object, names: Sequence[str], columns: Columns) -> None:
+        missing = next(aliases[0] for aliases, at in zip(columns, locate(names, columns), strict=True) if at is None)
+        super().__init__(f"{where} has no column {missing!r}; its columns are {', '.join(names)[:200] or 'none'}")
 
 
 def picked(records: Iterable[Record], columns: Columns, required: int) -> Iterator[Row]:
@@ -51,32 +138,6 @@ def picked(records: Iterable[Record], columns: Columns, required: int) -> Iterat
         if None in at[:required]:
             raise MissingColumn(where, names, columns)
         yield where, [None if i is None else fields[names[i]] for i in at]
-
-
-# JSON.
-
-
-def json_objects(path: Path, required: Columns, encoding: str | None) -> Iterator[Record]:
-    """The values of a JSON Lines file, or the items of a file that is one JSON value."""
-    is_first = True
-    for number, line in read_lines(path, encoding):
-        if not line.strip():
-            continue
-        if is_first and (line.lstrip().startswith("[") or not line.rstrip().endswith("}")):
-            yield from items_of(parse_json(read_text(path, encoding), path), str(path), required)
-            return
-        is_first = False
-        yield from items_of(parse_json(line, path, number), f"{path}, line {number}", required)
-
-
-def items_of(value: Any, where: str, required: Columns) -> list[Record]:
-    """A list's, also if that is wrapped, as in {"data": [...]}; or else the value itself."""
-    if isinstance(value, dict) and required[0][0] not in value and locate(list(value), required)[0] is None:
-        lists = [one for one in value.values() if isinstance(one, list) and one and isinstance(one[0], dict)]
-        value = lists[0] if len(lists) == 1 else value
-    if isinstance(value, list):
-        return [(f"{where}, item {place}", item) for place, item in enumerate(value, 1)]
-    return [(where, value)]
 
 
 # Parquet and Arrow.

@@ -10,7 +10,7 @@ from hypothesis import settings
 import data
 import finetune
 import train
-from support.corpus import sentences
+from support import sentences
 from tools import compare
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -156,7 +156,7 @@ def in_process(monkeypatch):
 
 @pytest.fixture(scope="session")
 def bank(tmp_path_factory):
-    """The folder of a made-up treebank."""
+    """The folder of a made-up probe."""
     folder = tmp_path_factory.mktemp("treebank")
     (folder / "xx-ud-train.conllu").write_text(conllu(120))
     (folder / "xx-ud-dev.conllu").write_text(conllu(50))

@@ -80,7 +80,7 @@ def main():
         sys.exit(f"error: {sys.executable} lacks {', '.join(missing)}: install them, or give make another PYTHON=")
     sys.path.insert(0, str(ROOT))
     from support import cli
-    from support.devices import choose_device
+    from support.runtime import choose_device
 
     cli.run(lambda: choose_device("cuda"))
     sys.exit(0 if check(Path(sys.argv[1]), stages(), SECONDS) else 1)

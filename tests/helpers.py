@@ -14,12 +14,13 @@ import torch
 import warm
 
 import train
+from extras import other_tokenizers
 from extras.systems import task_type
 from objectives import Vocabulary
 from support import hub
 from support.cli import UserError
-from support.corpus import tokenizer_files
-from support.pretraining import launch, settings
+from support.run_settings import resolve_settings
+from support.runtime import Runtime
 
 ROOT = Path(__file__).parents[1]
 REAL_DATA = ROOT.parent / "shared" / "data"
@@ -99,17 +100,17 @@ def on_ranks(ranks, *arguments, script=ROOT / "train.py"):
     return "".join(one.stdout for one in done)
 
 
-def settle(given):
-    return settings.settle(given, None, train.paper_settings)
+def resolved(given):
+    return resolve_settings(given, train.paper_settings)
 
 
 def set_up(settings, corpus):
-    return launch.set_up(settings, corpus, None, train.PaperTask)
+    return train.set_up(settings, corpus, Runtime("cpu"))
 
 
 def task_of(settings, tokenizer):
     vocab = Vocabulary.from_texts(tokenizer.texts(), tokenizer.mask_id)
-    return task_type(settings.objective, train.PaperTask)(tokenizer, vocab, settings)
+    return task_type(settings.objective)(tokenizer, vocab, settings)
 
 
 def load(path):
@@ -151,7 +152,7 @@ def days(folder):
 
 def from_hub(repo):
     try:
-        return hub.fetch(repo, "model", ["config.json", *tokenizer_files.FILES], "")
+        return hub.fetch(repo, "model", ["config.json", *other_tokenizers.FILES], "")
     except UserError as error:
         pytest.skip(f"needs the Hub: {error}")
 

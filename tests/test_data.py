@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import data
-from support.corpus import sentences, sources
+from support import sentences, sources
 
 # Text.
 

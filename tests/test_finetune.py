@@ -3,7 +3,6 @@ import os
 import shutil
 import statistics
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,10 +13,12 @@ from scipy import stats
 from sklearn import metrics
 
 import finetune
+from extras import own_task, predicting
+from extras.own_task import kinds
+from support import jobs, results
+from support import tokenizer as tokenizers
+from support.benchmarks import Example
 from support.cli import UserError
-from support.corpus import tokenizer_files
-from support.finetuning import jobs, results
-from support.seams.kind import Example
 from tools import demo
 
 
@@ -29,7 +30,7 @@ def test_metrics_equal_scikit_learn_and_scipy(seed):
     assert finetune.f1(a, b) == pytest.approx(metrics.f1_score(b, a))
     assert finetune.matthews(a, b) == pytest.approx(metrics.matthews_corrcoef(b, a))
     a, b = rng.integers(0, 9, (2, 12)).tolist()
-    assert finetune.macro_f1(a, b) == pytest.approx(metrics.f1_score(b, a, average="macro"))
+    assert kinds.macro_f1(a, b) == pytest.approx(metrics.f1_score(b, a, average="macro"))
     x, y = rng.normal(size=(2, 50)).round(1).tolist()
     assert finetune.spearman(x, y) == pytest.approx(stats.spearmanr(x, y).statistic)
     assert finetune.pearson(x, y) == pytest.approx(stats.pearsonr(x, y).statistic)
@@ -46,11 +47,11 @@ def test_exact_scores_have_no_loss():
 
 
 def test_rows_equal_the_tokenizers_own_and_keep_text_as_text(corpus):
-    tokenizer, oracle = tokenizer_files.load(corpus), tokenizer_files.load(corpus).backend
+    tokenizer, oracle = tokenizers.load(corpus), tokenizers.load(corpus).backend
     oracle.enable_truncation(16)
     texts = [" cat" * n for n in (1, 5, 7, 30)] + ["a <mask> b </s> c<pad>"]
     examples = [Example("", first, second, 0) for first in texts for second in [None, *texts]]
-    for example, row in zip(examples, finetune.Classes().rows(examples, tokenizer, 16, False), strict=True):
+    for example, row in zip(examples, finetune.Classes().features(examples, tokenizer, 16, False), strict=True):
         assert list(row.ids) == oracle.encode(example.text, example.text2).ids
         assert tokenizer.mask_id not in row.ids and tokenizer.pad_id not in row.ids
 
@@ -175,7 +176,7 @@ def test_a_finished_seed_is_run_again_for_what_it_lacks(tune, glue):
 
 def test_submitted_scores_stay_in_their_range():
     task = finetune.TASKS["stsb"]
-    task.files.write_submission(Path(), SimpleNamespace(task=task, classes=()), "test", [-0.2, 2.5, 5.1])
+    predicting.write_submission(Path(), task, "test", [-0.2, 2.5, 5.1])
     assert Path("STS-B.tsv").read_text().split()[3::2] == ["0.000", "2.500", "5.000"]
 
 
@@ -210,7 +211,7 @@ def test_a_sweep_continues_and_no_result_replaces_another(tune, pets, checkpoint
 
 
 def test_a_rehearsal_checkpoint_is_found_by_name_and_capped_aloud(checkpoints, pets, capsys, monkeypatch):
-    monkeypatch.setitem(finetune.TASKS, "custom", dataclasses.replace(finetune.TASKS["custom"], rehearsal_rows=(10, 9)))
+    monkeypatch.setattr(own_task, "TASK", dataclasses.replace(own_task.TASK, rehearsal_examples=(10, 9)))
     Path("runs/a").mkdir(parents=True)
     torch.save({**load(checkpoints["mlm"]), "rehearsal": True}, "runs/a/day5.pt")
     run(finetune.main, "--task custom --data pets --ckpt day5.pt --max-length 9000")

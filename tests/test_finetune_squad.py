@@ -5,16 +5,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import finetune
-from support.corpus import tokenizer_files
-from support.finetuning import questions
-from support.seams.kind import Example
+from support import benchmarks
+from support import tokenizer as tokenizers
+from support.benchmarks import Example
 
 SPANS = finetune.Spans()
 
 
-@pytest.fixture(scope="module", params=["trained", tokenizer_files.ROBERTA, "google/bert_uncased_L-2_H-128_A-2"])
+@pytest.fixture(scope="module", params=["trained", tokenizers.ROBERTA, "google/bert_uncased_L-2_H-128_A-2"])
 def tokenizer(request, corpus):
-    return tokenizer_files.load(corpus if request.param == "trained" else from_hub(request.param))
+    return tokenizers.load(corpus if request.param == "trained" else from_hub(request.param))
 
 
 def question(context, answer, text="Where?"):
@@ -32,17 +32,17 @@ def decode_gold(examples, windows):
 def test_gold_positions_decode_to_the_answer(tokenizer, lead):
     answers = ["Paris", "is  big", "big", "\U0001f600", "caf\u00e9", "\U0001f600 caf\u00e9"]
     examples = [question(lead + "Paris is  big. \U0001f600 caf\u00e9", answer) for answer in answers]
-    assert decode_gold(examples, SPANS.rows(examples, tokenizer, 64, for_training=True)) == answers
+    assert decode_gold(examples, SPANS.features(examples, tokenizer, 64, for_training=True)) == answers
 
 
 @needs_real_data
-@pytest.mark.parametrize("name", [tokenizer_files.ROBERTA, "google/bert_uncased_L-2_H-128_A-2"])
+@pytest.mark.parametrize("name", [tokenizers.ROBERTA, "google/bert_uncased_L-2_H-128_A-2"])
 def test_gold_positions_decode_on_the_real_dev_set(name):
-    tokenizer = tokenizer_files.load(from_hub(name))
-    examples = questions.read_questions([REAL_DATA / "squad/dev-v1.1.json"], None, for_training=True)
+    tokenizer = tokenizers.load(from_hub(name))
+    examples = benchmarks.read_questions([REAL_DATA / "squad/dev-v1.1.json"], None, for_training=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(finetune, "MAX_ANSWER", 128)  # a few gold answers are longer than a prediction may be
-        answers = decode_gold(examples, SPANS.rows(examples, tokenizer, 384, for_training=True))
+        answers = decode_gold(examples, SPANS.features(examples, tokenizer, 384, for_training=True))
     checked = 0
     encoded = tokenizer.backend.encode_batch([example.text2 for example in examples], add_special_tokens=False)
     for example, answer, one in zip(examples, answers, encoded, strict=True):
@@ -55,16 +55,18 @@ def test_gold_positions_decode_on_the_real_dev_set(name):
 
 @given(st.integers(0, 60), st.integers(1, 20), st.integers(0, 60), st.integers(32, 60))
 def test_positive_windows_are_those_with_the_whole_answer_and_there_is_one(corpus, before, length, after, max_length):
-    tokenizer = tokenizer_files.load(corpus)
+    tokenizer = tokenizers.load(corpus)
     example = question("the" + " the" * before + " owl" * length + " the" * after, " ".join(["owl"] * length), "the")
     ((owl,),) = tokenizer.encode([" owl"])
-    windows = SPANS.rows([example], tokenizer, max_length, for_training=True)
+    windows = SPANS.features([example], tokenizer, max_length, for_training=True)
     assert any(window.target != (0, 0) for window in windows)
     for window in windows:
         first, last = window.target
         assert len(window.ids) <= max_length
         assert window.ids[first : last + 1] == [owl] * length if window.ids.count(owl) == length else first == last == 0
-    seen = {tuple(pair) for window in SPANS.rows([example], tokenizer, max_length, False) for pair in window.offsets}
+    seen = {
+        tuple(pair) for window in SPANS.features([example], tokenizer, max_length, False) for pair in window.offsets
+    }
     assert len(seen) == 1 + before + length + after
 
 
@@ -72,7 +74,7 @@ def test_odd_questions_and_contexts_each_get_one_answer_from_the_context(tokeniz
     context = "the cat <mask> had [SEP] 12 </s> kittens<pad>"
     examples = [question(context, "cat", text) for text in (" " * 5000, "why " * 600, "")]
     examples += [Example("empty", "Who?", "", None), Example("blank", "Who?", "   ", None)]
-    windows = SPANS.rows(examples, tokenizer, 384, for_training=False)
+    windows = SPANS.features(examples, tokenizer, 384, for_training=False)
     assert max(window.second for window in windows) <= finetune.MAX_QUESTION + 3
     assert not {tokenizer.mask_id, tokenizer.pad_id} & set(windows[0].ids)
     assert tokenizer.sep_id not in windows[0].ids[windows[0].second : -1]

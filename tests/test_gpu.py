@@ -9,7 +9,7 @@ import finetune
 import train
 from extras.systems import SYSTEMS
 from model import Config
-from support import feed, flash
+from support import feed, runtime
 from support.cli import UserError
 from support.optimizer import GPU_LAG, MAX_BAD_STEPS
 from support.runtime import Runtime
@@ -46,7 +46,7 @@ def test_cuda_graphs_with_dropout(corpus, capsys):
 @pytest.mark.parametrize("size", ["L1-H32-A1", "small", "L1-H128-A1"])
 def test_flash_attention_passes_its_check(precision, size):
     gpu = Runtime("cuda", precision)
-    assert flash.flash_works(Config.of_size(size, 9), gpu.device, gpu.precision) == flash.has_flash(gpu.device)
+    assert runtime.flash_works(Config.of_size(size, 9), gpu.device, gpu.precision) == runtime.has_flash(gpu.device)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
@@ -100,7 +100,7 @@ def test_a_run_of_bad_gradients_is_seen_within_a_few_steps():
     with pytest.raises(UserError, match="steps in a row"):
         for _ in range(MAX_BAD_STEPS + GPU_LAG):
             optimizer.backward(network(torch.full((1,), torch.inf, device="cuda")).sum())
-            optimizer.step(0.1, 1.0)
+            optimizer.step(0.1, optimizer.gradient_norm().clamp(min=1))
             optimizer.watch()
 
 

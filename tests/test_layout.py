@@ -1,24 +1,17 @@
-"""Imports run one way: between folders, and between the files of a folder."""
+"""The paper's path is the five files and a flat support/. Imports run one way: tools, then extras, then that path."""
 
 import ast
+import dataclasses
 import graphlib
 
 from helpers import ROOT
 
-# Each may import only from itself and from those on earlier lines. A folder does not include the folders in it.
-LAYERS = [
-    ["model", "objectives", "launcher"],
-    ["support", "extras.encoders"],
-    ["support.corpus"],
-    ["data", "support.weights"],
-    ["support.seams"],
-    ["extras.systems", "extras.kinds", "support.finetuning"],
-    ["extras", "support.pretraining"],
-    ["train", "finetune"],
-    ["tools", "tools.bench", "tools.explain", "tools.probe"],
-    ["tools.compare"],
-]
-HEIGHT = {part: height for height, parts in enumerate(LAYERS) for part in parts}
+import data
+import finetune
+import train
+from support import EXTRAS
+
+HEIGHT = {"extras": 1, "tools": 2}  # and 0 for the paper's path
 FOLDERS = ["support", "extras", "tools", "launcher"]
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
@@ -41,19 +34,37 @@ def imports_of(module):
     return ours
 
 
-def part_of(module):
-    return ".".join(FILES[module].parent.relative_to(ROOT).parts) or module
+def height(module):
+    return HEIGHT.get(module.partition(".")[0], 0)
 
 
-def test_the_top_holds_the_five_files_alone():
+def test_the_top_holds_the_five_files_alone_and_support_is_flat():
+    assert all(module.count(".") <= 1 for module in FILES if module.startswith("support"))
     assert sorted(path.stem for path in ROOT.glob("*.py")) == ["data", "finetune", "model", "objectives", "train"]
 
 
-def test_each_folder_imports_only_from_those_below_it():
+def test_imports_run_one_way():
     for module in FILES:
         for imported in imports_of(module):
-            own, other = part_of(module), part_of(imported)
-            assert own == other or HEIGHT[other] < HEIGHT[own], f"{module} imports {imported}"
+            assert height(imported) <= height(module), f"{module} imports {imported}"
+            assert height(module) > 0 or imported not in ("train", "finetune"), f"{module} imports {imported}"
+
+
+def test_the_papers_path_hides_no_import_of_ours_in_a_function():
+    for module in (module for module in FILES if height(module) == 0):
+        functions = [
+            node for node in ast.walk(ast.parse(FILES[module].read_text())) if isinstance(node, ast.FunctionDef)
+        ]
+        for node in (node for function in functions for node in ast.walk(function)):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                name = getattr(node, "module", node.names[0].name)
+                assert name.partition(".")[0] not in FILES, f"{module} imports {name} in a function"
+
+
+def test_the_table_of_extras_leads_from_real_flags_to_real_modules():
+    flags = {field.name for command in (data, train, finetune) for field in dataclasses.fields(command.Settings)}
+    assert EXTRAS.keys() <= flags
+    assert {f"extras.{module}" for row in EXTRAS.values() for module in row.values() if module} <= FILES.keys()
 
 
 def test_no_files_import_each_other_in_a_circle():

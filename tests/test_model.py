@@ -154,7 +154,7 @@ def test_rows_are_grouped_while_that_pays():
 
 
 def test_the_widened_vocabulary_changes_no_logit_loss_or_gradient(monkeypatch):
-    network = MaskedLM(small_encoder())
+    network = MaskedLM(small_encoder(), wide=True)
     ids, mask = padded_batch([9, 2, 5])
 
     def logits_loss_and_gradients():
@@ -165,7 +165,7 @@ def test_the_widened_vocabulary_changes_no_logit_loss_or_gradient(monkeypatch):
     narrow, *expected = logits_loss_and_gradients()
     monkeypatch.setattr(model, "is_eager_cpu", lambda x: False)
     wide, *found = logits_loss_and_gradients()
-    assert (narrow.size(1), wide.size(1), network(ids, mask).size(2)) == (50, 64, 50)
+    assert (narrow.size(1), wide.size(1), MaskedLM(network.encoder)(ids, Packing.of(mask)).size(2)) == (50, 64, 50)
     torch.testing.assert_close((wide[:, :50], found), (narrow, expected))
 
 

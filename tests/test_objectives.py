@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import objectives
 from objectives import FIRST_CHARS, IGNORE, OBJECTIVES, STOP_WORDS, TOKEN_TYPES, Vocabulary, loss_sum, predict
-from support.corpus import tokenizer_files
+from support import tokenizer as tokenizers
 
 PAD, SEP, UNUSED, MASK = 1, 2, 300, 999  # as in RoBERTa, the mask is the last id
 TEXTS = [None] * 3 + [f"{'abc7!'[i % 5]}{i}" for i in range(3, 999)] + [None]
@@ -178,7 +178,7 @@ def test_the_papers_class_numbers_and_stop_words():
 
 
 def test_robertas_special_and_unused_ids_are_not_text():
-    tokenizer = tokenizer_files.load(from_hub(tokenizer_files.ROBERTA))
+    tokenizer = tokenizers.load(from_hub(tokenizers.ROBERTA))
     vocab = Vocabulary.from_texts(tokenizer.texts(), tokenizer.mask_id)
     assert vocab.mask_id == 50_264
     assert vocab.text_ids.tolist() == list(range(4, 50_260))

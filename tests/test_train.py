@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import math
 import os
@@ -19,10 +18,10 @@ from helpers import (
     python,
     read_json,
     refused,
+    resolved,
     run,
     script,
     set_up,
-    settle,
     untimed,
 )
 
@@ -31,7 +30,7 @@ import train
 from extras.encoders import ENCODERS
 from extras.systems import SYSTEMS
 from objectives import IGNORE, OBJECTIVES
-from support.pretraining.budget import Progress
+from support.budget import Progress
 from support.runtime import Runtime
 
 RECORD_DROPOUT = """
@@ -72,7 +71,7 @@ def test_every_objective_learns_to_use_context(pretrain, cycles, name):
     # The floor for any model that sees a token and its position but not its neighbours, measured on many corruptions.
     settings = train.Settings(**read_json(folder / "config.json")["settings"])
     session = set_up(settings, data.Corpus(cycles))
-    batch = session.task.batch(session.rows, session.rows.for_step(0, 4000, seed=0), torch.Generator())
+    batch = session.task.batch(session.sequences, session.sequences.for_step(0, 4000, seed=0), torch.Generator())
     scored = batch.labels != IGNORE
 
     def entropy(values):
@@ -81,9 +80,7 @@ def test_every_objective_learns_to_use_context(pretrain, cycles, name):
     seen = (100 * batch.ids + torch.arange(batch.ids.size(1)))[scored]
     floor = entropy(10_000 * seen + batch.labels[scored]) - entropy(seen)
     session.network.load_state_dict(load(folder / "day5.pt")["model"])
-    assert (
-        train.evaluate(dataclasses.replace(session, held_out=batch), Runtime("cpu", "fp32"))["val_loss"] < 0.7 * floor
-    )
+    assert train.evaluate(session, Runtime("cpu", "fp32"), batch)["val_loss"] < 0.7 * floor
 
 
 # Ranks and micro-batches.
@@ -128,7 +125,8 @@ def test_every_parameter_gets_a_gradient(corpus, checkpoints, name, arch, rate):
     teacher = str(checkpoints["mlm"]) if name == "distill" else None
     settings = train.Settings(name, "L2-H32-A2", batch_size=4, seq_len=32, rate=rate, arch=arch, teacher=teacher)
     session = set_up(settings, data.Corpus(corpus))
-    session.task.loss(session.network, session.held_out, session.held_out, Runtime("cpu"))[0].backward()
+    part = train.micro_batches(session, session.held_out, Runtime("cpu"))[0]
+    train.Loss(session.network, session.task)(part).sum().backward()
     assert all(p.grad is not None and p.grad.isfinite().all() for p in session.network.parameters())
 
 
@@ -154,11 +152,11 @@ def test_the_papers_settings():
         ({"objective": "first_char", "size": "medium"}, (1e-4, 64, 10)),
         ({}, (5e-5, 64, 15)),
     ]:
-        settings = settle({"data": "corpus", **flags})
+        settings = resolved({"data": "corpus", **flags})
         assert (settings.lr, settings.batch_size, settings.epochs) == expected
         assert train.Budget.of(settings, 6400).seconds == 5 * 86400
     assert settings.out == "runs/shuffle_random-small-corpus-seed1"
-    assert train.Budget.of(settle({"data": "corpus", "steps": 10**7}), 64) == train.Budget(10**7, math.inf, 5)
+    assert train.Budget.of(resolved({"data": "corpus", "steps": 10**7}), 64) == train.Budget(10**7, math.inf, 5)
 
 
 @pytest.mark.parametrize(("steps", "warm_up"), [(1_000_000, 10_000), (10_000, 600)])
@@ -177,10 +175,10 @@ def test_a_rehearsal_says_so_and_needs_no_network():
     first = done.stdout.splitlines()[0]
     assert done.returncode == 0 and "rehearsal" in first and "python data.py wikibooks" in first
     assert load("runs/shuffle_random-L1-H16-A1-sample-seed1/day5.pt")["rehearsal"]
-    assert settle({}).data == "sample"
+    assert resolved({}).data == "sample"
     assert "--data" in refused(train.main, "--days 1")
     Path("corpora/wikibooks").mkdir(parents=True)
-    assert settle({}).data == "corpora/wikibooks"
+    assert resolved({}).data == "corpora/wikibooks"
 
 
 def test_training_imports_neither_datasets_nor_nltk(corpus):
@@ -217,7 +215,7 @@ def test_own_stop_words_give_the_labels(corpus):
 def test_held_out_figures_are_those_of_the_network_without_dropout(corpus):
     settings = train.Settings("shuffle_random", "L1-H32-A2", batch_size=4, seq_len=32, micro_batch_size=3, dropout=0.5)
     session = set_up(settings, data.Corpus(corpus))
-    figures = train.evaluate(session, Runtime("cpu", "fp32"))
+    figures = train.evaluate(session, Runtime("cpu", "fp32"), session.held_out)
     assert session.network.training
 
     ids, mask, labels = session.held_out
@@ -239,5 +237,5 @@ def test_held_out_figures_are_those_of_the_network_without_dropout(corpus):
 
 def test_a_second_head_reports_its_own_loss(corpus):
     session = set_up(train.Settings("mlm_sop", "L1-H32-A2", batch_size=4, seq_len=32), data.Corpus(corpus))
-    figures = train.evaluate(session, Runtime("cpu", "fp32"))
+    figures = train.evaluate(session, Runtime("cpu", "fp32"), session.held_out)
     assert figures["val_pair_loss"] == pytest.approx(math.log(2), abs=0.02)  # an untrained head guesses

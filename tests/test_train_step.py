@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from helpers import set_up, settle
+from helpers import resolved, set_up
 from stand_ins import AsCuda, Watch
 
 import data
@@ -25,7 +25,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda parameter: None)
     runtime = Runtime("cpu", "bf16")
     runtime.device = torch.device("cuda")
-    runtime.autocast = contextlib.nullcontext  # AsCuda does its work
+    runtime.autocast_dtype = None  # AsCuda does its work
     runtime.flash = True
     return runtime
 
@@ -40,7 +40,7 @@ def watched(step):
 
 
 def watched_pretraining(corpus, gpu, optimiser_of, precision="bf16", **given):
-    settings = settle({"data": str(corpus), "batch_size": 4, "seq_len": 32, "size": "L2-H32-A2"} | given)
+    settings = resolved({"data": str(corpus), "batch_size": 4, "seq_len": 32, "size": "L2-H32-A2"} | given)
     with torch.device("meta") if settings.size in ("small", "base") else contextlib.nullcontext():
         encoder = ENCODERS[settings.arch](
             Config.of_size(settings.size, data.Corpus(corpus).tokenizer.size, dropout=settings.dropout, segments=2)
@@ -51,8 +51,8 @@ def watched_pretraining(corpus, gpu, optimiser_of, precision="bf16", **given):
         run.task.teacher_network.to("meta")
     gpu.precision = precision
     optimizer = train.optimizer_for(network, optimiser_of, gpu)
-    loss_of, parcel = train.Loss(network, run.task), feed.wrap(train.build_step(run, gpu, 0))
-    return watched(lambda: train.train_step(loss_of, optimizer, feed.unwrap(parcel, gpu).parts, 1e-3, gpu))
+    loss_of, flat = train.Loss(network, run.task), feed.flatten(train.build_step(run, gpu, 0))
+    return watched(lambda: train.train_step(loss_of, optimizer, feed.unflatten(flat, gpu).parts, 1e-3, gpu))
 
 
 @pytest.mark.parametrize("name", [*OBJECTIVES, *SYSTEMS, "mlm+shuffle_random+repeated"])
@@ -80,7 +80,7 @@ def test_nor_in_fine_tuning(gpu, arch, head):
     network = (TokenClassifier(encoder, 2) if head == "span" else SequenceClassifier(encoder, 3, head)).to("meta")
     optimizer = finetune.optimizer_for(network, gpu)
     kind = finetune.Spans() if head == "span" else finetune.Classes()
-    batch = finetune.training_batch([finetune.Row([7] * n, 2, (1, 2) if head == "span" else 1) for n in (4, 9, 6)])
+    batch = finetune.training_batch([finetune.Feature([7] * n, 2, (1, 2) if head == "span" else 1) for n in (4, 9, 6)])
     watch = watched(lambda: finetune.train_step(network, optimizer, kind, feed.deliver(batch, gpu), 1e-3, gpu))
     assert watch.copies == 1 and watch.launches["aten._flash_attention_backward"] == 2
 

@@ -6,26 +6,23 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from finetune import TASKS
-from support import cli
+from support import benchmarks, cli
 from support.cli import option
 from support.files import make_folder, replacing
-from support.finetuning import splits
 
 __all__ = ["main"]
-
-ON_THE_HUB = tuple(name for name, task in TASKS.items() if task.files.repo)
 
 
 @dataclass(frozen=True)
 class Settings:
     folder: str = option(cli.REQUIRED, "to give to finetune.py as --data", cli.path, positional=True)
-    tasks: tuple[str, ...] = option(ON_THE_HUB, "which to fetch", ON_THE_HUB, nargs="+")
+    tasks: tuple[str, ...] = option(tuple(TASKS), "which to fetch", tuple(TASKS), nargs="+")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     settings = Settings(**cli.parse(Settings, __doc__, argv))
     for task in settings.tasks:
-        cached = splits.download(TASKS[task], "Run this on a machine that reaches it, and copy the folder")
+        cached = benchmarks.download(TASKS[task], "Run this on a machine that reaches it, and copy the folder")
         folder = Path(settings.folder, task)
         make_folder(folder)
         for source in sorted(cached.glob("*.parquet")):

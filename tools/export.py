@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from support import cli
+from extras.huggingface import exporting
+from support import checkpoint, cli
 from support.cli import UserError, option
-from support.weights import exporting, pretrained
 
 __all__ = ["main"]
 
@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     folder = Path(settings.folder)
     if folder.is_dir() and any(folder.iterdir()) and not settings.overwrite:
         raise UserError(f"{folder} is not empty: choose another folder, or add --overwrite")
-    model_class = exporting.write(pretrained.load(settings.ckpt), folder, with_head=not settings.encoder_only)
+    model_class = exporting.write(checkpoint.load(settings.ckpt), folder, with_head=not settings.encoder_only)
     print(f"wrote a {model_class} and its tokenizer to {folder}")
 
 

@@ -9,10 +9,22 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import model
-from extras.encoders.convolution import RowConvolution
 from model import Config, Encoder, Packing, self_attention
 
 SPAN = 9
+
+
+class RowConvolution(nn.Conv2d):
+    """Depthwise, along each sequence. Padding is zero, as is its own border, so no other sequence is ever seen."""
+
+    def __init__(self, hidden: int, width: int) -> None:
+        super().__init__(hidden, hidden, (1, width), padding=(0, width // 2), groups=hidden, bias=False)
+
+    def forward(self, x: Tensor, rows: Packing) -> Tensor:  # type: ignore[override]
+        """From (N, H) to (N, H). As an image with its channels last in memory, it needs no transposed copy."""
+        image = rows.pad(x)[:, None].permute(0, 3, 1, 2)  # (B, H, 1, T)
+        weight = self.weight.flatten().view_as(self.weight)  # so that its gradient has the strides that DDP expects
+        return rows.pack(F.conv2d(image, weight, None, 1, self.padding, 1, self.groups).permute(0, 2, 3, 1).squeeze(1))
 
 
 class Layer(model.Layer):

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from extras.encoders.convolution import RowConvolution
+from extras.encoders.convbert import RowConvolution
 from extras.encoders.rotary import Angles, Rotation, rotary_angles
 from model import Config, Dropout, Encoder, Packing, self_attention
 

@@ -1,8 +1,9 @@
-"""What --objective can name beside objectives.OBJECTIVES. Each is a support.seams.task.Task."""
+"""What --objective can name beside objectives.OBJECTIVES, and the flags that go with those. Each is a system.Task."""
 
 from argparse import ArgumentTypeError
 from typing import Any
 
+from extras.system import OwnLoss, Task
 from extras.systems import parts
 from extras.systems.bart import Bart
 from extras.systems.distill import Distillation
@@ -10,8 +11,12 @@ from extras.systems.electra import Electra
 from extras.systems.pairs import NextSentence, SentenceOrder
 from extras.systems.sums import Sum
 from extras.systems.words import SpanMasking, WholeWordMasking
-from objectives import OBJECTIVES
-from support.seams.task import Task
+from objectives import OBJECTIVES, Objective, Vocabulary, mlm
+from support import checkpoint
+from support.cli import UserError, note
+from support.run_settings import Settings, takes_rate
+from support.runtime import Runtime
+from support.tokenizer import Tokenizer
 
 SYSTEMS: dict[str, type[Task]] = {
     "mlm_nsp": NextSentence,
@@ -22,7 +27,12 @@ SYSTEMS: dict[str, type[Task]] = {
     "bart": Bart,
     "distill": Distillation,
 }
-OWN_FLAGS = {"teacher": "distill", "temperature": "distill", "corruptions": "bart"}  # settings that one system reads
+LEFT_BEHIND = {  # of the objectives that train a second network
+    "bart": "only its encoder is fine-tuned, not its decoder",
+    "electra": "only its discriminator is fine-tuned, not its generator",
+}
+
+title = parts.title
 
 
 def choices() -> str:
@@ -44,12 +54,41 @@ def objective_name(text: str) -> str:
     return text
 
 
-def task_type(objective: str, paper_task: type[Task]) -> type[Task]:
-    return SYSTEMS.get(objective, paper_task if objective in OBJECTIVES else Sum)
-
-
-def members(objective: str) -> list[Any]:
-    """A system, or the parts of anything else. Each has `lr`, `lr_base` and `max_rate`."""
-    if objective in SYSTEMS:
-        return [SYSTEMS[objective]]
+def members(objective: str) -> list[Objective]:
+    """The parts of a sum, or the one objective. A system counts as MLM with the system's own rates."""
+    if system := SYSTEMS.get(objective):
+        return [Objective(mlm, (), system.lr_base, system.lr, system.max_rate)]
     return [OBJECTIVES[objective]] if objective in OBJECTIVES else [parts.load(part) for part in parts.split(objective)]
+
+
+def defaults(asked: Settings) -> dict[str, Any]:
+    """Check --final-rate and --loss-weights, and give the rate from which one of the paper's objectives moves."""
+    name = asked.objective
+    found = members(name)
+    if asked.final_rate and not asked.rate:
+        if any(takes_rate(part) and parts.default_rate(part) is None for part in found):
+            raise UserError(f"--final-rate needs --rate to start from, since {name} has no default rate")
+    if asked.loss_weights and len(asked.loss_weights) != len(found):
+        raise UserError(f"--loss-weights takes a number for each part of a sum, and {name} has {len(found)}")
+    if asked.loss_weights and len(found) == 1:
+        raise UserError("--loss-weights goes with a sum, such as --objective mlm+repeated")
+    return {"rate": parts.default_rate(OBJECTIVES[name])} if asked.final_rate and name in OBJECTIVES else {}
+
+
+def task_type(objective: str) -> type[Task]:
+    return SYSTEMS.get(objective, Task if objective in OBJECTIVES else Sum)
+
+
+def task_for(tokenizer: Tokenizer, vocab: Vocabulary, settings: Settings, runtime: Runtime) -> Any:
+    teacher = checkpoint.load(settings.teacher) if settings.teacher else None
+    task = task_type(settings.objective)(tokenizer, vocab, settings, teacher)
+    if settings.seq_len - task.added_tokens < 4:
+        raise UserError(f"--seq-len is at least {4 + task.added_tokens} for {settings.objective}")
+    task.inputs = {"--teacher": teacher.hash} if teacher else {}
+    task.files = parts.files(settings.objective)
+    return task if type(task).loss is Task.loss else OwnLoss(task, runtime)
+
+
+def note_what_is_fine_tuned(objective: str) -> None:
+    if objective in LEFT_BEHIND:
+        note(f"{objective}: {LEFT_BEHIND[objective]}")

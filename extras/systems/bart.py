@@ -1,6 +1,6 @@
 """--objective bart: the encoder reads corrupted text, and a causal decoder of the same size writes the original.
 
-Fine-tuning uses the encoder alone. The corruptions are in noise.py, and shapes are as in model.py.
+Fine-tuning uses the encoder alone. Shapes are as in model.py.
 """
 
 from collections.abc import Sequence
@@ -11,13 +11,13 @@ import torch.nn.functional as F
 from torch import Generator, Tensor, nn
 
 from data import Rows
-from extras.systems import noise
+from extras.system import Outputs, Scored, Task
+from extras.systems.words import place_spans
 from model import Config, Dropout, Encoder, Packing, initialise, vocabulary_logits
-from objectives import IGNORE, loss_sum
+from objectives import IGNORE, Vocabulary, choose, loss_sum, uniform
 from support.cli import UserError
-from support.seams.task import Outputs, Scored, Task
 
-CORRUPTIONS = ("permute", "rotate", "infill", "delete", "mask")  # in the order in which they are applied
+POISSON_MEAN = 3.0
 
 
 class BartBatch(NamedTuple):
@@ -127,15 +127,15 @@ class Bart(Task):
         pad_id = self.tokenizer.pad_id
         asked = self.settings.corruptions
         if "permute" in asked:
-            ids = noise.permute_sentences(ids, self.sentence_marks(rows, numbers, ids), vocab, rng)
+            ids = permute_sentences(ids, self.sentence_marks(rows, numbers, ids), vocab, rng)
         if "rotate" in asked:
-            ids = noise.rotate(ids, vocab, rng)
+            ids = rotate(ids, vocab, rng)
         if "infill" in asked:
-            ids = noise.infill(ids, vocab, pad_id, rng, self.rate)
+            ids = infill(ids, vocab, pad_id, rng, self.rate)
         if "delete" in asked:
-            ids = noise.delete_tokens(ids, vocab, pad_id, rng, self.rate)
+            ids = delete_tokens(ids, vocab, pad_id, rng, self.rate)
         if "mask" in asked:
-            ids = noise.mask_tokens(ids, vocab, rng, self.rate)
+            ids = mask_tokens(ids, vocab, rng, self.rate)
         following = F.pad(original[:, 1:], (0, 1), value=pad_id)
         return BartBatch(ids, original != pad_id, following.masked_fill(following == pad_id, IGNORE), original)
 
@@ -154,3 +154,57 @@ class Bart(Task):
     def loss_sums(self, network: nn.Module, inputs: BartInputs) -> tuple[list[Tensor], Outputs]:
         logits = network(inputs)
         return [loss_sum(logits, inputs.following.labels)], [(logits, inputs.following.labels)]
+
+
+# BART's five corruptions (Lewis et al. 2020, section 2.2), as pure functions from padded ids to padded ids. Each keeps
+# the shape (B, T), makes no sequence longer, and leaves special tokens in their order.
+
+
+def mask_tokens(ids: Tensor, vocab: Vocabulary, rng: Generator, rate: float) -> Tensor:
+    """A B C D -> A _ C D"""
+    return ids.masked_fill(choose(vocab.is_text[ids], rate, rng), vocab.mask_id)
+
+
+def delete_tokens(ids: Tensor, vocab: Vocabulary, pad_id: int, rng: Generator, rate: float) -> Tensor:
+    """A B C D -> A C D"""
+    return close_up(ids, (ids != pad_id) & ~choose(vocab.is_text[ids], rate, rng), pad_id)
+
+
+def infill(ids: Tensor, vocab: Vocabulary, pad_id: int, rng: Generator, rate: float) -> Tensor:
+    """A B C D -> A _ D, or A _ _ D when the second mask stands for no token. Lengths are Poisson(3)."""
+    text = vocab.is_text[ids]
+    chances = torch.distributions.Poisson(POISSON_MEAN).log_prob(torch.arange(20.0)).exp()
+    inside, opens, empty = place_spans(text, torch.bucketize(uniform(text, rng), chances.cumsum(0)), rate, rng)
+    gone = inside & ~opens
+    empty &= empty.cumsum(1) <= gone.sum(1, keepdim=True)  # as many as there is room for
+    # Two places for each token: a mask that may come before it, and itself.
+    doubled = torch.stack([torch.full_like(ids, vocab.mask_id), ids.masked_fill(opens, vocab.mask_id)], dim=2)
+    kept = torch.stack([empty, (ids != pad_id) & ~gone], dim=2)
+    return close_up(doubled.flatten(1), kept.flatten(1), pad_id)[:, : ids.size(1)]
+
+
+def permute_sentences(ids: Tensor, starts: Tensor, vocab: Vocabulary, rng: Generator) -> Tensor:
+    """A B . C D . -> C D . A B . `starts` is true on the first token of each sentence but a row's first."""
+    text = vocab.is_text[ids]
+    sentence = starts.cumsum(1)
+    draws = uniform(torch.arange(ids.size(1)) <= sentence[:, -1:], rng)
+    places = draws.argsort(dim=1, stable=True)  # whole numbers, so that no two sentences tie
+    return reorder(ids, text, places.gather(1, sentence))
+
+
+def rotate(ids: Tensor, vocab: Vocabulary, rng: Generator) -> Tensor:
+    """A B C D -> C D A B"""
+    text = vocab.is_text[ids]
+    count = text.sum(1, keepdim=True).clamp(min=1)
+    first = (torch.rand(count.shape, generator=rng) * count).long()
+    return reorder(ids, text, (text.cumsum(1) - 1 - first) % count)
+
+
+def reorder(ids: Tensor, text: Tensor, keys: Tensor) -> Tensor:
+    """Sort each row's `text` by its keys (0 to T - 1), within the places that text has."""
+    order = keys.masked_fill(~text, ids.size(1)).argsort(dim=1, stable=True)
+    return ids.masked_scatter(text, ids.gather(1, order)[text.gather(1, order)])
+
+
+def close_up(ids: Tensor, kept: Tensor, pad_id: int) -> Tensor:
+    return ids.masked_fill(~kept, pad_id).gather(1, (~kept).long().argsort(dim=1, stable=True))

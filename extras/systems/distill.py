@@ -7,13 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from data import Rows
-from extras.systems.masked import MaskedTask
+from extras.system import Inputs, MaskedTask, Outputs
 from model import MaskedLM
 from objectives import IGNORE
+from support import checkpoint
 from support.cli import UserError
-from support.corpus.tokenizer import Tokenizer
-from support.seams.task import Inputs, Outputs
-from support.weights import checkpoint
+from support.tokenizer import Tokenizer
 
 
 def soft_losses(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:

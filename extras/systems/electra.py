@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Generator, Tensor, nn
 
 from data import Rows
+from extras.system import Outputs, Scored, Task, count_scored
 from model import Encoder, Packing, initialise, vocabulary_logits
 from objectives import IGNORE, choose, loss_sum, uniform
-from support.seams.task import Outputs, Scored, Task, count_scored
 
 DISCRIMINATOR_WEIGHT = 50
 SHRINK = 4  # the generator has the encoder's depth, and about a quarter of its heads and width

@@ -10,14 +10,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Generator, Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from data import Rows
-from extras.systems.masked import MaskedTask
+from extras.system import MaskedTask, Outputs, Scored, count_scored
 from model import Encoder, MaskedLM, Packing, initialise
 from objectives import IGNORE, loss_sum
 from support.cli import UserError
-from support.seams.task import Outputs, Scored, count_scored
+from support.tokenizer import pad
 
 Pair = tuple[list[int], list[int], int]  # two segments and their label
 
@@ -114,7 +113,7 @@ class SentenceOrder(MaskedTask):
     segments = 2
 
     @property
-    def added_tokens(self) -> int:
+    def added_tokens(self) -> int:  # type: ignore[override]
         return len(self.tokenizer.pair_separator)
 
     def check(self, rows: Rows) -> None:
@@ -130,12 +129,12 @@ class SentenceOrder(MaskedTask):
     def batch(self, rows: Rows, numbers: Sequence[int], rng: Generator) -> PairBatch:
         pairs = self.pairs(rows, numbers, random.Random(int(torch.randint(2**62, (), generator=rng))))
         joined, second_starts = zip(*(self.tokenizer.join(first, second) for first, second, _ in pairs), strict=True)
-        ids = pad_sequence([torch.tensor(row) for row in joined], True, self.tokenizer.pad_id)
+        ids, mask = map(torch.from_numpy, pad(joined, self.tokenizer.pad_id))
         segments = (torch.arange(ids.size(1)) >= torch.tensor(second_starts)[:, None]).long()
         pair_labels = torch.full_like(ids, IGNORE)
         pair_labels[:, 0] = torch.tensor([label if first and second else IGNORE for first, second, label in pairs])
         corrupted, labels = self.corrupt(ids, rng)
-        return PairBatch(corrupted, ids != self.tokenizer.pad_id, labels, segments, pair_labels)
+        return PairBatch(corrupted, mask, labels, segments, pair_labels)
 
     def counts(self, whole: PairBatch) -> list[int]:
         return [count_scored(whole.labels), count_scored(whole.pair_labels)]

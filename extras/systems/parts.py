@@ -3,24 +3,48 @@
 Only `load` runs a user's file. It is called for what the command line names, never for what a checkpoint does.
 """
 
+import copy
 import functools
 import inspect
 import re
 import runpy
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import torch
+import torch.nn.functional as F
+from torch import Generator, Tensor
+
 import model
 import objectives
-from extras.systems.repeated import REPEATED
-from objectives import OBJECTIVES, Objective
+from objectives import IGNORE, OBJECTIVES, Objective, Vocabulary
 from support.cli import UserError, first_line
 from support.files import digest
 
 PART = re.compile(r"(?:(?P<name>\w+)|(?P<file>.+?\.py):(?P<own>\w+))(?:\+(?=.)|$)")
+Corrupt = Callable[[Tensor, Vocabulary, Generator], Any]
+
+
+def repeated(ids: Tensor, vocab: Vocabulary, rng: Generator) -> tuple[Tensor, Tensor]:
+    """Repeated Token Detection: nothing is corrupted. Does this token stand elsewhere in the sequence?
+
+    It is the simplest form of predicting term frequency, which Aroca-Ouellette and Rudzicz (2020) found to help beside
+    MLM. It teaches a model to match equal tokens, as tasks on pairs of sentences need.
+
+    the cat saw the dog; labels: 1 0 0 1 0
+    """
+    ordered, places = ids.sort(dim=1)
+    is_like_next = ordered[:, :-1] == ordered[:, 1:]
+    has_twin = F.pad(is_like_next, (0, 1)) | F.pad(is_like_next, (1, 0))
+    labels = torch.empty_like(ids).scatter(1, places, has_twin.long())
+    return ids, labels.masked_fill(~vocab.is_text[ids], IGNORE)
+
+
+REPEATED = Objective(repeated, ("single", "repeated"), lr_base=5e-5, lr=5e-5)
 
 
 class Part(NamedTuple):
@@ -94,15 +118,44 @@ def describe(error: Exception, path: Path) -> str:
     return f"{type(error).__name__}: {first_line(error)}{place}"
 
 
-def takes_rate(objective: Objective) -> bool:
-    try:
-        inspect.signature(objective.corrupt).bind("ids", "vocab", "rng", "rate")
-    except TypeError:
-        return False
-    return True
-
-
 def default_rate(objective: Objective) -> float | None:
     """That of its function's fourth argument."""
     defaults = [parameter.default for parameter in inspect.signature(objective.corrupt).parameters.values()]
     return defaults[3] if len(defaults) > 3 and isinstance(defaults[3], int | float) else None
+
+
+def broken_rule(corrupt: Corrupt, classes: int, ids: Tensor, vocab: Vocabulary) -> str | None:
+    """The rule of training that a user's objective breaks on this batch, if any. `classes` is 0 for the vocabulary."""
+    own_ids = ids.clone()
+    own_vocab = copy.deepcopy(vocab)
+    result = corrupt(own_ids, own_vocab, Generator().manual_seed(0))
+    if not isinstance(result, tuple | list) or len(result) != 2 or not all(isinstance(x, Tensor) for x in result):
+        return "shapes: it must return two tensors, the corrupted ids and the labels"
+    corrupted, labels = (tensor.clone() for tensor in result)
+    for name, tensor in {"corrupted ids": corrupted, "labels": labels}.items():
+        if tensor.shape != ids.shape:
+            return f"shapes: its {name} have shape {tuple(tensor.shape)}, and must have the ids', {tuple(ids.shape)}"
+        if tensor.dtype != torch.int64:
+            return f"shapes: its {name} are {tensor.dtype}, and must be torch.int64, as .long() gives"
+
+    tables = [name for name, value in vars(vocab).items() if isinstance(value, Tensor)]
+    if not own_ids.equal(ids) or not all(getattr(own_vocab, name).equal(getattr(vocab, name)) for name in tables):
+        return "purity: it changed an argument in place; work on a copy, such as ids.clone()"
+    again = corrupt(own_ids, own_vocab, Generator().manual_seed(0))
+    if not (again[0].equal(corrupted) and again[1].equal(labels)):
+        return "purity: the same arguments gave another result; keep no state, and draw only with generator=rng"
+
+    special = ~vocab.is_text[ids]
+    if (corrupted != ids)[special].any():
+        return "special tokens: it changed one, or padding; leave ids as they are where vocab.is_text[ids] is false"
+    if (labels != IGNORE)[special].any():
+        return "special tokens: it scored one, or padding; the label is IGNORE where vocab.is_text[ids] is false"
+    written = corrupted[(corrupted != ids) & (corrupted != vocab.mask_id)]
+    if len(foreign := written[~torch.isin(written, vocab.text_ids)]):
+        return f"special tokens: it wrote id {int(foreign[0])}; write only vocab.mask_id or one of vocab.text_ids"
+
+    scored = labels[labels != IGNORE]
+    count = classes or len(vocab.is_text)
+    if len(outside := scored[(scored < 0) | (scored >= count)]):
+        return f"label range: it gave the label {int(outside[0])}; labels run from 0 to {count - 1}, or are IGNORE"
+    return None

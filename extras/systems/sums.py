@@ -13,16 +13,16 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Generator, Tensor, nn
 
 from data import Rows
+from extras.system import Batch, Outputs, Scored, Task, count_scored
 from extras.systems import parts
-from extras.systems.rules import broken_rule
-from model import Dropout, Encoder, MaskedLM, Packing, initialise, true_positions, vocabulary_logits
+from model import Encoder, MaskedLM, Packing, true_positions
 from objectives import IGNORE, Objective, Vocabulary, loss_sum
 from support.cli import UserError
-from support.seams.task import Batch, Outputs, Scored, Task, count_scored
+from support.run_settings import takes_rate
+from train import with_head
 
 
 class SumInputs(NamedTuple):
@@ -32,24 +32,12 @@ class SumInputs(NamedTuple):
     by_part: list[Scored]  # each token by its index among those
 
 
-class ClassHead(nn.Module):
-    def __init__(self, encoder: Encoder, outputs: int) -> None:
-        super().__init__()
-        self.dropout = Dropout(encoder.config.dropout)
-        self.output = initialise(nn.Linear(encoder.config.hidden, outputs))
-
-    def forward(self, x: Tensor, encoder: Encoder) -> Tensor:
-        return self.output(self.dropout(x))
-
-
-class VocabularyHead(nn.Module):
-    def __init__(self, encoder: Encoder) -> None:
-        super().__init__()
-        self.transform, self.norm = encoder.head_layers()
-        self.bias = nn.Parameter(torch.zeros(encoder.config.vocab_size))
-
-    def forward(self, x: Tensor, encoder: Encoder) -> Tensor:
-        return vocabulary_logits(self.norm(F.gelu(self.transform(x))), encoder.tokens.weight, self.bias)
+def head_alone(encoder: Encoder, objective: Objective) -> nn.Module:
+    """The objective's usual network, but with the encoder as a plain attribute, so that it is stored only once."""
+    head = with_head(encoder, objective)
+    del head.encoder
+    vars(head)["encoder"] = encoder
+    return head
 
 
 class Sum(Task):
@@ -65,7 +53,7 @@ class Sum(Task):
         return {"" if is_alone else f"{name}_": tuple(one.classes) for name, one in self.objectives.items()}
 
     @property
-    def terms(self) -> dict[str, float]:
+    def terms(self) -> dict[str, float]:  # type: ignore[override]
         weights = self.settings.loss_weights or [1.0 for _ in self.objectives]
         return dict(zip(self.objectives, weights, strict=True))
 
@@ -77,7 +65,7 @@ class Sum(Task):
             if file is None:
                 continue
             try:
-                rule = broken_rule(partial(self.apply, name), len(self.objectives[name].classes), ids, self.vocab)
+                rule = parts.broken_rule(partial(self.apply, name), len(self.objectives[name].classes), ids, self.vocab)
             except Exception as error:  # a user's code
                 raise UserError(f"{file}:{name} failed on its first batch: {parts.describe(error, file)}") from None
             if rule:
@@ -88,7 +76,7 @@ class Sum(Task):
     def apply(self, name: str, ids: Tensor, vocab: Vocabulary, rng: Generator) -> tuple[Tensor, Tensor]:
         objective = self.objectives[name]
         rate = self.rate_from(parts.default_rate(objective))
-        if rate is None or not parts.takes_rate(objective):
+        if rate is None or not takes_rate(objective):
             return objective.corrupt(ids, vocab, rng)
         return objective.corrupt(ids, vocab, rng, rate)
 
@@ -127,8 +115,7 @@ class Sum(Task):
 
     def network(self, encoder: Encoder) -> nn.Module:
         network = MaskedLM(encoder) if self.masked_lm else nn.ModuleDict({"encoder": encoder})
-        others = [one for name, one in self.objectives.items() if name != self.masked_lm]
-        heads = [ClassHead(encoder, one.outputs) if one.classes else VocabularyHead(encoder) for one in others]
+        heads = [head_alone(encoder, one) for name, one in self.objectives.items() if name != self.masked_lm]
         network.add_module("heads", nn.ModuleList(heads))
         return network
 
@@ -148,17 +135,16 @@ class Sum(Task):
         hidden = network.encoder(inputs.ids, inputs.rows, scored=inputs.scored.tokens)  # (S, H)
         heads = iter(network.heads)
         outputs = []
-        for name, scored in zip(self.objectives, inputs.by_part, strict=True):
+        for (name, objective), scored in zip(self.objectives.items(), inputs.by_part, strict=True):
             x = hidden.index_select(0, scored.tokens)
-            logits = network.wide_head(x) if name == self.masked_lm else next(heads)(x, network.encoder)
-            outputs.append((logits, scored.labels))
-        return [
-            weight * loss_sum(*output) for weight, output in zip(self.terms.values(), outputs, strict=True)
-        ], outputs
+            own = network if name == self.masked_lm else next(heads)
+            outputs.append((own.head(x) if objective.classes else own.wide_head(x), scored.labels))
+        sums = [weight * loss_sum(*output) for weight, output in zip(self.terms.values(), outputs, strict=True)]
+        return sums, outputs
 
 
 def changes(objective: Objective, ids: Tensor, vocab: Vocabulary, rng: Generator) -> bool:
     """At a fixed rate, so that the answer does not depend on --rate."""
-    rate = [min(0.3, objective.max_rate)] if parts.takes_rate(objective) else []
+    rate = [min(0.3, objective.max_rate)] if takes_rate(objective) else []
     corrupted, _ = objective.corrupt(ids, vocab, rng, *rate)
     return not corrupted.equal(ids)

@@ -11,7 +11,7 @@ from functools import cached_property
 import torch
 from torch import Generator, Tensor
 
-from extras.systems.masked import MaskedTask
+from extras.system import MaskedTask
 from objectives import IGNORE, Vocabulary, choose, random_order, replace, round_at_random, uniform
 
 SPAN_P = 0.2  # SpanBERT's geometric distribution, whose mean is 3.8 words

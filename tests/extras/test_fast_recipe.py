@@ -9,7 +9,7 @@ from helpers import assert_same_weights, load, log_of, on_ranks, only, read_json
 
 import finetune
 import train
-from extras import muon
+from extras import fast
 from extras.encoders import modern, rotary
 from model import Config, TokenClassifier
 from objectives import OBJECTIVES
@@ -62,19 +62,19 @@ def test_a_stack_is_orthogonalised_as_the_polynomial_of_its_singular_values(shap
     u, _, v = torch.linalg.svd(torch.randn(4, *shape, dtype=torch.float64), full_matrices=False)
     s = torch.stack([torch.logspace(0, -decades, 32) for decades in (0, 1, 2, 7 if dtype == torch.float32 else 2)])
     s = s.double() * torch.tensor([1e-6, 1, 1e3, 1])[:, None]
-    found = muon.orthogonalise((u * s[:, None] @ v).float(), dtype)
+    found = fast.orthogonalise((u * s[:, None] @ v).float(), dtype)
     s = s / s.norm(dim=1, keepdim=True)
     for _ in range(5):
         s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
     errors = (found - u * s[:, None] @ v).norm(dim=(1, 2)) / s.norm(dim=1)
     assert errors.max() < (0.01 if dtype == torch.float32 else 0.1)
-    assert not muon.orthogonalise(torch.zeros(1, *shape), dtype).any()
+    assert not fast.orthogonalise(torch.zeros(1, *shape), dtype).any()
 
 
 @pytest.mark.parametrize(("count", "ranks", "shares"), [(4, 2, [2, 2]), (3, 2, [2, 1]), (2, 4, [1, 1, 0, 0])])
 def test_ranks_share_the_matrices_out(monkeypatch, count, ranks, shares):
-    matrices, real, done, sent = torch.randn(count, 8, 16), muon.orthogonalise, [], {}
-    monkeypatch.setattr(muon, "orthogonalise", lambda mine, dtype: done.append(len(mine)) or real(mine, dtype))
+    matrices, real, done, sent = torch.randn(count, 8, 16), fast.orthogonalise, [], {}
+    monkeypatch.setattr(fast, "orthogonalise", lambda mine, dtype: done.append(len(mine)) or real(mine, dtype))
 
     def gather(outputs, mine):
         sent[rank] = mine
@@ -84,15 +84,15 @@ def test_ranks_share_the_matrices_out(monkeypatch, count, ranks, shares):
     for rank in range(ranks):  # the last to call has heard from all
         group = SimpleNamespace(is_initialized=lambda: True, get_world_size=lambda: ranks, all_gather=gather)
         group.get_rank = lambda rank=rank: rank
-        monkeypatch.setattr(muon, "dist", group)
-        found = muon.orthogonalise_together(matrices, torch.float32)
+        monkeypatch.setattr(fast, "dist", group)
+        found = fast.orthogonalise_together(matrices, torch.float32)
     assert done == shares
     torch.testing.assert_close(found, real(matrices, torch.float32))
 
 
 def test_muon_follows_pytorchs_and_skips_a_bad_step():
     network = TokenClassifier(encoder(), 3)
-    ours = muon.Muon(network, torch.optim.AdamW(network.parameters(), weight_decay=0.1, fused=True), "fp32")
+    ours = fast.Muon(network, torch.optim.AdamW(network.parameters(), weight_decay=0.1, fused=True), "fp32")
     copies = [torch.nn.Parameter(matrix.detach().clone()) for matrix in ours.matrices]
     theirs = torch.optim.Muon(copies, 0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
     start = [matrix.detach().clone() for matrix in copies]
@@ -101,7 +101,7 @@ def test_muon_follows_pytorchs_and_skips_a_bad_step():
             parameter.grad = size * torch.randn_like(parameter)
         for copy, matrix in zip(copies, ours.matrices, strict=True):
             copy.grad = matrix.grad.clone()
-        ours.step(0.01, max_norm=1.0)
+        ours.step(0.01, clip=ours.gradient_norm().clamp(min=1))
         if not math.isnan(size):
             theirs.step()
     assert len(copies) == 8 and not any(matrix in ours.adam.state for matrix in ours.matrices)

@@ -12,10 +12,9 @@ import data
 import finetune
 import train
 from model import TokenClassifier
+from support import checkpoint, results
 from support.files import digest
-from support.finetuning import results
-from support.pretraining.run import Run
-from support.weights import checkpoint
+from support.run_folder import Run
 
 
 @pytest.fixture

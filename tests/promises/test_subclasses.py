@@ -6,8 +6,6 @@ import pytest
 import torch
 from extras.words import WholeWordMasking
 from helpers import assert_same_weights, log_of, read_json, run
-from support.checkpoint import Checkpoint  # noqa: F401
-from support.tokenizer import Tokenizer  # noqa: F401
 
 import finetune
 import model
@@ -16,8 +14,10 @@ from extras.encoders import ENCODERS
 from extras.system import MaskedBatch, Outputs, System, count_scored, mean_losses  # noqa: F401
 from extras.systems import SYSTEMS
 from objectives import IGNORE, loss_sum
+from support.checkpoint import Checkpoint  # noqa: F401
 from support.cli import UserError  # noqa: F401
 from support.runtime import Runtime  # noqa: F401
+from support.tokenizer import Tokenizer  # noqa: F401
 from tools import explain
 
 SMALL = "--size L2-H32-A2 --seq-len 32 --batch-size 8 --lr 1e-3 --steps 4 --log-every 1 --precision fp32 --data"

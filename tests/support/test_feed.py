@@ -16,9 +16,8 @@ from hypothesis import strategies as st
 import train
 from objectives import OBJECTIVES
 from support import feed
-from support.cli import UserError
+from support.cli import STOP_SIGNALS, UserError
 from support.runtime import Runtime
-from support.signals import STOP_SIGNALS
 
 CPU = Runtime("cpu", "fp32")
 SMALL = "--size L1-H16-A2 --seq-len 32 --batch-size 8 --steps 10 --log-every 1 --device cpu --out run --data"

@@ -8,14 +8,14 @@ from stand_ins import flash_on_the_cpu
 import finetune
 import train
 from model import Config
-from support import flash
+from support import runtime
 
 SMALL = "--size L2-H32-A2 --seq-len 32 --batch-size 8 --lr 1e-3 --steps 5 --log-every 1 --precision bf16 --device cpu"
 
 
 @pytest.fixture
 def card(monkeypatch):
-    monkeypatch.setattr(flash, "has_flash", lambda device: True)
+    monkeypatch.setattr(runtime, "has_flash", lambda device: True)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -23,7 +23,7 @@ def card(monkeypatch):
 def test_a_sound_kernel_passes_and_draws_nothing(card, capsys, precision, size):
     state = torch.get_rng_state()
     with flash_on_the_cpu():
-        assert flash.flash_works(Config.of_size(size, 9), torch.device("cpu"), precision)
+        assert runtime.flash_works(Config.of_size(size, 9), torch.device("cpu"), precision)
     assert torch.equal(state, torch.get_rng_state()) and not capsys.readouterr().err
 
 
@@ -40,28 +40,28 @@ def test_a_sound_kernel_passes_and_draws_nothing(card, capsys, precision, size):
 )
 def test_a_faulty_one_gives_way_aloud(card, capsys, fault, message):
     with flash_on_the_cpu(fault):
-        assert not flash.flash_works(Config.of_size("small", 9), torch.device("cpu"), "bf16")
+        assert not runtime.flash_works(Config.of_size("small", 9), torch.device("cpu"), "bf16")
     assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("size", "precision"), [("small", "fp32"), ("L1-H12-A1", "bf16"), ("L1-H512-A1", "bf16")])
 def test_it_is_not_tried_on_what_it_cannot_take(card, capsys, size, precision):
     with flash_on_the_cpu() as calls:
-        assert not flash.flash_works(Config.of_size(size, 9), torch.device("cpu"), precision)
+        assert not runtime.flash_works(Config.of_size(size, 9), torch.device("cpu"), precision)
     assert not calls and not capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("capability", "expected"), [((7, 0), False), ((7, 5), False), ((8, 0), True), ((9, 0), True)])
 def test_it_needs_ampere(monkeypatch, capability, expected):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert flash.has_flash(torch.device("cuda")) == expected and not flash.has_flash(torch.device("cpu"))
+    assert runtime.has_flash(torch.device("cuda")) == expected and not runtime.has_flash(torch.device("cpu"))
 
 
 @pytest.mark.parametrize("case", ["shuffle_random", "mlm --recipe fast", "electra --arch convbert", "bart"])
 def test_a_run_with_it_follows_one_without(corpus, monkeypatch, case):
     flags = (SMALL, f"--dropout 0 --objective {case} --data", corpus)
     run(train.main, *flags, "--out plain")
-    monkeypatch.setattr(flash, "has_flash", lambda device: True)
+    monkeypatch.setattr(runtime, "has_flash", lambda device: True)
     with flash_on_the_cpu() as calls:
         run(train.main, *flags, "--out flash")
     assert calls["forward"] > 2 + 2 * 5

@@ -46,7 +46,8 @@ def test_the_update_equals_plain_clipping_and_adamw(fused, precision):
     for size in (100, 0.01, math.nan, 3):
         x = size * torch.randn(5, 4)
         optimizer.backward(size * ours(x).square().mean())
-        norm = optimizer.step(0.1, train.MAX_GRADIENT_NORM)
+        norm = optimizer.gradient_norm()
+        optimizer.step(0.1, clip=norm.clamp(min=1))
         if not math.isnan(size):
             (size * theirs(x).square().mean()).backward()
             torch.testing.assert_close(norm, torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0))
@@ -60,7 +61,7 @@ def test_the_fp16_scale_has_a_floor():
     optimizer = Optimizer(network, torch.optim.AdamW(network.parameters(), fused=True), "fp16")
     for x in [math.inf] * 200 + [1.0]:
         optimizer.backward(network(torch.tensor([x])).sum())
-        optimizer.step(0.1, 1.0)
+        optimizer.step(0.1, optimizer.gradient_norm().clamp(min=1))
     assert (optimizer.scale, optimizer.skipped, optimizer.bad) == (1, 200, 0) and network.weight.isfinite()
 
 

@@ -7,9 +7,9 @@ from helpers import SMALL, pieces, run
 
 import data
 import train
-from support.corpus import sentences, sources
-from support.corpus import tokenizer as tokenizers
-from support.corpus.word_cache import WordCache
+from support import sentences, sources
+from support import tokenizer as tokenizers
+from support.sentences import WordCache
 
 HINDI = "किताब लड़की दुनिया हिंदी पढ़ती विद्यालय में है खुशी मिठाई".split()
 GREEK = "ο ήλιος λάμπει πάνω από τη θάλασσα και τα νησιά".split()

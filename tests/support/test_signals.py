@@ -1,6 +1,6 @@
 import signal
 
-from support.signals import catching
+from support.cli import catching
 
 
 def test_signals_are_collected_and_the_handlers_put_back():

@@ -33,7 +33,7 @@ def test_whole_commands_take_turns(corpus, monkeypatch):
 @pytest.mark.parametrize("objective", ["mlm", "shuffle_random"])
 @pytest.mark.parametrize("start", [contenders.our_pretraining, contenders.experts_pretraining])
 def test_ours_and_the_expert_spend_nothing_on_padding(objective, start):
-    config, ids = Config.of_size("L2-H32-A2", contenders.VOCAB_SIZE), contenders.random_rows(1, 0.65)
+    config, ids = Config.of_size("L2-H32-A2", contenders.VOCAB_SIZE), contenders.random_sequences(1, 0.65)
     assert (ids != contenders.PAD).float().mean() == pytest.approx(0.65, abs=0.002)
     steps = start(config, objective, ids, False, Runtime("cpu", "fp32"))
     with FlopCounterMode(display=False) as counter, contextlib.closing(steps):

@@ -15,11 +15,11 @@ from helpers import ROOT, load, read_json, refused, run, table, words
 
 import finetune
 import train
+from support.checkpoint import Pretraining
 from support.cli import UserError
-from support.weights.checkpoint import Pretraining
 from tools import compare
-from tools.compare import cautions, pareto
-from tools.compare.study import Day, Row, Run
+from tools.compare import report, verdict
+from tools.compare.study import Arm, Day, StoredRun
 
 TRAIN = "--seq-len 32 --batch-size 8 --log-every 5 --precision fp32"
 TUNE = "--epochs 2 --lr 1e-2 --max-train 16 --precision fp32"
@@ -143,8 +143,8 @@ def test_a_drifting_machine_is_named_when_the_budget_is_time(tokens, day_length,
         Pretraining(facts["inputs"], [], "", "", day, 3 * day, 0, n, 10 * day) for day, n in enumerate(tokens, 1)
     ]
     days = {one.day: Day(one, None, {}, {}) for one in reached}
-    row = Row("", "tiny", runs=[Run(Path(), facts | {"settings": settings}, days)])
-    said = " ".join(cautions.cautions([row]))
+    row = Arm("", "tiny", runs=[StoredRun(Path(), facts | {"settings": settings}, days)])
+    said = " ".join(verdict.cautions([row]))
     assert ("not steady" in said) == ("1.5 times as fast" in said) == is_cautioned
 
 
@@ -190,7 +190,7 @@ def test_sizes_are_marked_on_the_pareto_front_and_flags_go_to_their_objective(co
     weights = sum(weight.numel() for name, weight in load(small)["model"].items() if name.startswith("encoder."))
     assert cells[2][3] == f"{weights:,}" and cells[2][4] == cells[3][4] and "yes" in (cells[2][5], cells[3][5])
     points = [(-80, 10, 1), (-90, 20, 2), (-85, 20, 3), (-80, 10, 1), (-70, 30, 0.5), (-80, 10, 1.5)]
-    assert pareto.on_front(points) == [True, True, False, True, True, False]
+    assert report.on_front(points) == [True, True, False, True, True, False]
 
 
 @pytest.mark.parametrize(
@@ -205,7 +205,7 @@ def test_sizes_are_marked_on_the_pareto_front_and_flags_go_to_their_objective(co
         ("--also shufle", "an objective and flags"),
         ("--prepare --out=elsewhere", "may not hold --out"),
         ("--prepare sample --data sample", "another name than sample"),
-        ("--ranks 9", "without a row"),
+        ("--ranks 9", "ranks no sequence"),
         ("--ranks 2 --pretrain-jobs 2", "only one of them"),
     ],
 )

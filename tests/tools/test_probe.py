@@ -6,12 +6,11 @@ import torch
 from helpers import REAL_DATA, conllu, from_hub, needs_real_data, read_json, refused, run
 from sklearn.linear_model import RidgeClassifier
 
+from support import checkpoint
 from support.cli import UserError
-from support.corpus.tokenizer import Tokenizer
-from support.weights import checkpoint, pretrained
+from support.tokenizer import Tokenizer
 from tools import probe
-from tools.probe import fit, treebank
-from tools.probe.treebank import Word
+from tools.probe import Word
 
 SPANISH = """# sent_id = 1
 # text = Voy al café, ya.
@@ -42,7 +41,7 @@ WORDS = [
 @pytest.fixture(scope="module")
 def encoding(checkpoints):
     """An encoder and its tokenizer."""
-    source = pretrained.load(str(checkpoints["mlm"]))
+    source = checkpoint.load(str(checkpoints["mlm"]))
     return checkpoint.encoder_of(source).eval(), Tokenizer(source.tokenizer)
 
 
@@ -59,7 +58,7 @@ def encoding(checkpoints):
 )
 def test_words_are_read_without_ranges_empty_nodes_and_subtypes(saved):
     Path("a.conllu").write_bytes(saved)
-    assert list(treebank.read_sentences(Path("a.conllu"), None)) == WORDS
+    assert list(probe.read_sentences(Path("a.conllu"), None)) == WORDS
 
 
 @pytest.mark.parametrize(
@@ -77,14 +76,14 @@ def test_a_bad_treebank_is_refused_by_its_cause(text, message):
     for name in ("train", "dev"):
         Path(f"{name}.conllu").write_text(text)
     with pytest.raises(UserError, match=message):
-        treebank.read(Path(), 10)
+        probe.read_treebank(Path(), 10)
 
 
 def test_dev_is_scored_or_else_test_or_else_the_last_fifth():
     for name, count in {"xx-ud-train": 20, "xx-ud-dev": 3, "xx-ud-test": 4}.items():
         Path(f"{name}.conllu").write_text(conllu(count))
     for sizes, gone in [((18, 3), "dev"), ((18, 4), "test"), ((16, 4), "train")]:
-        bank = treebank.read(Path(), max_train=18)
+        bank = probe.read_treebank(Path(), max_train=18)
         assert (len(bank.train), len(bank.dev)) == sizes
         Path(f"xx-ud-{gone}.conllu").unlink()
 
@@ -92,34 +91,34 @@ def test_dev_is_scored_or_else_test_or_else_the_last_fifth():
 @torch.no_grad()
 def test_a_words_features_are_the_mean_of_its_pieces_in_its_own_sentence(encoding):
     encoder, tokenizer = encoding
-    found = fit.features(encoder, tokenizer, WORDS, length=32)
+    found = probe.features(encoder, tokenizer, WORDS, length=32)
     pieces = tokenizer.encode(["Voy", " a", "el", " café", ",", " 10 000"])
     ids = torch.tensor([tokenizer.join([piece for word in pieces for piece in word])[0]])
     hidden = encoder(ids, torch.ones_like(ids, dtype=torch.bool))[0, 1:-1]
     expected = torch.stack([word.mean(0) for word in hidden.split([len(word) for word in pieces])])
     torch.testing.assert_close(found[:6], expected)
-    assert len(found) == 7 and fit.features(encoder, tokenizer, WORDS, length=5).any(1).all()  # none is cut off
+    assert len(found) == 7 and probe.features(encoder, tokenizer, WORDS, length=5).any(1).all()  # none is cut off
 
 
-@pytest.mark.parametrize("name", treebank.PROBES)
+@pytest.mark.parametrize("name", probe.PROBES)
 def test_the_fit_equals_scikit_learns(encoding, bank, name):
-    train, dev, _ = treebank.read(bank, 4000)
-    x, unseen = (fit.features(*encoding, sentences, 32) for sentences in (train, dev))
-    tags = [getattr(word, name) for word in fit.words_of(train)]
+    train, dev, _ = probe.read_treebank(bank, 4000)
+    x, unseen = (probe.features(*encoding, sentences, 32) for sentences in (train, dev))
+    tags = [getattr(word, name) for word in probe.words_of(train)]
     theirs = RidgeClassifier(alpha=1.0).fit(x.double().numpy(), tags)
-    weights, bias = fit.ridge(x, torch.tensor([list(theirs.classes_).index(tag) for tag in tags]))
+    weights, bias = probe.ridge(x, torch.tensor([list(theirs.classes_).index(tag) for tag in tags]))
     torch.testing.assert_close(weights.T, torch.from_numpy(theirs.coef_))
     torch.testing.assert_close(bias, torch.from_numpy(theirs.intercept_))
-    assert fit.probed_tags(x, tags, unseen) == theirs.predict(unseen.double().numpy()).tolist()
+    assert probe.probed_tags(x, tags, unseen) == theirs.predict(unseen.double().numpy()).tolist()
 
 
 def test_the_floors_need_no_encoder():
     def sentence(text):
         return [Word(word[0], True, word[1:], "root") for word in text.split()]
 
-    bank = treebank.Treebank([sentence("aX aX aY bY bY bY")], [sentence("aX aY bY cY cX")], "")
+    bank = probe.Treebank([sentence("aX aX aY bY bY bY")], [sentence("aX aY bY cY cX")], "")
     floors = probe.floors(bank)
-    assert fit.frequent_tags(bank, "pos") == list("XXYYY") and fit.majority_tag(bank, "pos") == "Y"
+    assert probe.frequent_tags(bank, "pos") == list("XXYYY") and probe.majority_tag(bank, "pos") == "Y"
     assert probe.accuracies(floors["frequent"], bank) == {"pos": 60, "deprel": 100}
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from helpers import load, read_json, refused, table, words
 
-from support import code
+from support import files
 from tools import compare, probe
 from tools.compare import figures
 
@@ -54,7 +54,7 @@ def test_a_probed_study_has_the_commands_scores_with_floors_and_curves(conduct, 
         Path(f"study/{name}.pdf").read_bytes()[:4] == b"%PDF" for name in pictures
     )
     paper = Path("study/scores.tex").read_text()
-    assert r"\toprule" in paper and "cannot be told" in paper and "Hardware" not in paper
+    assert r"\toprule" in paper and "not significantly different" in paper and "Hardware" not in paper
 
 
 def test_scores_of_an_edited_objective_are_called_old_and_redone_only_on_request(conduct):
@@ -75,27 +75,29 @@ def test_scores_of_an_edited_objective_are_called_old_and_redone_only_on_request
     ("edited", "stages"),
     [
         ("train.py", {"pretraining"}),
-        ("extras/muon.py", {"pretraining"}),
+        ("extras/fast.py", {"pretraining"}),
         ("extras/systems/electra.py", {"pretraining"}),
         ("finetune.py", {"fine-tuning"}),
-        ("tools/probe/fit.py", {"probe"}),
-        ("model.py", set(code.STAGES)),
+        ("support/results.py", {"fine-tuning"}),
+        ("support/budget.py", {"pretraining"}),
+        ("tools/probe.py", {"probe"}),
+        ("model.py", set(files.STAGES)),
         ("tools/compare/report.py", set()),
     ],
 )
 def test_an_edit_changes_the_hash_of_each_stage_that_runs_it(monkeypatch, edited, stages):
     Path(edited).parent.mkdir(parents=True, exist_ok=True)
-    shutil.copy(code.ROOT / edited, edited)
-    monkeypatch.setattr(code, "ROOT", Path())
-    before = {stage: code.of_product.__wrapped__(stage) for stage in code.STAGES}
+    shutil.copy(files.ROOT / edited, edited)
+    monkeypatch.setattr(files, "ROOT", Path())
+    before = {stage: files.product_hash.__wrapped__(stage) for stage in files.STAGES}
     Path(edited).write_text("edited")
-    assert {stage for stage in code.STAGES if code.of_product.__wrapped__(stage) != before[stage]} == stages
+    assert {stage for stage in files.STAGES if files.product_hash.__wrapped__(stage) != before[stage]} == stages
 
 
 def test_scores_of_another_fine_tuner_stay_in_use_and_are_named(conduct, monkeypatch):
     conduct("--tasks cola")
-    before, of_product = table("study"), code.of_product
-    monkeypatch.setattr(code, "of_product", lambda stage: "edited" if stage == "fine-tuning" else of_product(stage))
+    before, of_product = table("study"), files.product_hash
+    monkeypatch.setattr(files, "product_hash", lambda stage: "edited" if stage == "fine-tuning" else of_product(stage))
     assert "when fine-tuned or probed" in conduct("--tasks cola") and table("study") == before
 
 

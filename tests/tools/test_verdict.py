@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from tools.compare import formats, intervals, tables, verdict
-from tools.compare.study import Row
+from tools.compare import evidence, tables, verdict
+from tools.compare.study import Arm
 
 STUDIES = 400
 
@@ -21,7 +21,7 @@ def simulated_row(rng, difficulty, seeds, luck, edge=0.0):
     for _ in range(seeds):
         skill = 1 + edge + luck * rng.standard_normal()
         hits = skill + taste + 0.5 * rng.standard_normal(len(difficulty)) > difficulty
-        replicates.append(intervals.replicate(lambda kept, hits=hits: 100 * hits[kept].mean(), len(hits)))
+        replicates.append(evidence.replicate(lambda kept, hits=hits: 100 * hits[kept].mean(), len(hits)))
     return np.array(replicates)
 
 
@@ -34,7 +34,7 @@ def simulated_leads(seeds, luck, edge=0.0, studies=STUDIES):
             simulated_row(rng, difficulty, seeds[0], luck, edge),
             simulated_row(rng, difficulty, seeds[1], luck),
         )
-        leads.append(intervals.lead(one, other))
+        leads.append(evidence.lead(one, other))
     return leads
 
 
@@ -53,11 +53,11 @@ def test_a_planted_difference_is_found_and_its_interval_holds_the_truth():
 
 def test_the_seeds_margin_is_welchs():
     one, other = [60.0, 63.0, 61.0, 66.0], [55.0, 55.5]
-    points, margin = intervals.lead(*(np.array(row)[:, None].repeat(1 + intervals.GROUPS, 1) for row in (one, other)))
+    points, margin = evidence.lead(*(np.array(row)[:, None].repeat(1 + evidence.GROUPS, 1) for row in (one, other)))
     expected = scipy.stats.ttest_ind(one, other, equal_var=False).confidence_interval()
     assert (points - margin, points + margin) == pytest.approx(expected, rel=1e-3)
     for freedom in (1, 1.5, 39, 1000):
-        assert intervals.student_t(freedom) == pytest.approx(scipy.stats.t.ppf(0.975, freedom), rel=1e-3)
+        assert evidence.student_t(freedom) == pytest.approx(scipy.stats.t.ppf(0.975, freedom), rel=1e-3)
 
 
 LABELS = ["entailment", "entailment", "entailment", "not_entailment"] * 100  # the majority class scores 75
@@ -78,7 +78,7 @@ def row_of(name, *pretrainings, pretrained=True, arch=""):
             (job["path"] / f"seed{seed}").mkdir(parents=True)
             (job["path"] / f"seed{seed}/dev.jsonl").write_text("\n".join(lines))
         all_jobs.append({"rte": job})
-    return Row(name, "tiny", all_jobs, [SimpleNamespace() for _ in pretrainings if pretrained], arch)
+    return Arm(name, "tiny", all_jobs, [SimpleNamespace() for _ in pretrainings if pretrained], arch)
 
 
 def said(*rows):
@@ -90,7 +90,7 @@ def test_the_verdict_names_the_best_its_lead_and_those_that_cannot_be_told_from_
     # Welch's margin is 2.776 * 2 * sqrt(2 / 3) = 4.5, and the dev examples add a little.
     assert said(*rows) == (
         "- **RTE:** `a` scores highest with 90.0, 1.0 points ahead of `b` (95% interval -3.6 to 5.6). "
-        "It cannot be told from `b`."
+        "It is not significantly different from `b`."
     )
     assert tables.column(rows, ["rte"]) == ["90.0 (2.0) *", "89.0 (2.0) ~", "78.0 (1.0)"]
     assert "`a` is best with 90.0, 12.0 points ahead of `c`" in said(rows[0], rows[2])
@@ -98,7 +98,7 @@ def test_the_verdict_names_the_best_its_lead_and_those_that_cannot_be_told_from_
 
 def test_fine_tuning_seeds_are_no_replicates_of_a_pretraining():
     rows = [row_of("a", [95] * 5, [85] * 5), row_of("b", [88] * 5, [78] * 5)]
-    assert "cannot be told from `b`" in said(*rows) and "leave out" not in said(*rows)
+    assert "is not significantly different from `b`" in said(*rows) and "leave out" not in said(*rows)
 
 
 def test_pairing_tells_apart_what_the_dev_sets_size_alone_would_not():
@@ -126,7 +126,7 @@ def test_a_gain_is_over_the_untrained_encoder_of_the_same_architecture():
 
 def test_the_table_for_a_paper():
     lines = [["Size", "Pretraining", "A", "B"], ["tiny", "[a_b]", "61.0 (1.4) *", ""], ["tiny", "c%", "60.0 ~", "-1.0"]]
-    assert formats.as_booktabs(lines, "Marks.").splitlines()[3:] == [
+    assert tables.as_booktabs(lines, "Marks.").splitlines()[3:] == [
         r"\begin{tabular}{lcc}",
         r"\toprule",
         r"Pretraining & A & B \\",

@@ -1,7 +1,7 @@
 """Time whole training steps beside transformers: python -m tools.bench
 
 Each contender is a process of its own, so that its peak memory is its own, and they take turns step by step, so that
-a drift in the machine's speed falls on all alike. All get the same rows, dropout, precision and optimiser settings.
+a drift in the machine's speed falls on all alike. All get the same text, dropout, precision and optimizer settings.
 """
 
 import contextlib
@@ -23,23 +23,21 @@ from torch import Tensor
 import data
 import finetune
 import train
+from extras.own_text import OwnReader
 from model import Config
 from objectives import IGNORE, OBJECTIVES
-from support import cli
+from support import benchmarks, cli, sentences
+from support import tokenizer as tokenizers
 from support.cli import UserError, option
-from support.corpus import sentences, tokenizer_files
-from support.corpus.sources import Reader
-from support.devices import PRECISIONS, device_name
 from support.files import write_json
-from support.finetuning import jobs, splits
-from support.pretraining.settings import size_name
-from support.runtime import Runtime
-from tools.bench import commands, contenders
-from tools.bench.race import Work, compared, race
+from support.run_settings import size_name
+from support.runtime import PRECISIONS, Runtime, device_name
+from tools.bench import contenders
+from tools.bench.race import Work, compared, race, rates_of, started
 
 __all__ = ["main"]
 
-PRETRAINING = {  # the objective, and how full its rows of 512 are; the paper's were 65% full
+PRETRAINING = {  # the objective, and how full its sequences of 512 are; the paper's were 65% full
     "shuffle_random": ("shuffle_random", 0.65),
     "mlm": ("mlm", 0.65),
     "full_rows": ("shuffle_random", 1.0),
@@ -54,13 +52,13 @@ SLOWED_TO = 0.8  # of a step
 class Settings:
     cases: tuple[str, ...] = option(USUAL_CASES, "what to time", CASES, nargs="+")
     size: str = option("small", "of the encoder", size_name)
-    batch_size: int | None = option(None, "pretraining rows a step (default: 32 on a GPU, else 8)", cli.count)
+    batch_size: int | None = option(None, "sequences a pretraining step (default: 32 on a GPU, else 8)", cli.count)
     rounds: int | None = option(None, "timed turns of each contender (default: 10 on a GPU, else 4)", cli.count)
     task_data: str | None = option(None, "a GLUE root, for the mrpc case (default: the Hub)", cli.path)
     text: str | None = option(None, "a file or folder of text, for the prepare case", cli.path)
     data: str | None = option(None, "a prepared corpus, for fast_recipe and slow_corruption", cli.path)
     against: str | None = option(None, "another checkout of plainbert, to time beside this one on those", cli.path)
-    tokenizer: str = option(tokenizer_files.ROBERTA, "for the mrpc and prepare cases")
+    tokenizer: str = option(tokenizers.ROBERTA, "for the mrpc and prepare cases")
     compile: bool = option(False, "also time both sides under torch.compile", bool)
     device: str = option("auto", "cpu, mps, cuda or cuda:N", device_name)
     precision: str = option("auto", "for all contenders", list(PRECISIONS))
@@ -102,7 +100,7 @@ def pretraining(case: str, settings: Settings, runtime: Runtime, rounds: int, pe
     objective, fill = PRETRAINING[case]
     is_gpu = runtime.device.type == "cuda"
     config = Config.of_size(settings.size, contenders.VOCAB_SIZE)
-    ids = contenders.random_rows(settings.batch_size or (32 if is_gpu else 8), fill)
+    ids = contenders.random_sequences(settings.batch_size or (32 if is_gpu else 8), fill)
     repeats = 5 if is_gpu else 1  # a GPU runs behind the program, so its turns are longer
     is_real = ids != contenders.PAD
     all_tokens = int(is_real.sum())
@@ -123,12 +121,12 @@ def pretraining(case: str, settings: Settings, runtime: Runtime, rounds: int, pe
 
 
 def fine_tuning(settings: Settings, runtime: Runtime, rounds: int) -> list[dict[str, Any]]:
-    tokenizer = tokenizer_files.load(settings.tokenizer)
+    tokenizer = tokenizers.load(settings.tokenizer)
     task = finetune.TASKS["mrpc"]
-    folder = settings.task_data or str(splits.download(task, "Give a local copy with --task-data DIR"))
-    examples = jobs.read_splits(task, splits.find_splits(task, folder, finetune.GLUE_NAMES))
-    rows = task.kind.rows(examples["train"], tokenizer, task.recipe.max_length, for_training=True)
-    stream = finetune.shuffled_batches(rows, task.recipe.batch_size, seed=0)
+    folder = settings.task_data or str(benchmarks.download(task, "Give a local copy with --task-data DIR"))
+    examples = task.read_splits(benchmarks.find_splits(task, folder, finetune.GLUE_NAMES))
+    features = task.kind.features(examples["train"], tokenizer, task.recipe.max_length, for_training=True)
+    stream = finetune.shuffled_batches(features, task.recipe.batch_size, seed=0)
     batches: list[Any] = [next(stream) for _ in range(20 if runtime.device.type == "cuda" else 4)]
     config = Config.of_size(settings.size, tokenizer.size)
     sides = {
@@ -157,13 +155,13 @@ def checkouts(settings: Settings) -> dict[str, Path]:
 
 
 def fast_recipe(settings: Settings, rounds: int) -> list[dict[str, Any]]:
-    """train.py itself on real rows, where a step is so small that all around it counts."""
+    """train.py itself on real text, where a step is so small that all around it counts."""
     with contextlib.ExitStack() as closing:
         runs = {
-            name: closing.enter_context(commands.started(folder, tiny_flags(settings), torch.get_num_threads()))
+            name: closing.enter_context(started(folder, tiny_flags(settings), torch.get_num_threads()))
             for name, folder in checkouts(settings).items()
         }
-        return compared(commands.rates_of(runs, rounds), "tokens/s")
+        return compared(rates_of(runs, rounds), "tokens/s")
 
 
 def slow_corruption(settings: Settings, rounds: int) -> list[dict[str, Any]]:
@@ -173,14 +171,14 @@ def slow_corruption(settings: Settings, rounds: int) -> list[dict[str, Any]]:
     runs = {}
     with contextlib.ExitStack() as closing:
         for name, folder in checkouts(settings).items():
-            runs[name] = closing.enter_context(commands.started(folder, flags, threads))
+            runs[name] = closing.enter_context(started(folder, flags, threads))
             delay = SLOWED_TO * statistics.median(runs[name].turn()[1] for _ in range(rounds))
-            runs[f"{name}, slowed"] = closing.enter_context(commands.started(folder, flags, threads, delay))
-        return compared(commands.rates_of(runs, rounds), "tokens/s")
+            runs[f"{name}, slowed"] = closing.enter_context(started(folder, flags, threads, delay))
+        return compared(rates_of(runs, rounds), "tokens/s")
 
 
 def corruption() -> list[dict[str, Any]]:
-    ids = contenders.random_rows(8, 1.0)
+    ids = contenders.random_sequences(8, 1.0)
     cpu = Runtime("cpu")
     rng = torch.Generator()
     times = {name: seconds_of(partial(contenders.task_for(name).corrupt, ids, rng), cpu, 50) for name in OBJECTIVES}
@@ -191,8 +189,8 @@ def preparation(settings: Settings) -> list[dict[str, Any]]:
     """The whole command, from launch to exit, beside the tokenizer alone on the same text, already in memory."""
     if not settings.text:
         raise UserError("it needs --text FOLDER")
-    backend = tokenizer_files.load(settings.tokenizer).backend
-    passages = [passage for source in Reader().open(settings.text, Path()) for passage in source.passages()]
+    backend = tokenizers.load(settings.tokenizer).backend
+    passages = [passage for source in OwnReader().open(settings.text, Path()) for passage in source.passages()]
     texts = ["".join(sentences.paragraphs(passage, False)) for passage in passages]
     with tempfile.TemporaryDirectory() as out:
         command = [sys.executable, data.__file__, settings.text, "--tokenizer", settings.tokenizer, "--out", out]

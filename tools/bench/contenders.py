@@ -1,4 +1,4 @@
-"""Our training steps and transformers', on the same made-up rows."""
+"""Our training steps and transformers', on the same made-up sequences."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -13,14 +13,13 @@ from torch import Tensor, nn
 
 import finetune
 import train
+from extras.compiling import Build, Compiled, compile_step
 from model import Config, Encoder, SequenceClassifier, true_positions
 from objectives import IGNORE, Vocabulary
 from support import feed
 from support.cli import UserError
-from support.devices import keep_freed_memory
-from support.pretraining.compiling import Build, Compiled, compile_step
-from support.pretraining.run import Run
-from support.runtime import Runtime
+from support.run_folder import Run
+from support.runtime import Runtime, keep_freed_memory
 from tools.bench.race import Steps
 
 VOCAB_SIZE = 50_265  # RoBERTa's
@@ -30,8 +29,8 @@ LR = 5e-5
 BATCHES = 4  # and as many lengths, so that grouping by length leaves no padding at all
 
 
-def random_rows(batch_size: int, fill: float) -> Tensor:
-    """Rows for BATCHES steps, shortest first. Their lengths are evenly spread and average `fill` of 512."""
+def random_sequences(batch_size: int, fill: float) -> Tensor:
+    """Sequences for BATCHES steps, shortest first. Their lengths are evenly spread and average `fill` of 512."""
     spread = (2 * torch.arange(BATCHES) + 1) / BATCHES - 1  # within -1 and 1
     lengths = (LENGTH * (fill + (1 - fill) * spread)).round().long().repeat_interleave(batch_size)
     ids = torch.randint(4, VOCAB_SIZE - 1, (len(lengths), LENGTH), generator=torch.Generator().manual_seed(0))
@@ -41,7 +40,7 @@ def random_rows(batch_size: int, fill: float) -> Tensor:
 
 
 class MixedRows:
-    """In place of data.Rows: each step gets rows of every length."""
+    """In place of data.Rows: each step gets sequences of every length."""
 
     def __init__(self, ids: Tensor) -> None:
         self.ids = ids
@@ -86,7 +85,7 @@ def our_pretraining(config: Config, objective: str, ids: Tensor, compiled: bool,
             yield train.train_step(loss_of, optimizer, batch.parts, LR, runtime)
 
 
-def our_fine_tuning(config: Config, batches: Sequence[list[finetune.Row]], runtime: Runtime) -> Steps:
+def our_fine_tuning(config: Config, batches: Sequence[list[finetune.Feature]], runtime: Runtime) -> Steps:
     runtime.tune(config)
     network = SequenceClassifier(Encoder(config), 2).to(runtime.device)
     optimizer = finetune.optimizer_for(network, runtime)
@@ -100,7 +99,7 @@ def our_fine_tuning(config: Config, batches: Sequence[list[finetune.Row]], runti
 
 
 def papers_pretraining(config: Config, objective: str, ids: Tensor, compiled: bool, runtime: Runtime) -> Steps:
-    """As in the paper's code: rows padded to 512, and the head on every position."""
+    """As in the paper's code: sequences padded to 512, and the head on every position."""
     task = task_for(objective)
     network = stock_pretrainer(config, task, runtime)
     step = their_step(network, partial(stock_loss, network), train.WEIGHT_DECAY, compiled, runtime)
@@ -132,8 +131,8 @@ def experts_pretraining(config: Config, objective: str, ids: Tensor, compiled: b
         yield step(*batch)
 
 
-def their_fine_tuning(config: Config, batches: Sequence[list[finetune.Row]], way: str, runtime: Runtime) -> Steps:
-    """`way` is padded (to 128), dynamic (to the longest row) or expert (with rows regrouped by length too)."""
+def their_fine_tuning(config: Config, batches: Sequence[list[finetune.Feature]], way: str, runtime: Runtime) -> Steps:
+    """`way` is padded (to 128), dynamic (to the longest) or expert (with sequences regrouped by length too)."""
     if way == "expert":
         keep_freed_memory()
         by_length = sorted(itertools.chain(*batches), key=lambda row: len(row.ids))

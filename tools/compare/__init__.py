@@ -11,14 +11,13 @@ from pathlib import Path
 
 from support import cli
 from support.cli import UserError
-from support.devices import choose_device
 from support.files import make_folder
+from support.runtime import choose_device
 from tools import probe
 from tools.compare import plan, report
-from tools.compare.jobs import Job, execute
-from tools.compare.results import holds_results
-from tools.compare.settings import PAPER, Settings
-from tools.probe import treebank
+from tools.compare.commands import Command, execute
+from tools.compare.plan import PAPER, Settings
+from tools.compare.study import holds_results
 
 __all__ = ["main"]
 
@@ -40,7 +39,7 @@ def read_flags(words: list[str]) -> Settings:
     return settings
 
 
-def pretrain(jobs: Sequence[Job], turn: float | None, slots: int) -> None:
+def pretrain(jobs: Sequence[Command], turn: float | None, slots: int) -> None:
     if turn is None:
         return execute("pretraining", jobs, slots)
     while unfinished := [job for job in jobs if not job.is_complete]:
@@ -48,17 +47,17 @@ def pretrain(jobs: Sequence[Job], turn: float | None, slots: int) -> None:
         execute("pretraining turn", leaving, slots)
 
 
-def probe_all(models: Sequence[plan.Model], bank: treebank.Treebank) -> None:
+def probe_all(models: Sequence[plan.Model], bank: probe.Treebank) -> None:
     """In this process, since each takes about as long as starting another would."""
     print(f"\n# probing {len(models)} model(s)")
-    print(*treebank.PROBES.values(), sep="  ")
+    print(*probe.PROBES.values(), sep="  ")
     for model in models:
         hits = probe.keep(model.out, model.ckpt, bank, bool(model.fresh_as), choose_device("auto"))
         probe.show(str(model.out), probe.accuracies(hits, bank))
 
 
 def conduct(settings: Settings) -> None:
-    bank = treebank.read(Path(settings.probe), probe.Settings.max_train) if settings.probe else None
+    bank = probe.read_treebank(Path(settings.probe), probe.Settings.max_train) if settings.probe else None
     preparing = plan.plan_corpus(settings)
     if not all(job.is_complete for job in preparing):  # mistakes in the other flags show first
         plan.plan_pretraining(settings)
@@ -88,7 +87,7 @@ def print_jobs(settings: Settings) -> None:
         if jobs is pretraining and settings.turns:
             print(f"# to take turns on one machine, repeat them with --exit-after {settings.turns}s until all complete")
         for job in jobs:
-            print(shlex.join(job.command()))
+            print(shlex.join(job.words()))
     if settings.probe:
         print(f"# stage 2, probing: {len(models)} job(s), which can run side by side")
         for model in models:

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from finetune import GLUE_NAMES
 from support.files import replacing
-from support.finetuning.results import deviation
-from support.pretraining.run_folder import read_log
+from support.results import deviation
+from support.run_folder import read_log
 from tools.compare import evidence
-from tools.compare.study import Row, Run, scores
+from tools.compare.study import Arm, StoredRun, scores
 from tools.compare.verdict import Columns
 
 
@@ -24,20 +24,20 @@ class Point(NamedTuple):
     deviation: float
 
 
-def draw(out: Path, rows: Sequence[Row], columns: Columns, headlines: Columns) -> list[str]:
+def draw(out: Path, arms: Sequence[Arm], columns: Columns, headlines: Columns) -> list[str]:
     """Each as PNG and as PDF. Returns their names."""
     from matplotlib import rc_context
 
-    sizes = list(dict.fromkeys(row.size for row in rows if row.runs))
+    sizes = list(dict.fromkeys(arm.size for arm in arms if arm.runs))
     pictures = {}
     for size in sizes:
-        pictures[f"loss-{size}"] = loss_curves([row for row in rows if row.runs and row.size == size])
+        pictures[f"loss-{size}"] = loss_curves([arm for arm in arms if arm.runs and arm.size == size])
     if sizes:
         for heading, tasks in headlines.items():
             name = "glue" if tasks[0] in GLUE_NAMES else tasks[0]
-            pictures[f"scores-{name}"] = score_curves(rows, sizes, heading, tasks)
+            pictures[f"scores-{name}"] = score_curves(arms, sizes, heading, tasks)
     if columns:
-        pictures["seeds"] = seed_dots(rows, columns)
+        pictures["seeds"] = seed_dots(arms, columns)
     for name, figure in pictures.items():
         for kind in ("png", "pdf"):
             with (
@@ -61,43 +61,43 @@ def panels(count: int, most_across: int, sharey: bool = False) -> tuple[Any, Any
     return figure, grid
 
 
-def label(row: Row) -> str:
-    return row.name.replace("$", r"\$")
+def label(arm: Arm) -> str:
+    return arm.name.replace("$", r"\$")
 
 
 # Each seed's score.
 
 
-def seed_dots(rows: Sequence[Row], columns: Columns) -> Any:
-    """A panel for each column of the table, and in it a line for each row."""
+def seed_dots(arms: Sequence[Arm], columns: Columns) -> Any:
+    """A panel for each column of the table, and in it a line for each arm."""
     figure, grid = panels(len(columns), most_across=5, sharey=True)
     down, across = grid.shape
-    figure.set_size_inches(3.2 + 2 * max(2, across), 0.5 + down * (1 + 0.28 * len(rows)))
+    figure.set_size_inches(3.2 + 2 * max(2, across), 0.5 + down * (1 + 0.28 * len(arms)))
     figure.suptitle("Best dev scores: a dot for each seed, a bar for their mean", fontsize="medium")
     for panel, (heading, tasks) in zip(grid.flat, columns.items(), strict=False):
-        draw_dots(panel, rows, tasks)
-        draw_floor(panel, rows, tasks)
+        draw_dots(panel, arms, tasks)
+        draw_floor(panel, arms, tasks)
         panel.set_title(heading)
-    has_several_sizes = len({row.size for row in rows if row.runs}) > 1
-    names = [f"{row.size}: {label(row)}" if has_several_sizes and row.size != "other" else label(row) for row in rows]
-    grid[0, 0].set_yticks(range(len(rows)), names)
-    grid[0, 0].set_ylim(len(rows) - 0.5, -0.5)
+    has_several_sizes = len({arm.size for arm in arms if arm.runs}) > 1
+    names = [f"{arm.size}: {label(arm)}" if has_several_sizes and arm.size != "other" else label(arm) for arm in arms]
+    grid[0, 0].set_yticks(range(len(arms)), names)
+    grid[0, 0].set_ylim(len(arms) - 0.5, -0.5)
     return figure
 
 
-def draw_dots(panel: Any, rows: Sequence[Row], tasks: Sequence[str]) -> None:
-    for place, row in enumerate(rows):
-        if values := scores(row.jobs, tasks):
-            not_pretrained = "C1" if row.size == "other" else "C7"
-            colour = "C0" if row.runs else not_pretrained
+def draw_dots(panel: Any, arms: Sequence[Arm], tasks: Sequence[str]) -> None:
+    for place, arm in enumerate(arms):
+        if values := scores(arm.jobs, tasks):
+            not_pretrained = "C1" if arm.size == "other" else "C7"
+            colour = "C0" if arm.runs else not_pretrained
             panel.plot(values, [place for _ in values], "o", color=colour, alpha=0.55, markersize=5)
             panel.plot(statistics.fmean(values), place, "|", color="black", markersize=11)
     panel.grid(alpha=0.25)
 
 
-def draw_floor(panel: Any, rows: Sequence[Row], tasks: Sequence[str]) -> None:
+def draw_floor(panel: Any, arms: Sequence[Arm], tasks: Sequence[str]) -> None:
     """The highest score that needs no model. A correlation's is 0, which would only squeeze the dots together."""
-    name, score = max(evidence.floors(rows, tasks).items(), key=lambda floor: floor[1], default=("", 0))
+    name, score = max(evidence.floors(arms, tasks).items(), key=lambda floor: floor[1], default=("", 0))
     if score > 0:
         panel.axvline(score, color="0.3", ls="--", linewidth=1)
         panel.set_xlabel(f"dashed: {name}", fontsize="x-small")
@@ -106,17 +106,17 @@ def draw_floor(panel: Any, rows: Sequence[Row], tasks: Sequence[str]) -> None:
 # Scores by epoch and by day.
 
 
-def score_curves(rows: Sequence[Row], sizes: Sequence[str], heading: str, tasks: Sequence[str]) -> Any:
+def score_curves(arms: Sequence[Arm], sizes: Sequence[str], heading: str, tasks: Sequence[str]) -> Any:
     """A column for each size: scores by epoch, and below them by day if several were fine-tuned."""
-    has_days = any(len(points_of(row, tasks)) > 1 for row in rows)
+    has_days = any(len(points_of(arm, tasks)) > 1 for arm in arms)
     figure, grid = panels(2 * len(sizes) if has_days else len(sizes), most_across=len(sizes), sharey=True)
     figure.set_figheight(figure.get_figheight() + 1.2)  # for the legend
     entries: dict[str, Any] = {}
     for column, size in zip(grid.T, sizes, strict=True):
-        draw_scores(column[0], rows, size, tasks, along="epoch")
+        draw_scores(column[0], arms, size, tasks, along="epoch")
         column[0].set(title=size, xlabel="epochs of pretraining", ylabel=heading, xlim=(0, None))
         if has_days:
-            draw_scores(column[1], rows, size, tasks, along="day")
+            draw_scores(column[1], arms, size, tasks, along="day")
             column[1].set(xlabel="day", ylabel=heading, xlim=(0, None))
             column[1].locator_params(axis="x", integer=True)
         lines, names = column[0].get_legend_handles_labels()
@@ -125,28 +125,28 @@ def score_curves(rows: Sequence[Row], sizes: Sequence[str], heading: str, tasks:
     return figure
 
 
-def draw_scores(panel: Any, rows: Sequence[Row], size: str, tasks: Sequence[str], along: str) -> None:
+def draw_scores(panel: Any, arms: Sequence[Arm], size: str, tasks: Sequence[str], along: str) -> None:
     """Rows that we did not pretrain are level lines. A name has one style in all panels."""
-    pretrained = list(dict.fromkeys(row.name for row in rows if row.runs))
-    level = list(dict.fromkeys(row.name for row in rows if not row.runs))
-    for row in rows:
-        if row.size not in (size, "other"):
+    pretrained = list(dict.fromkeys(arm.name for arm in arms if arm.runs))
+    level = list(dict.fromkeys(arm.name for arm in arms if not arm.runs))
+    for arm in arms:
+        if arm.size not in (size, "other"):
             continue
-        if points := points_of(row, tasks):
-            number = pretrained.index(row.name)
+        if points := points_of(arm, tasks):
+            number = pretrained.index(arm.name)
             style = {"color": f"C{number % 10}", "marker": "os^D"[number // 10 % 4], "capsize": 3}
             places = [getattr(point, along) for point in points]
             means = [point.mean for point in points]
-            panel.errorbar(places, means, [point.deviation for point in points], label=label(row), **style)
-        elif values := scores(row.jobs, tasks):
-            dashes = ("--", ":", "-.", "-")[level.index(row.name) % 4]
-            panel.axhline(statistics.fmean(values), color="0.3", ls=dashes, linewidth=1, label=label(row))
+            panel.errorbar(places, means, [point.deviation for point in points], label=label(arm), **style)
+        elif values := scores(arm.jobs, tasks):
+            dashes = ("--", ":", "-.", "-")[level.index(arm.name) % 4]
+            panel.axhline(statistics.fmean(values), color="0.3", ls=dashes, linewidth=1, label=label(arm))
 
 
-def points_of(row: Row, tasks: Sequence[str]) -> list[Point]:
+def points_of(arm: Arm, tasks: Sequence[str]) -> list[Point]:
     points = []
-    for number in sorted({number for run in row.runs for number in run.days}):
-        days = [run.days[number] for run in row.runs if number in run.days]
+    for number in sorted({number for run in arm.runs for number in run.days}):
+        days = [run.days[number] for run in arm.runs if number in run.days]
         if values := scores([day.jobs for day in days], tasks):
             epoch = statistics.fmean(day.reached.epoch for day in days)
             points.append(Point(epoch, number, statistics.fmean(values), deviation(values) or 0))
@@ -156,26 +156,26 @@ def points_of(row: Row, tasks: Sequence[str]) -> list[Point]:
 # Losses.
 
 
-def loss_curves(rows: Sequence[Row]) -> Any:
+def loss_curves(arms: Sequence[Arm]) -> Any:
     """A panel for each objective, since their losses are on different scales."""
-    by_objective: dict[str, list[Row]] = {}
-    for row in rows:
-        by_objective.setdefault(row.runs[0].title, []).append(row)
+    by_objective: dict[str, list[Arm]] = {}
+    for arm in arms:
+        by_objective.setdefault(arm.runs[0].title, []).append(arm)
     figure, grid = panels(len(by_objective), most_across=3)
-    figure.suptitle(f"Size {rows[0].size}: training loss (faint) and held-out loss; x marks a day", fontsize="medium")
-    for panel, (objective, own_rows) in zip(grid.flat, by_objective.items(), strict=False):
-        for number, row in enumerate(own_rows):
-            draw_losses(panel, row, colour=f"C{number % 10}")
+    figure.suptitle(f"Size {arms[0].size}: training loss (faint) and held-out loss; x marks a day", fontsize="medium")
+    for panel, (objective, own_arms) in zip(grid.flat, by_objective.items(), strict=False):
+        for number, arm in enumerate(own_arms):
+            draw_losses(panel, arm, colour=f"C{number % 10}")
         panel.set(title=objective.replace("$", r"\$"), xlabel="step", ylabel="loss", xlim=(0, None))
         panel.legend(fontsize="small", frameon=False)
     return figure
 
 
-def draw_losses(panel: Any, row: Row, colour: str) -> None:
-    for run in row.runs:
+def draw_losses(panel: Any, arm: Arm, colour: str) -> None:
+    for run in arm.runs:
         training = logged(run, "loss")
         held_out = logged(run, "val_loss")
-        name = label(row) if run is row.runs[0] else None
+        name = label(arm) if run is arm.runs[0] else None
         panel.plot(list(training), list(training.values()), color=colour, alpha=0.3, linewidth=1)
         panel.plot(list(held_out), list(held_out.values()), color=colour, label=name)
         known = training | held_out
@@ -183,5 +183,5 @@ def draw_losses(panel: Any, row: Row, colour: str) -> None:
         panel.plot(nearest, [known[step] for step in nearest], "x", color=colour)
 
 
-def logged(run: Run, key: str) -> dict[int, float]:
+def logged(run: StoredRun, key: str) -> dict[int, float]:
     return {line["step"]: line[key] for line in read_log(run.folder) if line.get(key) is not None}

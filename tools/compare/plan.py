@@ -1,40 +1,81 @@
-"""From a study's settings to its jobs, and checking those before any is run."""
+"""A study's flags, the commands that they stand for, and checking those before any is run."""
 
 import dataclasses
 import functools
 import itertools
 import re
+import shlex
 import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import data
 import finetune
 import train
-from extras.systems import OWN_FLAGS, parts
-from support import cli
-from support.cli import UserError, note
-from support.devices import choose_device
+from extras.systems import choices, parts
+from support import checkpoint, cli
+from support.cli import UserError, note, option
 from support.files import digest, read_json
-from support.finetuning.jobs import read_jobs
-from support.pretraining.launch import set_up
-from support.pretraining.run_folder import read_last
-from support.pretraining.settings import first_weights, settle, size_of
-from support.weights import pretrained
-from support.weights.checkpoint import Checkpoint
-from tools.compare.jobs import Job
-from tools.compare.results import holds_results
-from tools.compare.settings import Settings
-from tools.compare.study import Run, results_folder, traits
+from support.jobs import read_jobs
+from support.run_folder import read_last
+from support.run_settings import WIKIBOOKS, objective_name, resolve_settings, size_name, starting_point, usual_name
+from support.runtime import Runtime, choose_device
+from tools.compare.commands import Command
+from tools.compare.study import StoredRun, holds_results, results_folder, traits
 
-PASSED_TO_TRAIN = ("data", "days", "day_length", "epochs", "steps")
+PAPER: dict[str, Any] = {
+    "objectives": ("mlm", "shuffle", "random", "shuffle_random", "token_type", "first_char"),
+    "sizes": ("base", "medium", "small"),
+    "tasks": ("glue", "squad"),
+    "baseline": ("google-bert/bert-base-uncased",),
+    "every_day": True,
+}
+
+arguments = cli.checked(shlex.split, lambda words: True, "flags in quotes")
+row = cli.checked(shlex.split, lambda words: objective_name(words[0]), "an objective and flags, in quotes")
 
 
-class Pretraining(NamedTuple):
+@dataclass(frozen=True)
+class Settings:
+    out: str = option(cli.REQUIRED, "the study's folder", cli.path)
+    objectives: tuple[str, ...] = option(
+        ("mlm", "shuffle_random"), f"to compare: {choices()}", objective_name, nargs="+"
+    )
+    also: tuple[list[str], ...] = option((), 'rows with flags of their own, as "mlm --recipe paper"', row, nargs="+")
+    sizes: tuple[str, ...] = option(("small",), "to pretrain each at", size_name, nargs="+")
+    data: str = option(WIKIBOOKS, "a prepared corpus, or sample", cli.path)
+    prepare: tuple[str, ...] = option((), 'make --data if it is missing: "my_text/ --tokenizer train"', arguments)
+    days: int | None = option(None, "as for train.py", cli.count)
+    day_length: float | None = option(None, "as for train.py", cli.duration)
+    epochs: float | None = option(None, "as for train.py", cli.positive)
+    steps: int | None = option(None, "as for train.py", cli.count)
+    pretrain_seeds: tuple[int, ...] = option((1,), "repeat each pretraining with these", cli.at_least(0), nargs="+")
+    lrs: tuple[float, ...] = option((), "peak pretraining rates to try, a row each", cli.positive, nargs="+")
+    ranks: int = option(1, "processes for each pretraining, through torchrun", cli.count)
+    pretrain_jobs: int = option(1, "pretrainings at a time, which share out the cores or GPUs", cli.count)
+    turns: float | None = option(None, "pretrainings take turns this long, to share a machine's drift", cli.duration)
+    tasks: tuple[str, ...] = option(("glue",), "to fine-tune on", finetune.TASK_CHOICES, nargs="+")
+    task_data: str | None = option(None, "finetune.py's --data (default: the Hub)", cli.path)
+    seeds: tuple[int, ...] = option((), "of fine-tuning (default: finetune.py's)", cli.at_least(0), nargs="+")
+    jobs: int = option(1, "fine-tunings at a time, which share out the cores or GPUs", cli.count)
+    every_day: bool = option(False, "score every day's checkpoint, not only the last", bool)
+    baseline: tuple[str, ...] = option((), "other models to score, as for --ckpt", cli.path, nargs="+")
+    train_args: tuple[str, ...] = option((), 'more flags for train.py, as in "--recipe fast"', arguments)
+    finetune_args: tuple[str, ...] = option((), 'more flags for finetune.py, as in "--epochs 3"', arguments)
+    paper: bool = option(False, "the paper's whole grid: 18 runs of five days, and its upper bound", bool)
+    dry_run: bool = option(False, "print the jobs by stage, and run nothing", bool)
+    report_only: bool = option(False, "train nothing; report on what is there", bool)
+    runs: tuple[str, ...] = option((), "more run or results folders to report on", cli.path, nargs="+")
+    probe: str | None = option(None, "probe on these CoNLL-U files; fine-tune only if --tasks is given too", cli.path)
+    continue_from: str | None = option(None, "another study, whose runs go on for the budget given here", cli.path)
+
+
+class PlannedRun(NamedTuple):
     flags: list[str]  # all but --out
-    settings: train.Settings  # as train.py will settle them
-    init: Checkpoint | None
+    settings: train.Settings  # as train.py will resolve them
+    start: Any  # what --init or --continue-from names
 
     def day_file(self, day: int) -> Path:
         return Path(self.settings.out, f"day{day}.pt")
@@ -45,12 +86,12 @@ class Pretraining(NamedTuple):
         final = self.day_file(self.settings.days)
         return final.exists() or (holds_results(results_folder(final)) and not final.with_name("last.pt").exists())
 
-    def job(self, ranks: int) -> Job:
+    def job(self, ranks: int) -> Command:
         flags = [*self.flags, "--out", self.settings.out]
         final = self.day_file(self.settings.days)
         if self.has_ended and not final.exists():
             final = results_folder(final)
-        return Job(train.__file__, flags, ranks, final)
+        return Command(train.__file__, flags, ranks, final)
 
 
 class Model(NamedTuple):
@@ -79,7 +120,7 @@ def for_objective(objective: str, words: Sequence[str]) -> list[str]:
     for word in words:
         if word.startswith("--"):
             name = word[2:].partition("=")[0]
-            is_wanted = OWN_FLAGS.get(name, objective) == objective
+            is_wanted = cli.owners(train.Settings).get(name, objective) == objective
             if name == "loss-weights":
                 is_wanted = len(parts.split(objective)) > 1
             elif name in ("rate", "final-rate"):
@@ -89,37 +130,37 @@ def for_objective(objective: str, words: Sequence[str]) -> list[str]:
     return kept
 
 
-def plan_corpus(settings: Settings) -> list[Job]:
+def plan_corpus(settings: Settings) -> list[Command]:
     if not settings.prepare:
         return []
     if settings.data == "sample":
         raise UserError("--prepare needs a folder for the corpus: give --data another name than sample")
     refuse_owned("--prepare", settings.prepare, ["--out", "--overwrite"])
     cli.parse(data.Settings, None, settings.prepare)
-    return [Job(data.__file__, [*settings.prepare, "--out", settings.data], final=Path(settings.data, "meta.json"))]
+    return [Command(data.__file__, [*settings.prepare, "--out", settings.data], final=Path(settings.data, "meta.json"))]
 
 
-def plan_pretraining(settings: Settings) -> list[Pretraining]:
+def plan_pretraining(settings: Settings) -> list[PlannedRun]:
     owned = ["--objective", "--size", "--seed", "--data", "--out", "--continue-from"]
     refuse_owned("--also", [word for words in settings.also for word in words], owned)
     if settings.lrs:
         owned.append("--lr")
     refuse_owned("--train-args", settings.train_args, owned)
     shared = list(settings.train_args)
-    for name in PASSED_TO_TRAIN:
+    for name in ["data", "days", *cli.named(train.Settings, cli.Role.LIMIT)]:
         if value := getattr(settings, name):
             shared += [cli.flag(name), f"{value}s" if name == "day_length" else str(value)]
 
-    load_once = functools.cache(pretrained.load)
-    planned: dict[str, Pretraining] = {}
+    load_once = functools.cache(checkpoint.load)
+    planned: dict[str, PlannedRun] = {}
     for flags, ending in continued_rows(settings, shared) if settings.continue_from else fresh_rows(settings, shared):
         given = cli.parse(train.Settings, None, flags)
-        init = first_weights(given, load_once)
-        run = settle(given, init, train.paper_settings, functools.partial(run_folder, settings.out, ending))
+        start = starting_point(given, load_once)
+        run = resolve_settings(given, train.paper_settings, start, functools.partial(run_folder, settings.out, ending))
         if run.out in planned and planned[run.out].settings.objective != run.objective:
             raise UserError(f"two objectives are called {parts.title(run.objective)}: rename one of the files")
         run = dataclasses.replace(run, out=twin_of(run) or run.out)
-        planned[run.out] = Pretraining(flags, run, init)
+        planned[run.out] = PlannedRun(flags, run, start)
     return list(planned.values())
 
 
@@ -141,7 +182,7 @@ def continued_rows(settings: Settings, shared: list[str]) -> Iterator[tuple[list
     if settings.also or settings.lrs:
         raise UserError("--continue-from takes its rows from that study: leave --also and --lrs out")
     named = {parts.title(objective): objective for objective in settings.objectives}
-    sizes = [size_of({"size": size}, None) for size in settings.sizes]
+    sizes = [usual_name(size) for size in settings.sizes]
     is_found = False
     for config in sorted(earlier.glob("runs/*/config.json")):
         was = read_json(config)["settings"]
@@ -167,7 +208,7 @@ def twin_of(run: train.Settings) -> str | None:
         return None
     ours = traits(dataclasses.asdict(run), read_json(meta)["fingerprint"])
     for path in sorted(Path(run.out).parent.glob("*/config.json")):
-        stored = Run(path.parent, read_json(path), days={})
+        stored = StoredRun(path.parent, read_json(path), days={})
         is_same_row = stored.traits == ours and stored.title == parts.title(run.objective) and not stored.lineage
         if is_same_row and stored.settings["seed"] == run.seed:
             return str(path.parent)
@@ -184,7 +225,7 @@ def folder_ending(flags: Sequence[str]) -> str:
     return f"-{'-'.join(words)[:60]}-{digest(list(flags))[:6]}" if flags else ""
 
 
-def models_to_score(settings: Settings, runs: Sequence[Pretraining]) -> list[Model]:
+def models_to_score(settings: Settings, runs: Sequence[PlannedRun]) -> list[Model]:
     """Each run's last day or all its days; each size, architecture and seed with no pretraining; each baseline."""
     models = []
     untrained: dict[tuple[str, str, int], Model] = {}
@@ -216,7 +257,7 @@ def fine_tuning_flags(settings: Settings) -> list[str]:
     return shared
 
 
-def plan_fine_tuning(settings: Settings, models: Sequence[Model]) -> list[Job]:
+def plan_fine_tuning(settings: Settings, models: Sequence[Model]) -> list[Command]:
     """Fresh weights come from the fine-tuning seeds, so each size and architecture needs them only once."""
     shared = fine_tuning_flags(settings)
     groups = [settings.tasks] if settings.tasks else []
@@ -230,18 +271,20 @@ def plan_fine_tuning(settings: Settings, models: Sequence[Model]) -> list[Job]:
         flags = ["--task", *tasks, *shared, *model.flags]
         if model.fresh_as and 0 < len(settings.seeds) < len(settings.pretrain_seeds):  # as many replicates as the rest
             flags += ["--seeds", *map(str, settings.pretrain_seeds)]
-        jobs.append(Job(finetune.__file__, flags))
+        jobs.append(Command(finetune.__file__, flags))
     return jobs
 
 
-def check(settings: Settings, pretrainings: Sequence[Pretraining]) -> None:
+def check(settings: Settings, pretrainings: Sequence[PlannedRun]) -> None:
     """Set every job up as its command would, so that a mistake shows now and not after days."""
+    runtime = Runtime("cpu")
+    runtime.ranks = settings.ranks
     with tempfile.TemporaryDirectory() as scratch:
         for planned in pretrainings:
             name = planned.settings.data
             corpus = data.sample(Path(scratch)) if name == "sample" else data.Corpus(name)
             choose_device(planned.settings.device, 0, settings.ranks)
-            run = set_up(planned.settings, corpus, planned.init, train.PaperTask, settings.ranks)
+            run = train.set_up(planned.settings, corpus, runtime, planned.start)
             read_last(run)
     if settings.tasks:
         flags = ["--task", *settings.tasks, *fine_tuning_flags(settings), "--ckpt", run.settings.out]
@@ -250,4 +293,4 @@ def check(settings: Settings, pretrainings: Sequence[Pretraining]) -> None:
         choose_device(asked.device)
         read_jobs(finetune.tasks_named(settings.tasks), asked, given, run.snapshot(), finetune.GLUE_NAMES)
     for name in settings.baseline:
-        pretrained.load(name)
+        checkpoint.load(name)

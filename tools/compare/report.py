@@ -1,32 +1,40 @@
 """A study's report: the verdict, the paper's Table 1, and what a reader needs to trust them."""
 
 import importlib.util
+import statistics
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
+
+from support.checkpoint import Checkpoint, encoder_of
 from support.cli import UserError, note
 from support.files import make_folder, write_text
-from tools.compare import figures, pareto, tables, verdict
-from tools.compare.cautions import cautions, other_code
-from tools.compare.formats import as_booktabs, as_csv, as_latex, as_markdown
-from tools.compare.study import gather
+from support.runtime import Runtime
+from tools.compare import figures, tables, verdict
+from tools.compare.study import Arm, gather, scores
+from tools.compare.tables import as_booktabs, as_csv, as_latex, as_markdown
+from tools.compare.verdict import cautions, other_code
 
 LEGEND = (
     "Best dev scores: the mean (and standard deviation) over all seeds, which are counted as pretraining x "
-    "fine-tuning. `*` is the best of its size, if that beats the majority class. `~` cannot be told from the best: "
-    "the 95% interval of their difference holds 0. Each interval is for one pair of rows, so among many pairs a few "
-    "will mislead."
+    "fine-tuning. `*` is the best of its size, if that beats the majority class. `~` is not significantly "
+    "different from the best: the 95% interval of their difference holds 0. Each interval is for one pair of rows, "
+    "so among many pairs a few will mislead."
 )
 GAINS_LEGEND = (
-    "Points above the same size and architecture with no pretraining. `~` cannot be told from no gain, and `?` rests "
-    "on one seed."
+    "Points above the same size and architecture with no pretraining. `~` is not a significant gain or loss, "
+    "and `?` rests on one seed."
 )
 CAPTION = (
     r"Dev scores: the mean over seeds, with the standard deviation. \textbf{Bold} is the best of its size, if that "
-    r"beats the majority class. $\dagger$ cannot be told from the best: the 95\% interval of their difference, paired "
-    r"on the dev examples and with pretraining seeds as replicates, holds 0."
+    r"beats the majority class. $\dagger$ is not significantly different from the best: the 95\% interval of their "
+    r"difference, paired on the dev examples and with pretraining seeds as replicates, holds 0."
 )
 ONE_SEED_CAPTION = " For a row with one pretraining seed, the interval leaves out the variation between pretrainings."
+LATENCY_LENGTH = 128
+ROUNDS = 15
 
 
 def bullets(lines: Sequence[str]) -> str:
@@ -35,37 +43,37 @@ def bullets(lines: Sequence[str]) -> str:
 
 def write(out: Path, folders: Sequence[Path], objectives: Sequence[str] = ()) -> str:
     """Write the report's files into `out`, and return its text. `objectives` say where users' files are now."""
-    rows, left_out = gather(folders, objectives)
-    if not rows:
+    arms, left_out = gather(folders, objectives)
+    if not arms:
         raise UserError(f"no finished run under {out / 'runs'}; name run folders with --runs")
     make_folder(out)
-    columns = tables.columns_of(rows)
+    columns = tables.columns_of(arms)
     headlines = tables.headlines(columns)
-    lines = tables.table(rows, columns)
-    caption = CAPTION + ONE_SEED_CAPTION if any(len(row.runs) == 1 for row in rows) else CAPTION
+    lines = tables.table(arms, columns)
+    caption = CAPTION + ONE_SEED_CAPTION if any(len(arm.runs) == 1 for arm in arms) else CAPTION
     files = {
-        "table1.csv": as_csv(tables.unrounded(rows, columns)),
+        "table1.csv": as_csv(tables.unrounded(arms, columns)),
         "table1.tex": as_latex(lines),
         "scores.tex": as_booktabs([line[: 2 + len(columns)] for line in lines], caption),
-        "leads.csv": as_csv(tables.every_pair(rows, columns)),
-        "seeds.csv": as_csv(tables.every_seed(rows)),
+        "leads.csv": as_csv(tables.every_pair(arms, columns)),
+        "seeds.csv": as_csv(tables.every_seed(arms)),
     }
     for name, text in files.items():
         write_text(out / name, text)
 
     pictures = []
     if importlib.util.find_spec("matplotlib"):
-        pictures = figures.draw(out, rows, columns, headlines)
+        pictures = figures.draw(out, arms, columns, headlines)
     else:
         note("the figures need an extra: pip install matplotlib, then repeat with --report-only")
 
-    sections = ["# Results", verdict.write(rows, headlines), *other_code(rows), as_markdown(lines).rstrip(), LEGEND]
-    if notes := [*cautions(rows), *left_out]:
+    sections = ["# Results", verdict.write(arms, headlines), *other_code(arms), as_markdown(lines).rstrip(), LEGEND]
+    if notes := [*cautions(arms), *left_out]:
         sections.append(bullets(notes))
-    if leads := tables.gains(rows, columns):
+    if leads := tables.gains(arms, columns):
         sections.append(f"## Gain from pretraining\n\n{as_markdown(leads)}\n{GAINS_LEGEND}")
     if headlines:
-        sizes, about_sizes = pareto.table(rows, *next(iter(headlines.items())))
+        sizes, about_sizes = pareto_table(arms, *next(iter(headlines.items())))
         if sizes:
             sections.append(f"## Sizes\n\n{as_markdown(sizes)}\n{about_sizes}")
     text = "\n\n".join(sections)
@@ -75,3 +83,55 @@ def write(out: Path, folders: Sequence[Path], objectives: Sequence[str] = ()) ->
     if pictures:
         written += f", and as .png and .pdf: {', '.join(pictures)}"
     return f"\n{text}\n\nIn {out}: {written}"
+
+
+# For a study of several sizes: which are worth their parameters and their latency.
+
+
+def on_front(points: Sequence[Sequence[float]]) -> list[bool]:
+    """For each point of costs, whether no other is as low in all of them and lower in one."""
+    return [
+        not any(other != point and all(a <= b for a, b in zip(other, point, strict=True)) for other in points)
+        for point in points
+    ]
+
+
+@torch.no_grad()
+def measure(sources: Sequence[Checkpoint], runtime: Runtime) -> list[tuple[int, float]]:
+    """Each encoder's parameters, and its median milliseconds for one sequence. Equal shapes are timed once."""
+    shapes = [(source.arch, source.config) for source in sources]
+    encoders = {
+        shape: encoder_of(source, fresh=True).to(runtime.device).eval()
+        for shape, source in dict(zip(shapes, sources, strict=True)).items()
+    }
+    length = min(LATENCY_LENGTH, *(source.config.max_length for source in sources))
+    ids = torch.arange(length, device=runtime.device)[None] % 5
+    mask = torch.ones(1, length, dtype=torch.bool)
+    times = {shape: list[float]() for shape in encoders}
+    for _ in range(ROUNDS):
+        for shape, encoder in encoders.items():
+            start = time.perf_counter()
+            with runtime.autocast():
+                encoder(ids, mask)
+            runtime.wait_for_device()
+            times[shape].append(1000 * (time.perf_counter() - start))
+    return [(sum(p.numel() for p in encoders[s].parameters()), statistics.median(times[s])) for s in shapes]
+
+
+def pareto_table(arms: Sequence[Arm], heading: str, tasks: Sequence[str]) -> tuple[list[list[str]], str]:
+    """Its lines and its caption, or nothing if all pretrained arms are of one size."""
+    arms = [arm for arm in arms if arm.runs and arm.runs[0].final.shape and scores(arm.jobs, tasks)]
+    if len({arm.size for arm in arms}) < 2:
+        return [], ""
+    runtime = Runtime()
+    costs = measure([shape for arm in arms if (shape := arm.runs[0].final.shape)], runtime)
+    means = [statistics.fmean(scores(arm.jobs, tasks)) for arm in arms]
+    front = on_front([(-mean, *cost) for mean, cost in zip(means, costs, strict=True)])
+    lines = [["Size", "Pretraining", heading, "Parameters", "Latency (ms)", "Pareto front"]]
+    for arm, mean, (parameters, latency), is_on in zip(arms, means, costs, front, strict=True):
+        lines.append([arm.size, arm.name, f"{mean:.1f}", f"{parameters:,}", f"{latency:.2f}", "yes" if is_on else ""])
+    return lines, (
+        "A row is on the Pareto front if no other matches it in score, parameters and latency and beats it in one. "
+        f"Latency is the encoder's on one sequence of {LATENCY_LENGTH} tokens, the median of {ROUNDS} interleaved "
+        f"turns, measured for this report on {runtime.hardware()}."
+    )

@@ -1,4 +1,4 @@
-"""What a study's folders hold, gathered into the rows of its report."""
+"""What a study's folders hold, gathered into its arms, which are the rows of its report."""
 
 import itertools
 import math
@@ -9,29 +9,27 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from extras.systems import OWN_FLAGS, SYSTEMS, parts
+from extras.systems import SYSTEMS, parts
 from model import Config
 from objectives import OBJECTIVES
-from support import code
-from support.cli import UserError, flag
-from support.files import digest, read_json
-from support.finetuning import results
-from support.pretraining import run_folder
-from support.pretraining.run import CORPUS
-from support.weights import checkpoint
-from support.weights.checkpoint import Checkpoint, Pretraining
-from tools.compare.results import Jobs, holds_results, read_jobs
-from tools.probe.treebank import PROBES
+from support import checkpoint, cli, results, run_folder
+from support.checkpoint import Checkpoint, Pretraining
+from support.cli import Role, UserError, flag
+from support.files import code_hash, digest, read_json
+from support.run_folder import CORPUS
+from support.run_settings import Settings, comparable
+from tools import probe
+from tools.probe import PROBES
 
 DAY = 86400
-OF_THE_STEP = ("precision", "compile", "micro_batch_size", "device")  # a run may change them, but they make a row
-NO_TRAITS = {"out", "exit_after", "log_every", "eval_every", "save_every", "tensorboard", "continue_from"}
+# By task, as in a results.json, with each one's `path` and the time that it was `written`. A probe counts as a task.
+Jobs = dict[str, dict[str, Any]]
 
 
 def traits(settings: dict[str, Any], corpus: str) -> dict[str, Any]:
-    """What makes a row, beside the objective. The corpus counts by its fingerprint, and not by its name."""
-    found = run_folder.comparable(settings) | {"data": corpus[:6], "device": settings["device"].partition(":")[0]}
-    left_out = NO_TRAITS | {"objective", "seed"}
+    """What makes an arm, beside the objective. The corpus counts by its fingerprint, and not by its name."""
+    found = comparable(settings) | {"data": corpus[:6], "device": settings["device"].partition(":")[0]}
+    left_out = ["objective", "seed", *cli.named(Settings, Role.LAUNCH, Role.OUTPUT)]
     return {name: None if value == "auto" else value for name, value in found.items() if name not in left_out}
 
 
@@ -43,7 +41,7 @@ class Day(NamedTuple):
 
 
 @dataclass
-class Run:
+class StoredRun:
     folder: Path
     config: dict[str, Any]
     days: dict[int, Day]
@@ -80,7 +78,7 @@ class Run:
         files = parts.files(self.objective)
         if not all(path.is_file() for path in files):
             return None
-        return {record["code"] for record in self.records} != {code.of("pretraining", files)}
+        return {record["code"] for record in self.records} != {code_hash("pretraining", files)}
 
     @property
     def final(self) -> Day:
@@ -105,13 +103,13 @@ class Run:
 
 
 @dataclass
-class Row:
+class Arm:
     """One way of pretraining, with a run for each of its seeds; or no pretraining; or another model."""
 
     name: str
     size: str
     jobs: list[Jobs] = field(default_factory=list)
-    runs: list[Run] = field(default_factory=list)
+    runs: list[StoredRun] = field(default_factory=list)
     arch: str = ""
 
     @property
@@ -146,8 +144,8 @@ def results_folder(day_file: Path, from_scratch: bool = False) -> Path:
     return results.default_folder("", day_file, from_scratch)
 
 
-def read_run(folder: Path, objectives: Sequence[str], warnings: list[str]) -> Run:
-    run = Run(folder, read_json(folder / "config.json", run_folder.FORMAT), days={})
+def read_run(folder: Path, objectives: Sequence[str], warnings: list[str]) -> StoredRun:
+    run = StoredRun(folder, read_json(folder / "config.json", run_folder.FORMAT), days={})
     run.renamed = next((name for name in objectives if parts.title(name) == run.title), None)
     for day in range(1, run.settings["days"] + 1):
         path = folder / f"day{day}.pt"
@@ -175,7 +173,7 @@ def is_behind(folder: Path, day: int) -> bool:
     return last is not None and last.day < day
 
 
-def reached_by_log(run: Run, day: int) -> Pretraining:
+def reached_by_log(run: StoredRun, day: int) -> Pretraining:
     """The first line at or past the day's share of the run. It is the day's own unless --eval-every was given."""
     log = run_folder.read_log(run.folder)
     days = run.settings["days"]
@@ -187,11 +185,11 @@ def reached_by_log(run: Run, day: int) -> Pretraining:
     return Pretraining(*(facts[key] for key in Pretraining._fields))
 
 
-# From runs to rows.
+# From runs to arms.
 
 
-def gather(folders: Sequence[Path], objectives: Sequence[str] = ()) -> tuple[list[Row], list[str]]:
-    """The rows, in groups of one size, and a warning for all that had to be left out."""
+def gather(folders: Sequence[Path], objectives: Sequence[str] = ()) -> tuple[list[Arm], list[str]]:
+    """The arms, in groups of one size, and a warning for all that had to be left out."""
     runs = []
     others = []
     warnings: list[str] = []
@@ -205,32 +203,32 @@ def gather(folders: Sequence[Path], objectives: Sequence[str] = ()) -> tuple[lis
         elif jobs := read_jobs(folder, None, warnings):
             job = next(iter(jobs.values()))
             ending = ", no pretraining" if job["model"]["from_scratch"] else ""
-            others.append(Row(job["checkpoint"] + ending, "other", [jobs]))
+            others.append(Arm(job["checkpoint"] + ending, "other", [jobs]))
     runs.sort(key=place_in_table)
-    rows = pretrained_rows(runs, warnings) + untrained_rows(runs)
-    sizes = list(dict.fromkeys(row.size for row in rows))
-    return sorted(rows, key=lambda row: sizes.index(row.size)) + others, warnings
+    arms = pretrained_arms(runs, warnings) + untrained_arms(runs)
+    sizes = list(dict.fromkeys(arm.size for arm in arms))
+    return sorted(arms, key=lambda arm: sizes.index(arm.size)) + others, warnings
 
 
-def pretrained_rows(runs: Sequence[Run], warnings: list[str]) -> list[Row]:
+def pretrained_arms(runs: Sequence[StoredRun], warnings: list[str]) -> list[Arm]:
     """A replicate is another seed and nothing else."""
-    rows: dict[tuple[str, str], Row] = {}
+    arms: dict[tuple[str, str], Arm] = {}
     for run in runs:
         size = run.settings["size"]
         name = name_of(run, [other for other in runs if other.settings["size"] == size])
-        row = rows.setdefault((size, name), Row(name, size, arch=run.settings["arch"]))
-        seeds = [other.settings["seed"] for other in row.runs]
+        arm = arms.setdefault((size, name), Arm(name, size, arch=run.settings["arch"]))
+        seeds = [other.settings["seed"] for other in arm.runs]
         if run.settings["seed"] in seeds:
-            first = row.runs[seeds.index(run.settings["seed"])]
+            first = arm.runs[seeds.index(run.settings["seed"])]
             warnings.append(f"{run.folder} has the settings and the seed of {first.folder}, so the two count as one.")
             first.final.jobs.update(run.final.jobs | first.final.jobs)  # the tasks that only it has still count
         else:
-            row.runs.append(run)
-            row.jobs.append(run.final.jobs)
-    return list(rows.values())
+            arm.runs.append(run)
+            arm.jobs.append(run.final.jobs)
+    return list(arms.values())
 
 
-def untrained_rows(runs: Sequence[Run]) -> list[Row]:
+def untrained_arms(runs: Sequence[StoredRun]) -> list[Arm]:
     """One for each size and architecture, with the latest job of each task, whichever run's folder that is in."""
     found: dict[tuple[str, str], dict[int, Jobs]] = {}
     jobs = [(job, run) for run in runs for day in run.days.values() for job in day.untrained_jobs.values()]
@@ -239,27 +237,28 @@ def untrained_rows(runs: Sequence[Run]) -> list[Row]:
         draw = run.settings["seed"] if job["task"] in PROBES else -1
         found.setdefault((run.settings["size"], run.settings["arch"]), {}).setdefault(draw, {})[job["task"]] = job
     archs = list(dict.fromkeys(run.settings["arch"] for run in runs))
-    rows = []
+    arms = []
     for size, arch in sorted(found, key=lambda key: archs.index(key[1])):
         name = f"no pretraining, --arch {arch}" if len(archs) > 1 else "no pretraining"
-        rows.append(Row(name, size, list(found[size, arch].values()), arch=arch))
-    return rows
+        arms.append(Arm(name, size, list(found[size, arch].values()), arch=arch))
+    return arms
 
 
-def place_in_table(run: Run) -> tuple[int, int, str, bool]:
+def place_in_table(run: StoredRun) -> tuple[int, int, str, bool]:
     """As in the paper: the largest size first, and within it MLM first. Of two equal runs, today's code wins."""
     config = Config.of_size(run.settings["size"], 1)
     order = [*OBJECTIVES, *SYSTEMS, run.title].index(run.title)
     return -config.layers * config.hidden**2, order, run.title, bool(run.is_from_other_code)
 
 
-def name_of(run: Run, peers: Sequence[Run]) -> str:
+def name_of(run: StoredRun, peers: Sequence[StoredRun]) -> str:
     """The objective, and whatever else but the seed sets the run apart from the others of its size."""
     own = run.traits
     same_recipe = [peer for peer in peers if peer.settings["recipe"] == own["recipe"]]
     same_objective = [peer for peer in same_recipe if peer.title == run.title]
     # A recipe has its own defaults, and an objective its own learning rate and flags.
-    among = {"recipe": peers} | dict.fromkeys(["lr", "loss_weights", *OWN_FLAGS, *OF_THE_STEP], same_objective)
+    of_the_objective = ["lr", "loss_weights", *cli.owners(Settings), *cli.named(Settings, Role.SPEED)]
+    among = {"recipe": peers} | dict.fromkeys(of_the_objective, same_objective)
     words = [run.title]
     for name, value in own.items():
         if any(peer.traits[name] != value for peer in among.get(name, same_recipe)):
@@ -270,3 +269,47 @@ def name_of(run: Run, peers: Sequence[Run]) -> str:
     if run.lineage and any(peer.traits == own and peer.lineage != run.lineage for peer in same_objective):
         words.append(f"continued from {run.lineage[:6]}")
     return ", ".join(words)
+
+
+# Reading a results folder's fine-tunings and probes.
+
+
+def holds_results(folder: Path) -> bool:
+    return (folder / "results.json").exists() or any(folder.glob(probe.STORED.format("*")))
+
+
+def read_jobs(folder: Path, model_hash: str | None, warnings: list[str]) -> Jobs:
+    """The latest job of each task, for the model with that hash or else for the latest model."""
+    jobs: Jobs = {}
+    found = [*fine_tunings(folder), *probes(folder)]
+    for job in found:
+        if job["model"]["hash"] != (model_hash or found[0]["model"]["hash"]):
+            warnings.append(f"{folder} has results of an earlier checkpoint by that name, which are left out.")
+        elif job["task"] in jobs:
+            warnings.append(f"{folder} also has results under other settings or data. The latest are shown.")
+        else:
+            jobs[job["task"]] = job
+    return jobs
+
+
+def fine_tunings(folder: Path) -> list[dict[str, Any]]:
+    if not (folder / "results.json").exists():
+        return []
+    merged = read_json(folder / "results.json", results.FORMAT)
+    jobs = [*merged["tasks"].values(), *merged.get("others", [])]
+    for job in jobs:
+        job["path"] = folder / job["folder"]
+        job["written"] = max((path.stat().st_mtime for path in job["path"].glob("job.json")), default=0)
+    return jobs
+
+
+def probes(folder: Path) -> list[dict[str, Any]]:
+    jobs = []
+    for path in sorted(folder.glob(probe.STORED.format("*")), key=lambda path: -path.stat().st_mtime):
+        stored = read_json(path, probe.FORMAT)
+        about = {key: stored[key] for key in ("checkpoint", "model", "data")}
+        about |= {"path": path, "written": path.stat().st_mtime, "stored": stored, "settings": {}}
+        for name in PROBES:
+            only_run = {"seed": None, "best": stored[name], "last": stored[name], "code": stored["code"]}
+            jobs.append(about | {"task": name, "mean": stored[name], "runs": [only_run]})
+    return jobs

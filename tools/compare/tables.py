@@ -1,6 +1,7 @@
 """A study's tables, as lines of cells: the paper's Table 1, the gains from pretraining, every pair, and every seed."""
 
 import csv
+import io
 import itertools
 import re
 import statistics
@@ -8,25 +9,29 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from finetune import GLUE, OTHERS
+from extras import own_task
+from extras.predicting import inert
+from finetune import GLUE, SQUAD
 from support.cli import show_duration
-from support.finetuning.results import deviation
+from support.results import deviation
 from tools.compare import evidence
-from tools.compare.intervals import lead
-from tools.compare.study import Row, scores
-from tools.compare.verdict import NOT_TOLD_APART, Columns, ranked, standing
-from tools.probe.treebank import PROBES
+from tools.compare.evidence import lead
+from tools.compare.study import Arm, scores
+from tools.compare.verdict import BEST, NOT_SIGNIFICANT, Columns, ranked, standing
+from tools.probe import PROBES
 
 ABOUT = ["Seeds", "Steps", "Tokens", "Time", "Ended by", "Hardware"]
+LATEX_SIGNS = {"\\": r"\textbackslash{}", "~": r"$\sim$", "^": r"\^{}", "<": "$<$", ">": "$>$", "|": "$|$"}
+LATEX = str.maketrans(LATEX_SIGNS | {character: "\\" + character for character in "&%$#_{}"})
 
 
-def columns_of(rows: Sequence[Row]) -> Columns:
-    present = {task for row in rows for jobs in row.jobs for task in jobs}
+def columns_of(arms: Sequence[Arm]) -> Columns:
+    present = {task for arm in arms for jobs in arm.jobs for task in jobs}
     glue = [task for task in GLUE if task.name in present]
     columns = {task.title: [task.name] for task in glue}
     if len(glue) > 1:
         columns["GLUE Avg." if glue == GLUE else f"Mean of {len(glue)}"] = [task.name for task in glue]
-    columns |= {task.title: [task.name] for task in OTHERS if task.name in present}
+    columns |= {task.title: [task.name] for task in (SQUAD, own_task.TASK) if task.name in present}
     return columns | {title: [probe] for probe, title in PROBES.items() if probe in present}
 
 
@@ -36,117 +41,175 @@ def headlines(columns: Columns) -> Columns:
     return {heading: tasks for heading, tasks in columns.items() if len(tasks) > 1 or tasks[0] not in averaged}
 
 
-def about(row: Row) -> list[str]:
-    counts = sorted({len(job["runs"]) for jobs in row.jobs for task, job in jobs.items() if task not in PROBES})
+def about(arm: Arm) -> list[str]:
+    counts = sorted({len(job["runs"]) for jobs in arm.jobs for task, job in jobs.items() if task not in PROBES})
     tuning = f"{counts[0]}-{counts[-1]}" if len(counts) > 1 else "".join(map(str, counts))
-    if not row.runs:
-        return [tuning or str(len(row.jobs)), "", "", "", "", ""]
-    finals = [run.final.reached for run in row.runs]
+    if not arm.runs:
+        return [tuning or str(len(arm.jobs)), "", "", "", "", ""]
+    finals = [run.final.reached for run in arm.runs]
     return [
         f"{len(finals)} x {tuning}" if tuning else str(len(finals)),
         f"{statistics.fmean(final.step for final in finals):,.0f}",
         f"{statistics.fmean(final.tokens for final in finals):,.0f}",
         show_duration(statistics.fmean(final.seconds for final in finals)),
-        " and ".join(sorted({run.ended_by for run in row.runs})),
+        " and ".join(sorted({run.ended_by for run in arm.runs})),
         "; ".join(sorted({final.hardware for final in finals})),
     ]
 
 
-def column(rows: Sequence[Row], tasks: Sequence[str]) -> list[str]:
-    """For each row: its mean, its deviation and its mark."""
-    standings = {size: standing(rows, size, tasks) for size in {row.size for row in rows}}
+def column(arms: Sequence[Arm], tasks: Sequence[str]) -> list[str]:
+    """For each arm: its mean, its deviation and its mark."""
+    standings = {size: standing(arms, size, tasks) for size in {arm.size for arm in arms}}
     cells = []
-    for row in rows:
+    for arm in arms:
         words = []
-        if (own := scores(row.jobs, tasks)) and (found := standings[row.size]):
+        if (own := scores(arm.jobs, tasks)) and (found := standings[arm.size]):
             spread = deviation(own)
-            words = [f"{statistics.fmean(own):z.1f}", "" if spread is None else f"({spread:.1f})", found.mark(row)]
+            words = [f"{statistics.fmean(own):z.1f}", "" if spread is None else f"({spread:.1f})", found.mark(arm)]
         cells.append(" ".join(filter(None, words)))
     return cells
 
 
-def floors(rows: Sequence[Row], columns: Columns) -> list[list[str]]:
+def floors(arms: Sequence[Arm], columns: Columns) -> list[list[str]]:
     """The lines for what needs no model."""
-    by_column = [evidence.floors(rows, tasks) for tasks in columns.values()]
+    by_column = [evidence.floors(arms, tasks) for tasks in columns.values()]
     names = dict.fromkeys(name for found in by_column for name in found)
     return [["", name, *(f"{found[name]:z.1f}" if name in found else "" for found in by_column)] for name in names]
 
 
-def gain(row: Row, control: Row, tasks: Sequence[str]) -> str:
-    own = evidence.replicates(row, tasks)
+def gain(arm: Arm, control: Arm, tasks: Sequence[str]) -> str:
+    own = evidence.replicates(arm, tasks)
     untrained = evidence.replicates(control, tasks)
     if not len(own) or not len(untrained):
         return ""
     found = lead(own, untrained)
     if not found.is_clear:
-        return f"{found.points:+z.1f} {NOT_TOLD_APART}"
+        return f"{found.points:+z.1f} {NOT_SIGNIFICANT}"
     return f"{found.points:+z.1f} ?" if len(own) == 1 or len(untrained) == 1 else f"{found.points:+z.1f}"
 
 
-def gains(rows: Sequence[Row], columns: Columns) -> list[list[str]]:
-    """Each pretrained row's lead over the same encoder with no pretraining; no lines if there is no such pair."""
-    controls = {(row.size, row.arch): row for row in rows if not row.runs}
+def gains(arms: Sequence[Arm], columns: Columns) -> list[list[str]]:
+    """Each pretrained arm's lead over the same encoder with no pretraining; no lines if there is no such pair."""
+    controls = {(arm.size, arm.arch): arm for arm in arms if not arm.runs}
     lines = []
-    for row in rows:
-        if row.runs and (control := controls.get((row.size, row.arch))):
-            leads = [gain(row, control, tasks) for tasks in columns.values()]
-            lines.append([row.size, row.name, *leads])
+    for arm in arms:
+        if arm.runs and (control := controls.get((arm.size, arm.arch))):
+            leads = [gain(arm, control, tasks) for tasks in columns.values()]
+            lines.append([arm.size, arm.name, *leads])
     return [["Size", "Pretraining", *columns], *lines] if lines else []
 
 
-def published(row: Row, columns: Columns) -> list[str] | None:
-    """The scores in Table 1 of Yamaguchi et al. (2021) for this row, if the paper has it."""
+def published(arm: Arm, columns: Columns) -> list[str] | None:
+    """The scores in Table 1 of Yamaguchi et al. (2021) for this arm, if the paper has it."""
     with open(Path(__file__).with_name("table1.csv"), newline="") as file:
         table = {(line["size"], line["objective"]): line for line in csv.DictReader(file)}
-    if row.is_the_papers:
-        line = table.get((row.size, row.runs[0].settings["objective"]))
+    if arm.is_the_papers:
+        line = table.get((arm.size, arm.runs[0].settings["objective"]))
     else:
-        line = table["base", "upper bound"] if row.name == "google-bert/bert-base-uncased" else None
+        line = table["base", "upper bound"] if arm.name == "google-bert/bert-base-uncased" else None
     return None if line is None else [line.get(heading, "") for heading in columns]
 
 
-def table(rows: Sequence[Row], columns: Columns) -> list[list[str]]:
+def table(arms: Sequence[Arm], columns: Columns) -> list[list[str]]:
     lines = [["Size", "Pretraining", *columns, *ABOUT]]
     blank = ["" for _ in ABOUT]
-    for row, *cells in zip(rows, *(column(rows, tasks) for tasks in columns.values()), strict=True):
-        lines.append([row.size, row.name, *cells, *about(row)])
-        if any(other.is_the_papers for other in rows) and (theirs := published(row, columns)):
-            lines.append([row.size, f"{row.name}, as published", *theirs, *blank])
-    return lines + [[*line, *blank] for line in floors(rows, columns)]
+    for arm, *cells in zip(arms, *(column(arms, tasks) for tasks in columns.values()), strict=True):
+        lines.append([arm.size, arm.name, *cells, *about(arm)])
+        if any(other.is_the_papers for other in arms) and (theirs := published(arm, columns)):
+            lines.append([arm.size, f"{arm.name}, as published", *theirs, *blank])
+    return lines + [[*line, *blank] for line in floors(arms, columns)]
 
 
-def unrounded(rows: Sequence[Row], columns: Columns) -> list[list[Any]]:
+def unrounded(arms: Sequence[Arm], columns: Columns) -> list[list[Any]]:
     """The table with the mean and the deviation in columns of their own."""
     lines: list[list[Any]] = [
         ["Size", "Pretraining", *(name + end for name in columns for end in ("", " std")), *ABOUT]
     ]
-    for row in rows:
-        values = [scores(row.jobs, tasks) for tasks in columns.values()]
+    for arm in arms:
+        values = [scores(arm.jobs, tasks) for tasks in columns.values()]
         numbers = [number for own in values for number in (statistics.fmean(own) if own else None, deviation(own))]
-        lines.append([row.size, row.name, *numbers, *(re.sub(r"(?<=\d),(?=\d)", "", fact) for fact in about(row))])
+        lines.append([arm.size, arm.name, *numbers, *(re.sub(r"(?<=\d),(?=\d)", "", fact) for fact in about(arm))])
     return lines
 
 
-def every_pair(rows: Sequence[Row], columns: Columns) -> list[list[Any]]:
-    """In each column, the lead of each row over each one below it, with its 95% interval."""
+def every_pair(arms: Sequence[Arm], columns: Columns) -> list[list[Any]]:
+    """In each column, the lead of each arm over each one below it, with its 95% interval."""
     lines: list[list[Any]] = [["Score", "Size", "Pretraining", "Other size", "Other", "Lead", "Low", "High"]]
     for heading, tasks in columns.items():
-        for (row, own), (other, theirs) in itertools.combinations(ranked(rows, tasks), 2):
+        for (arm, own), (other, theirs) in itertools.combinations(ranked(arms, tasks), 2):
             points, margin = lead(own, theirs)
             numbers = [round(number, 2) for number in (points, points - margin, points + margin)]
-            lines.append([heading, row.size, row.name, other.size, other.name, *numbers])
+            lines.append([heading, arm.size, arm.name, other.size, other.name, *numbers])
     return lines
 
 
-def every_seed(rows: Sequence[Row]) -> list[list[Any]]:
+def every_seed(arms: Sequence[Arm]) -> list[list[Any]]:
     """The scores behind the table, each with the last dev score beside the best."""
     lines: list[list[Any]] = [["Size", "Pretraining", "Pretraining seed", "Task", "Seed", "Best", "Last"]]
-    for row in rows:
+    for arm in arms:
         for jobs, seed in zip(
-            row.jobs, [run.settings["seed"] for run in row.runs] or [None for _ in row.jobs], strict=True
+            arm.jobs, [run.settings["seed"] for run in arm.runs] or [None for _ in arm.jobs], strict=True
         ):
             for task, job in sorted(jobs.items()):
                 lines += [
-                    [row.size, row.name, seed, task, run["seed"], run["best"], run["last"]] for run in job["runs"]
+                    [arm.size, arm.name, seed, task, run["seed"], run["best"], run["last"]] for run in job["runs"]
                 ]
     return lines
+
+
+# Lines of cells as Markdown, LaTeX and CSV. A line starts with a size and a name, which stay text in each.
+
+
+def as_markdown(lines: Sequence[Sequence[str]]) -> str:
+    header, *body = (
+        [re.sub(r"([\\|<\[`*~]|\b_|_\b)", r"\\\1", text) for text in line[:2]] + list(line[2:]) for line in lines
+    )
+    return "".join(f"| {' | '.join(line)} |\n" for line in [header, ["---"] * len(header), *body])
+
+
+def as_csv(lines: Sequence[Sequence[Any]]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    for line in lines:
+        writer.writerow([inert(cell) if isinstance(cell, str) else cell for cell in line])
+    return text.getvalue()
+
+
+def escaped(text: str) -> str:
+    return text.translate(LATEX).replace("--", "-{}-")
+
+
+def as_latex(lines: Sequence[Sequence[str]]) -> str:
+    header, *body = (" & ".join(map(escaped, line)) + r" \\" for line in lines)
+    start = rf"\begin{{tabular}}{{ll{'r' * (len(lines[0]) - 2)}}}"
+    return "\n".join([start, r"\hline", header, r"\hline", *body, r"\hline", r"\end{tabular}", ""])
+
+
+def as_booktabs(lines: Sequence[Sequence[str]], caption: str) -> str:
+    """A whole table for a paper, with a rule between sizes. One size alone needs no column."""
+    header, *body = lines
+    first = 0 if len({size for size, *_ in body} - {"", "other"}) > 1 else 1
+    text = [r"% Needs \usepackage{booktabs}", r"\begin{table*}[t]", r"\centering\small"]
+    text += [rf"\begin{{tabular}}{{{'l' * (2 - first)}{'c' * (len(header) - 2)}}}", r"\toprule"]
+    text.append(" & ".join(map(escaped, header[first:])) + r" \\")
+    last_size = None
+    for size, name, *cells in body:
+        if size != last_size:
+            text.append(r"\midrule")
+        names = [escaped(size) if size != last_size else "", f"{{{escaped(name)}}}"]  # LaTeX would read a leading [
+        text.append(" & ".join([*names[first:], *map(typeset, cells)]) + r" \\")
+        last_size = size
+    return "\n".join([*text, r"\bottomrule", r"\end{tabular}", rf"\caption{{{caption}}}", r"\end{table*}", ""])
+
+
+def typeset(cell: str) -> str:
+    """61.0 (1.4) * becomes a bold 61.0 with 1.4 below the line."""
+    if not cell:
+        return "--"
+    mean, *rest = cell.split()
+    text = rf"\mathbf{{{mean}}}" if BEST in rest else mean
+    if rest and rest[0].startswith("("):
+        text += rf"_{{\pm {rest[0].strip('()')}}}"
+    if NOT_SIGNIFICANT in rest:
+        text += r"^{\dagger}"
+    return f"${text}$"

@@ -1,62 +1,71 @@
-"""Which row is best in a column, and which cannot be told from it: as marks, and in plain sentences."""
+"""Which arm is best in a column, which are not significantly different from it, and why to doubt that."""
 
+import json
 from collections.abc import Sequence
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from extras.systems import parts
+from support import cli
+from support.files import code_hash
+from support.run_folder import CORPUS
+from support.run_settings import Settings
 from tools.compare import evidence
-from tools.compare.intervals import Lead, lead
-from tools.compare.study import Row, scores
+from tools.compare.evidence import Lead, lead
+from tools.compare.study import Arm, scores
+from tools.probe import PROBES
 
 Columns = dict[str, list[str]]  # a heading, and the tasks that it averages
 BEST = "*"
-NOT_TOLD_APART = "~"
+NOT_SIGNIFICANT = "~"
+STEADY = 1.2  # the most that a run's speed may differ between days without a caution
 
 
 class Standing(NamedTuple):
-    """Of the rows of one size, in one column."""
+    """Of the arms of one size, in one column."""
 
-    top: Row
+    top: Arm
     score: float
-    leads: list[tuple[Row, Lead]]  # of `top` over each other row, the closest first
+    leads: list[tuple[Arm, Lead]]  # of `top` over each other arm, the closest first
     over_majority: Lead | None
 
     @property
     def has_a_best(self) -> bool:
         return self.over_majority is None or self.over_majority.points > 1e-9
 
-    def mark(self, row: Row) -> str:
+    def mark(self, arm: Arm) -> str:
         if not self.leads or not self.has_a_best:
             return ""
-        behind = next((gap for other, gap in self.leads if other is row), None)
+        behind = next((gap for other, gap in self.leads if other is arm), None)
         if behind is None or behind.points < 1e-9:
             return BEST
-        return "" if behind.is_clear else NOT_TOLD_APART
+        return "" if behind.is_clear else NOT_SIGNIFICANT
 
 
-def ranked(rows: Sequence[Row], tasks: Sequence[str]) -> list[tuple[Row, np.ndarray]]:
-    """The rows that have a score, each with its replicates, the highest first."""
-    scored = [(row, evidence.replicates(row, tasks)) for row in rows if scores(row.jobs, tasks)]
+def ranked(arms: Sequence[Arm], tasks: Sequence[str]) -> list[tuple[Arm, np.ndarray]]:
+    """The arms that have a score, each with its replicates, the highest first."""
+    scored = [(arm, evidence.replicates(arm, tasks)) for arm in arms if scores(arm.jobs, tasks)]
     return sorted(scored, key=lambda pair: -pair[1][:, 0].mean())
 
 
-def standing(rows: Sequence[Row], size: str, tasks: Sequence[str]) -> Standing | None:
-    rivals = ranked([row for row in rows if row.size == size], tasks)
+def standing(arms: Sequence[Arm], size: str, tasks: Sequence[str]) -> Standing | None:
+    rivals = ranked([arm for arm in arms if arm.size == size], tasks)
     if not rivals:
         return None
     (top, own), *others = rivals
     majority = evidence.majority(top.jobs, tasks)
     over_majority = None if majority is None else lead(own, majority[None])
-    return Standing(top, float(own[:, 0].mean()), [(row, lead(own, theirs)) for row, theirs in others], over_majority)
+    return Standing(top, float(own[:, 0].mean()), [(arm, lead(own, theirs)) for arm, theirs in others], over_majority)
 
 
 def listed(names: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
-def named(row: Row) -> str:
-    return f"`` {row.name} ``" if "`" in row.name else f"`{row.name}`"
+def named(arm: Arm) -> str:
+    return f"`` {arm.name} ``" if "`" in arm.name else f"`{arm.name}`"
 
 
 def judgement(found: Standing) -> str:
@@ -68,46 +77,125 @@ def judgement(found: Standing) -> str:
         sentences = [f"{top} is the only row, with {found.score:.1f}."]
     else:
         second, (points, margin) = found.leads[0]
-        close = [named(row) for row, gap in found.leads if not gap.is_clear]
+        close = [named(arm) for arm, gap in found.leads if not gap.is_clear]
         sentences = [
             f"{top} {'scores highest' if close else 'is best'} with {found.score:.1f}, {points:.1f} points ahead of "
             f"{named(second)} (95% interval {points - margin:z.1f} to {points + margin:.1f}).",
-            f"It cannot be told from {listed(close)}." if close else "Every other row is clearly behind it.",
+            f"It is not significantly different from {listed(close)}."
+            if close
+            else "Every other row is clearly behind it.",
         ]
     if found.over_majority and not found.over_majority.is_clear:
         sentences.append("It is not clearly above the majority class.")
     return " ".join(sentences)
 
 
-def write(rows: Sequence[Row], headlines: Columns) -> str:
+def write(arms: Sequence[Arm], headlines: Columns) -> str:
     """A line for each size and headline, and then what the intervals leave out."""
-    sizes = list(dict.fromkeys(row.size for row in rows if row.runs)) or ["other"]
+    sizes = list(dict.fromkeys(arm.size for arm in arms if arm.runs)) or ["other"]
     lines = []
     for size in sizes:
         for heading, tasks in headlines.items():
-            if found := standing(rows, size, tasks):
+            if found := standing(arms, size, tasks):
                 subject = f"{heading}, size {size}" if len(sizes) > 1 else heading
                 lines.append(f"- **{subject}:** {judgement(found)}")
     if not lines:
         return "Nothing has been scored yet: add --tasks or --probe."
-    return "\n\n".join(filter(None, ["\n".join(lines), left_out(rows, headlines)]))
+    return "\n\n".join(filter(None, ["\n".join(lines), left_out(arms, headlines)]))
 
 
-def left_out(rows: Sequence[Row], headlines: Columns) -> str:
+def left_out(arms: Sequence[Arm], headlines: Columns) -> str:
     sentences = []
-    pretrained = [row for row in rows if row.runs]
-    lone = [row for row in pretrained if any(scoring_runs(row, tasks) == 1 for tasks in headlines.values())]
+    pretrained = [arm for arm in arms if arm.runs]
+    lone = [arm for arm in pretrained if any(scoring_runs(arm, tasks) == 1 for tasks in headlines.values())]
     if lone:
-        which = "Each row has" if len(lone) == len(pretrained) else f"{listed([named(row) for row in lone])}: there is"
+        which = "Each row has" if len(lone) == len(pretrained) else f"{listed([named(arm) for arm in lone])}: there is"
         sentences.append(
             f"{which} one pretraining seed, so the intervals leave out the luck of pretraining, and another seed "
             "may change the order. Add `--pretrain-seeds 1 2 3`."
         )
-    runs = [run for row in rows for jobs in row.jobs for job in jobs.values() for run in job["runs"]]
+    runs = [run for arm in arms for jobs in arm.jobs for job in jobs.values() for run in job["runs"]]
     if any(run.get("lacks predictions") for run in runs):
         sentences.append("Some scores have no `dev.jsonl`, so their intervals leave out the luck of the dev examples.")
     return " ".join(sentences)
 
 
-def scoring_runs(row: Row, tasks: Sequence[str]) -> int:
-    return sum(bool(scores([jobs], tasks)) for jobs in row.jobs)
+def scoring_runs(arm: Arm, tasks: Sequence[str]) -> int:
+    return sum(bool(scores([jobs], tasks)) for jobs in arm.jobs)
+
+
+# Why arms may not be comparable: with each other, with published scores, or with today's code.
+
+
+def other_code(arms: Sequence[Arm]) -> list[str]:
+    """Which arms came from other code than is here now, and how to redo them."""
+    stale: dict[str, list[tuple[Arm, Path]]] = {"pretrained": [], "fine-tuned or probed": []}
+    unchecked = []
+    for arm in arms:
+        for run in arm.runs:
+            if run.is_from_other_code:
+                stale["pretrained"].append((arm, run.folder))
+            elif run.is_from_other_code is None:
+                unchecked.append(run.objective)
+        for jobs in [*arm.jobs, *(day.jobs for run in arm.runs for day in run.days.values())]:
+            for task, job in jobs.items():
+                todays = code_hash("probe" if task in PROBES else "fine-tuning")
+                is_redone_with_its_run = any(folder in job["path"].parents for _, folder in stale["pretrained"])
+                if not is_redone_with_its_run and any(one.get("code") != todays for one in job["runs"]):
+                    stale["fine-tuned or probed"].append((arm, job["path"]))
+
+    found = []
+    for what, cases in stale.items():
+        if cases:
+            names = listed(list(dict.fromkeys(named(arm) for arm, _ in cases)))
+            paths = ", ".join(dict.fromkeys(str(path) for _, path in cases))
+            found.append(
+                f"**Old scores:** {names} came from other code than is here now, when {what}. To redo them, use "
+                f"another `--out`, or move these out of the study and repeat its command: {paths}"
+            )
+    for objective in dict.fromkeys(unchecked):
+        found.append(f"The file of `{objective}` was not found from here, so it may have changed since it was trained.")
+    return found
+
+
+def is_capped(job: dict[str, Any]) -> bool:
+    return job["train_rows"] == job["settings"]["max_train"] or job["dev_rows"] == job["settings"]["max_eval"]
+
+
+def cautions(arms: Sequence[Arm]) -> list[str]:
+    runs = [run for arm in arms for run in arm.runs]
+    records = [record for run in runs for record in run.records]
+    everything = [job for arm in arms for by_task in arm.jobs for job in by_task.values()]
+    jobs = [job for job in everything if job["task"] not in PROBES]
+    budget = ["days", *cli.named(Settings, cli.Role.LIMIT)]
+    kinds = {
+        "code": [record["code"] for run in runs if not parts.files(run.objective) for record in run.records],
+        "corpora": [record["inputs"][CORPUS] for record in records],
+        "hardware": [record["hardware"] for record in records],
+        "pooling": [job["model"]["pooling"] for job in jobs],
+        "the probes' data": [job["data"] for job in everything if job["task"] in PROBES],
+    }
+    for size in dict.fromkeys(arm.size for arm in arms):
+        own = [run.settings for run in runs if run.settings["size"] == size]
+        kinds[f"budgets at size {size}"] = [json.dumps([settings[key] for key in budget]) for settings in own]
+    for task in dict.fromkeys(job["task"] for job in jobs):
+        same_task = [job for job in jobs if job["task"] == task]
+        kinds[f"fine-tuning settings or data for {task}"] = [json.dumps([j["settings"], j["data"]]) for j in same_task]
+    found = [f"Not comparable: the rows differ in {kind}." for kind, values in kinds.items() if len(set(values)) > 1]
+
+    if capped := sorted({job["task"] for job in jobs if is_capped(job)}):
+        found.append(f"Not comparable with published scores: the data of {', '.join(capped)} was capped.")
+    if any(run.config["rehearsal"] for run in runs):
+        found.append("Some runs are rehearsals on the built-in sample.")
+    if len({run.ended_by for run in runs}) > 1:
+        found.append("Different limits ended the runs, so they had neither equal time nor equal steps.")
+    if (drift := max((run.drift for run in runs if run.ended_by == "time"), default=1)) > STEADY:
+        found.append(
+            f"The machine was not steady: one run went {drift:.1f} times as fast on one day as on another. "
+            "Equal time is then unequal compute, unless the runs took short turns (`--turns`)."
+        )
+    if any(len(scores(arm.jobs, [task])) == 1 for arm in arms for task in {job["task"] for job in jobs}):
+        found.append("Some scores rest on one fine-tuning seed, so their spread is unknown.")
+    if any(run.settings.get("continue_from") for run in runs):
+        found.append("For a continued run, steps, tokens and time are those of its extra budget alone.")
+    return found

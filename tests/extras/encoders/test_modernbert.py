@@ -7,7 +7,7 @@ import torch
 from stand_ins import flash_on_the_cpu
 
 import model
-from extras.encoders import aiming, modernbert
+from extras.encoders import modernbert
 from model import Config, Packing
 
 
@@ -35,11 +35,11 @@ def test_fresh_heads_look_where_they_are_aimed(monkeypatch, size):
     ids = torch.arange(5, 105)
     ids[70] = ids[40]
     layers = attention_weights(fresh(size), ids, monkeypatch)
-    for weights, targets in zip(layers, aiming.TARGETS, strict=False):
+    for weights, targets in zip(layers, modernbert.TARGETS, strict=False):
         for head, target in zip(weights, targets, strict=False):
-            if target == aiming.SAME_TOKEN and size == "L2-H128-A4":  # too narrow to turn away from itself
+            if target == modernbert.SAME_TOKEN and size == "L2-H128-A4":  # too narrow to turn away from itself
                 assert set(head[40].topk(2).indices.tolist()) == {40, 70}
-            elif target == aiming.SAME_TOKEN:
+            elif target == modernbert.SAME_TOKEN:
                 assert head[40].argmax() == 70 and head[70].argmax() == 40
                 assert head.diagonal().mean() < 0.05
             else:

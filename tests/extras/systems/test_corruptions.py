@@ -16,19 +16,19 @@ from test_objectives import MASK, PAD, SEP, TEXTS, VOCAB, distinct_rows, pad, se
 
 import data
 import train
-from extras.systems import noise, words
+from extras import other_tokenizers
+from extras.systems import bart, words
 from objectives import IGNORE, Vocabulary
-from support.corpus import tokenizer as tokenizers
-from support.corpus import tokenizer_files
+from support import tokenizer as tokenizers
 
 WORDS = words.Words.from_texts([text and ("a" if i % 3 else " a") for i, text in enumerate(TEXTS)])  # 3 ids a word
 MASKERS = pytest.mark.parametrize("masker", [words.whole_word, words.span])
 NOISES = {
-    "mask": lambda ids, rng, rate: noise.mask_tokens(ids, VOCAB, rng, rate),
-    "delete": lambda ids, rng, rate: noise.delete_tokens(ids, VOCAB, PAD, rng, rate),
-    "infill": lambda ids, rng, rate: noise.infill(ids, VOCAB, PAD, rng, rate),
-    "permute": lambda ids, rng, rate: noise.permute_sentences(ids, (ids % 5 == 0) & (ids > 0), VOCAB, rng),
-    "rotate": lambda ids, rng, rate: noise.rotate(ids, VOCAB, rng),
+    "mask": lambda ids, rng, rate: bart.mask_tokens(ids, VOCAB, rng, rate),
+    "delete": lambda ids, rng, rate: bart.delete_tokens(ids, VOCAB, PAD, rng, rate),
+    "infill": lambda ids, rng, rate: bart.infill(ids, VOCAB, PAD, rng, rate),
+    "permute": lambda ids, rng, rate: bart.permute_sentences(ids, (ids % 5 == 0) & (ids > 0), VOCAB, rng),
+    "rotate": lambda ids, rng, rate: bart.rotate(ids, VOCAB, rng),
 }
 rates = st.floats(0.01, 0.5)
 
@@ -90,7 +90,7 @@ def test_each_kind_of_tokenizer_gives_the_same_words(kind):
     Path("vocab.txt").write_text("\n".join(pieces.split()), encoding="utf-8")
     if kind == "wordpiece":
         Path("tokenizer_config.json").write_text('{"do_lower_case": false}')
-        tokenizer = tokenizer_files.load("vocab.txt")
+        tokenizer = tokenizers.load("vocab.txt")
     else:
         tokenizer = tokenizers.TRAINERS[kind](["le chat dort, finement et sans doute."] * 9, 300)
     found, tokens = words_of(tokenizer, "l'été (1857), infiniment doux.")
@@ -99,7 +99,7 @@ def test_each_kind_of_tokenizer_gives_the_same_words(kind):
 
 @given(st.text(st.characters(categories="LNPS", exclude_characters="\u2581"), max_size=20))
 def test_the_unigram_tokenizer_loses_nothing_and_text_stays_text(text):
-    tokenizer = tokenizers.train_unigram(["a <mask> b </s> <0x41> c<pad>"] * 20, 400)
+    tokenizer = other_tokenizers.train_unigram(["a <mask> b </s> <0x41> c<pad>"] * 20, 400)
     text += "x <mask> </s><0x41>"
     (ids,) = tokenizer.encode([text])
     assert tokenizer.decode(ids) == text and min(ids) >= len(tokenizers.ROLES)

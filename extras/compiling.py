@@ -1,0 +1,227 @@
+"""--compile: the network with its loss, for a few fixed shapes, and on a GPU as CUDA graphs.
+
+All compiling is done before the clock starts, and the result must match the plain step or it is not used. The rare
+micro-batch that fits none of the shapes takes the plain step too.
+
+A micro-batch is filled up to a shape with sequences that nothing scores. To the network they are ordinary ones, so no
+real token sees them, and flash attention covers them: tokens past its last sequence would get unwritten gradients.
+"""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from extras.system import PaddedBatches
+from model import Packing
+from objectives import IGNORE
+from support.cli import first_line, note, show_duration
+from support.feed import deliver
+from support.runtime import Runtime, is_close
+from train import MicroBatch, Scored, Step
+
+Build = Callable[[int, float], Step]  # from a step and the share of the budget that is spent
+
+SAMPLE_STEPS = 100  # the run's first, whatever step it resumes at, so that the shapes stay the same
+TOLERANCE = {"fp32": 0.01, "bf16": 0.1, "fp16": 0.1}  # of the loss and of the whole gradient
+LOSS_SCALE = 1024  # keeps fp16 gradients from rounding to 0
+MOST_SHAPES = 3
+SMALLEST_GAIN = 0.04  # a shape must be this much smaller than the next to repay compiling it
+
+
+class Static(MicroBatch):
+    """A micro-batch that was filled up to a shape that is compiled."""
+
+
+class Shape(NamedTuple):
+    sequences: int
+    width: int
+    tokens: dict[str, int]  # of each Packing among the inputs, by its field's name
+    scored: dict[str, int]  # and of each Scored
+
+    def holds(self, other: "Shape") -> bool:
+        fillers = self.sequences - other.sequences
+        if fillers < 1 or other.width > self.width:
+            return False
+        for name, tokens in other.tokens.items():  # no filler sequence may be empty or too long
+            if not fillers <= self.tokens[name] - tokens <= fillers * self.width:
+                return False
+        return all(count <= self.scored[name] for name, count in other.scored.items())
+
+
+class Compiled(nn.Module):
+    def __init__(self, plain: nn.Module, graphs: bool) -> None:
+        super().__init__()
+        self.plain = plain
+        self.graphs = graphs
+        self.is_first_pass = False
+        mode = "reduce-overhead" if graphs else None
+        self.static = torch.compile(plain.forward, fullgraph=True, dynamic=False, mode=mode)
+
+    def forward(self, part: MicroBatch) -> Tensor:
+        if self.graphs:
+            self.rescue_gradients()
+            torch.compiler.cudagraph_mark_step_begin()
+        return self.static(MicroBatch(*part)) if isinstance(part, Static) else self.plain(part)
+
+    def rescue_gradients(self) -> None:
+        """A step's first backward pass leaves them in a graph's own memory, which the next replay writes over."""
+        if next(self.parameters()).grad is None:
+            self.is_first_pass = True
+        elif self.is_first_pass:
+            self.is_first_pass = False
+            for parameter in self.parameters():
+                if parameter.grad is not None:
+                    parameter.grad = parameter.grad.clone()
+
+
+def compile_step(plain: nn.Module, build: Build, runtime: Runtime) -> tuple[nn.Module, Build]:
+    """What to use in place of `plain` and `build`: themselves, with a note, if compiling fails."""
+    if isinstance(build(0, 0.0).parts[0].inputs, PaddedBatches):
+        note("--compile is left out: this objective has a `loss` of its own, whose shapes change with every step")
+        return plain, build
+    sample = [part for step in range(SAMPLE_STEPS) for part in build(step, step / SAMPLE_STEPS).parts]
+    shapes = choose_shapes([part.inputs for part in sample])
+    examples = [(shape, next(part for part in sample if shape.holds(shape_of(part.inputs)))) for shape in shapes]
+
+    start = time.monotonic()
+    if runtime.rank == 0:
+        note(f"compiling {len(shapes)} shape(s), which may take minutes and is not counted as training")
+    torch.compiler.reset()
+    torch._dynamo.config.optimize_ddp = False  # it would compile anew, and in pieces, once DDP is around it
+    compiled = Compiled(plain, graphs=runtime.device.type == "cuda")
+    try:
+        fault = find_fault(compiled, examples, runtime)
+    except Exception as error:  # compilers fail in many ways, as when the machine has none
+        fault = first_line(error)
+    plain.train()
+    plain.zero_grad()
+    if fault:
+        torch.compiler.reset()
+        note(f"--compile failed its check ({fault}), so the run goes on without it")
+        return plain, build
+    if runtime.rank == 0:
+        note(f"compiled and checked in {show_duration(time.monotonic() - start)}")
+
+    def build_static(number: int, progress: float) -> Step:
+        step = build(number, progress)
+        return step._replace(parts=[as_static(part, shapes) for part in step.parts])
+
+    return compiled, build_static
+
+
+def as_static(part: MicroBatch, shapes: Sequence[Shape]) -> MicroBatch:
+    for shape in shapes:
+        if shape.holds(shape_of(part.inputs)):
+            return Static(filled(part.inputs, shape), part.counts, part.sequences)
+    return part
+
+
+def find_fault(compiled: Compiled, examples: Sequence[tuple[Shape, MicroBatch]], runtime: Runtime) -> str | None:
+    """Run every shape. Compiled dropout draws other numbers, so with dropout one shape is compared without it."""
+    has_dropout = any(isinstance(module, nn.Dropout) and module.p for module in compiled.modules())
+    compiled.train(not has_dropout)
+    for shape, part in examples[:1] if has_dropout else examples:
+        expected = loss_and_gradient(compiled.plain, part, runtime)
+        found = loss_and_gradient(compiled, as_static(part, [shape]), runtime)
+        for name, ours, plain in zip(("loss", "gradient"), found, expected, strict=True):
+            if not is_close(ours, plain, TOLERANCE[runtime.precision]):
+                return f"its {name} differs from the plain step's"
+    compiled.train()
+    for shape, part in examples if has_dropout else []:
+        _, gradient = loss_and_gradient(compiled, as_static(part, [shape]), runtime)
+        if not gradient.isfinite().all():
+            return "its gradient is not finite"
+    return None
+
+
+def loss_and_gradient(loss_of: nn.Module, part: MicroBatch, runtime: Runtime) -> tuple[Tensor, Tensor]:
+    """On a GPU, summed over three passes: a CUDA graph is warmed up, then recorded, and then replayed."""
+    loss_of.zero_grad()
+    total = torch.zeros((), device=runtime.device)
+    for _ in range(3 if runtime.device.type == "cuda" else 1):
+        with runtime.autocast():
+            loss = loss_of(deliver(part, runtime)).sum()
+        (LOSS_SCALE * loss).backward()
+        total += loss.detach()
+    gradients = [parameter.grad.flatten() for parameter in loss_of.parameters() if parameter.grad is not None]
+    return total, torch.cat(gradients)
+
+
+# The shapes.
+
+
+def shape_of(inputs: Any) -> Shape:
+    fields = inputs._asdict()
+    packings = {name: field for name, field in fields.items() if isinstance(field, Packing)}
+    sequences, width = next(iter(packings.values())).mask.shape
+    tokens = {name: len(packing.real) for name, packing in packings.items()}
+    scored = {name: len(field.tokens) for name, field in fields.items() if isinstance(field, Scored)}
+    for name, field in fields.items():
+        if isinstance(field, list):
+            scored |= {f"{name} {number}": len(one.tokens) for number, one in enumerate(field)}
+    return Shape(sequences, width, tokens, scored)
+
+
+def choose_shapes(sample: Sequence[Any]) -> list[Shape]:
+    """Shapes that hold the sample's inputs, from the smallest up and evenly spaced in their number of tokens."""
+    seen = [shape_of(inputs) for inputs in sample]
+    totals = [next(iter(shape.tokens.values())) for shape in seen]
+    spacing = max((max(totals) - min(totals) + 1) / MOST_SHAPES, SMALLEST_GAIN * max(totals))
+    bands: dict[int, list[Shape]] = {}
+    for shape, total in zip(seen, totals, strict=True):
+        bands.setdefault(int((max(totals) - total) / spacing), []).append(shape)
+    width = max(shape.width for shape in seen)
+    return [holding(bands[number], width, spacing) for number in sorted(bands, reverse=True)]
+
+
+def holding(band: Sequence[Shape], width: int, spacing: float) -> Shape:
+    """A shape for all in the band, with filler sequences enough for anything down to the shape below it."""
+    sequences = max(shape.sequences for shape in band) + math.ceil(spacing / width)
+    while True:
+        sequences += 1
+        # Each filler sequence needs a token.
+        tokens = {
+            name: with_room(max(own.tokens[name] + sequences - own.sequences for own in band))
+            for name in band[0].tokens
+        }
+        scored = {name: with_room(max(own.scored[name] for own in band)) for name in band[0].scored}
+        shape = Shape(sequences, width, tokens, scored)
+        if all(shape.holds(own) for own in band):
+            return shape
+
+
+def with_room(count: int) -> int:
+    """A hundredth more, for what the sample did not show, rounded up to a multiple of 16."""
+    return 16 * math.ceil((1.01 * count + 1) / 16)
+
+
+def filled(inputs: Any, shape: Shape) -> Any:
+    own = shape_of(inputs)
+    fillers = shape.sequences - own.sequences
+    margins = (0, shape.width - own.width, 0, fillers)
+    fields: dict[str, Any] = {}
+    for name, field in inputs._asdict().items():
+        if isinstance(field, Packing):
+            spare = shape.tokens[name] - own.tokens[name]
+            lengths = (spare + torch.arange(fillers)) // fillers  # as even as can be, and summing to `spare`
+            mask = F.pad(field.mask, margins)
+            mask[own.sequences :] = torch.arange(shape.width) < lengths[:, None]
+            fields[name] = Packing.of(mask)
+            last_token = shape.tokens[name] - 1
+        elif isinstance(field, Scored):
+            fields[name] = lengthened(field, shape.scored[name], last_token)
+        elif isinstance(field, list):
+            fields[name] = [lengthened(one, shape.scored[f"{name} {number}"], 0) for number, one in enumerate(field)]
+        else:
+            fields[name] = F.pad(field, margins)
+    return type(inputs)(**fields)
+
+
+def lengthened(scored: Scored, count: int, token: int) -> Scored:
+    extra = (0, count - len(scored.tokens))
+    return Scored(F.pad(scored.tokens, extra, value=token), F.pad(scored.labels, extra, value=IGNORE))

@@ -1,0 +1,150 @@
+"""A checkpoint as the folder of a stock Hugging Face model, without transformers."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from tokenizers import processors
+from torch import Tensor
+
+from extras.encoders.modernbert import ModernBertConfig
+from extras.huggingface.families import (
+    CONVBERT,
+    ELECTRA,
+    FAMILIES,
+    HEAD_CLASSES,
+    MODERNBERT,
+    ROBERTA,
+    Family,
+    safetensors,
+)
+from model import Config
+from support import checkpoint
+from support.checkpoint import Checkpoint
+from support.cli import UserError, note
+from support.files import make_folder, replacing, write_json, write_text
+from support.tokenizer import Tokenizer
+
+
+def why_not(source: Checkpoint, head: str | None, pooling: str | None) -> str | None:
+    """What keeps this encoder, under such a head, from being exported."""
+    config = source.config
+    family = FAMILIES.get(source.arch)
+    if family is None or family.arch != source.arch:
+        return (
+            f"no stock transformers class has the layers of --arch {source.arch}; --arch modernbert and bert have one"
+        )
+    has_odd_heads = family is MODERNBERT and config.hidden // config.heads % 2
+    has_uneven_halves = family is CONVBERT and config.hidden % (2 * max(1, config.heads // 2))
+    if has_odd_heads or has_uneven_halves:
+        return f"transformers' {family.title} cannot split a width of {config.hidden} into {config.heads} heads"
+    if head and head not in family.heads:
+        return f"transformers' {family.title} has another classifier than ours: export with --encoder-only"
+    if head == "sequence" and pooling == "mean" and family is not MODERNBERT:
+        return "only ModernBERT's stock classifier pools by the mean: export with --encoder-only, or use --pooling cls"
+    return None
+
+
+def write(source: Checkpoint, folder: Path, with_head: bool = True) -> str:
+    """Fill `folder`, and return the name of the model's class."""
+    head = "mlm" if checkpoint.has_mlm_head(source) else source.head.kind
+    if not with_head or head not in HEAD_CLASSES:
+        head = None
+    if reason := why_not(source, head, source.head.pooling):
+        raise UserError(f"this model cannot be exported, as {reason}")
+    config = checkpoint.encoder_of(source).config  # building it checks the weights
+    tokenizer = Tokenizer(source.tokenizer)
+    weights = dict(source.weights)
+
+    # RoBERTa counts positions from its padding id. With another tokenizer the model is a BERT, counting from 0.
+    model_type = source.arch
+    if model_type == "bert" and config.first_position == tokenizer.pad_id + 1:
+        model_type = "roberta"
+    elif model_type == "bert" and not config.segments:
+        model_type = "distilbert"
+    family = FAMILIES[model_type]
+    if config.first_position and family is not ROBERTA:
+        weights["encoder.positions.weight"] = weights["encoder.positions.weight"][config.first_position :]
+        config = dataclasses.replace(config, positions=config.max_length, first_position=0)
+    if family is CONVBERT:
+        note("transformers' ConvBERT convolves over padding, so it gives our outputs only on sequences that have none")
+
+    stored = their_weights(weights, family, head)
+    make_folder(folder)
+    with replacing(folder / "model.safetensors") as file:
+        file.write(safetensors().save(stored, metadata={"format": "pt"}))
+    trained_length = source.head.max_length if head else None
+    write_tokenizer(tokenizer, config.segments, trained_length or config.max_length, folder)
+
+    model_class = family.title + (HEAD_CLASSES[head] if head else "Model")
+    theirs = {"model_type": model_type, "architectures": [model_class], **their_config(config, family, tokenizer)}
+    if family is MODERNBERT:
+        theirs["classifier_pooling"] = source.head.pooling or "mean"
+    if head in ("sequence", "token"):
+        labels = source.head.labels or []
+        theirs |= {"id2label": dict(enumerate(labels)), "label2id": {name: i for i, name in enumerate(labels)}}
+        if source.head.multi_label:
+            theirs["problem_type"] = "multi_label_classification"
+        elif len(labels) == 1 and source.head.task:
+            theirs["problem_type"] = "regression"  # or a pipeline would squash the score
+    write_json(folder / "config.json", theirs)
+    return model_class
+
+
+def their_weights(weights: dict[str, Tensor], family: Family, head: str | None) -> dict[str, Tensor]:
+    modules = {"encoder", *family.heads[head]} if head else {"encoder"}
+    if missing := modules - {name.partition(".")[0] for name in weights}:
+        raise UserError(f"the checkpoint lacks the weights of {min(missing)}")
+    stored = {}
+    for ours, weight in weights.items():
+        if ours.partition(".")[0] not in modules:
+            continue
+        if ours.endswith("span_mix.weight"):  # ConvBERT's are the weights of 1-D convolutions
+            weight = weight.squeeze(2)
+        elif ".span_key." in ours:
+            weight = weight.unsqueeze(-1)
+        names = family.names(ours, head)
+        for name, part in zip(names, weight.chunk(len(names)), strict=True):
+            stored[name if head else name.removeprefix(f"{family.prefix}.")] = part.clone()
+    return stored
+
+
+def their_config(config: Config, family: Family, tokenizer: Tokenizer) -> dict[str, Any]:
+    theirs = {key: getattr(config, ours) for ours, key in family.settings.items()}
+    theirs |= {key: value for key, value in family.fixed.items() if value is not None}
+    theirs |= dict.fromkeys(family.dropouts, config.dropout)
+    theirs |= {"pad_token_id": tokenizer.pad_id, "bos_token_id": tokenizer.cls_id, "eos_token_id": tokenizer.sep_id}
+    if family in (ELECTRA, CONVBERT):
+        theirs["embedding_size"] = getattr(config, "embedding", 0) or config.hidden
+    if isinstance(config, ModernBertConfig):  # in the keys of transformers 4, which version 5 reads too
+        layers = range(config.layers)
+        theirs |= {
+            "cls_token_id": tokenizer.cls_id,
+            "sep_token_id": tokenizer.sep_id,
+            "local_attention": 2 * config.reach,
+            "global_rope_theta": config.global_base,
+            "local_rope_theta": config.local_base,
+            "global_attn_every_n_layers": next((n for n in layers[1:] if n not in config.local_layers), config.layers),
+            "layer_types": ["sliding_attention" if n in config.local_layers else "full_attention" for n in layers],
+        }
+    return theirs
+
+
+def write_tokenizer(tokenizer: Tokenizer, segments: int, max_length: int, folder: Path) -> None:
+    input_names = ["input_ids", "attention_mask"]
+    if segments > 1:  # the definition must give the segment ids that `join` implies, where RoBERTa's gives only 0
+        cls, sep = tokenizer.specials["cls"], tokenizer.specials["sep"]
+        tokenizer.backend.post_processor = processors.TemplateProcessing(
+            single=[cls, "$A", sep],
+            pair=[cls, "$A", *[sep] * len(tokenizer.pair_separator), "$B:1", f"{sep}:1"],
+            special_tokens=[(cls, tokenizer.cls_id), (sep, tokenizer.sep_id)],
+        )
+        input_names.insert(1, "token_type_ids")
+    write_text(folder / "tokenizer.json", tokenizer.definition())
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",  # takes tokenizer.json as it is
+        "model_max_length": max_length,
+        "model_input_names": input_names,
+        **{f"{role}_token": name for role, name in tokenizer.specials.items()},
+    }
+    write_json(folder / "tokenizer_config.json", settings)

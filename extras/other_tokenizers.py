@@ -1,0 +1,179 @@
+"""--tokenizer: any published one, read so that it gives the ids that transformers gives; and two more to train."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors, trainers
+
+from support import hub
+from support.cli import UserError, first_line, note
+from support.files import read_json
+from support.tokenizer import HUB_ADVICE, ROBERTA, ROLES, SPACE, Tokenizer, byte_level, finish_roberta, with_short_words
+
+VOCABULARIES = [["tokenizer.json"], ["vocab.txt"], ["vocab.json", "merges.txt"]]  # of which the first found counts
+SIDE_FILES = ["tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"]
+FILES = [name for names in [*VOCABULARIES, SIDE_FILES] for name in names]
+# Classes of transformers that read a bare vocabulary as BERT's or RoBERTa's does. A tokenizer.json speaks for itself.
+PLAIN_CLASS = re.compile(r"(Bert|DistilBert|Electra|ConvBert|MobileBert|MPNet|Roberta|Longformer|Bart)Tokenizer(Fast)?")
+BERT_SETTINGS = {  # its normaliser's, and their names in tokenizer_config.json
+    "lowercase": "do_lower_case",
+    "strip_accents": "strip_accents",
+    "handle_chinese_chars": "tokenize_chinese_chars",
+}
+
+
+def load(name: str | Path) -> Tokenizer:
+    """From a tokenizer.json, a vocab.txt, a checkpoint, a corpus or model folder, or a model on the Hub."""
+    path = Path(name)
+    if hub.is_hub_id(str(name)):
+        path = hub.fetch(str(name), "model", FILES, HUB_ADVICE)
+    if path.is_dir():
+        path /= check(path)[0]
+    if not path.exists():
+        raise UserError(f"no tokenizer at {name}: give a file, a folder, a Hub id such as {ROBERTA}, or train")
+    if path.suffix == ".pt":
+        from support.checkpoint import read_checkpoint  # only here, as importing torch takes seconds
+
+        return Tokenizer(read_checkpoint(path)["tokenizer"])
+    settings = settings_of(path.parent)
+    try:
+        if path.suffix == ".txt":
+            tokenizer = word_piece(path, settings)
+        elif path.name == "vocab.json":
+            tokenizer = finish_roberta(byte_level(models.BPE.from_file(str(path), str(path.with_name("merges.txt")))))
+        else:
+            tokenizer = Tokenizer(path.read_text(encoding="utf-8-sig"))
+        if path.with_name("tokens.bin").exists():  # a corpus's stays as that was prepared
+            return tokenizer
+        return with_settings(tokenizer, settings, added_ids(path.parent, settings))
+    except Exception as error:  # the library raises nothing narrower
+        raise UserError(f"{path}: {first_line(error)}") from None
+
+
+def check(folder: Path) -> list[str]:
+    """The files that define the folder's tokenizer, if it is one that we can follow."""
+    settings_of(folder)
+    for names in VOCABULARIES:
+        if all((folder / name).exists() for name in names):
+            return names + [name for name in ("tokenizer_config.json", "added_tokens.json") if (folder / name).exists()]
+    raise UserError(
+        f"{folder} holds no tokenizer.json, vocab.txt or vocab.json with merges.txt. "
+        "For a SentencePiece model, transformers' save_pretrained writes a tokenizer.json"
+    )
+
+
+def read_if_there(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def settings_of(folder: Path) -> dict[str, Any]:
+    settings = read_if_there(folder / "special_tokens_map.json") | read_if_there(folder / "tokenizer_config.json")
+    if splitter := settings.get("word_tokenizer_type"):
+        raise UserError(f"the tokenizer in {folder} splits words with {splitter}, so its ids cannot be reproduced here")
+    if not (folder / "tokenizer.json").exists():
+        name = settings.get("tokenizer_class") or read_if_there(folder / "config.json").get("tokenizer_class")
+        if name and not PLAIN_CLASS.fullmatch(name):
+            raise UserError(f"the tokenizer in {folder} is a {name}, whose ids cannot be reproduced from its files")
+    return settings
+
+
+def added_ids(folder: Path, settings: dict[str, Any]) -> dict[str, int]:
+    listed = {token["content"]: int(id) for id, token in settings.get("added_tokens_decoder", {}).items()}
+    return read_if_there(folder / "added_tokens.json") | listed
+
+
+def word_piece(vocab: Path, settings: dict[str, Any]) -> Tokenizer:
+    tokenizer = finish_bert(word_level(models.WordPiece.from_file(str(vocab), unk_token="[UNK]")))
+    tokens = tokenizer.backend.get_vocab()
+    cased = [token for token in tokens if token != token.lower() and not token.startswith(("[", "<"))]
+    if cased and "do_lower_case" not in settings:
+        note(
+            f"{vocab} has capitals, as in {min(cased)!r}, but text is lower-cased, as transformers would do. To keep "
+            'case, put {"do_lower_case": false} in a tokenizer_config.json beside it'
+        )
+    return tokenizer
+
+
+def with_settings(tokenizer: Tokenizer, settings: dict[str, Any], added: dict[str, int]) -> Tokenizer:
+    """With what the side files add. Markers such as [E1] stay whole in a text; only the control tokens do not."""
+    backend = tokenizer.backend
+    if isinstance(backend.normalizer, normalizers.BertNormalizer):
+        for ours, theirs in BERT_SETTINGS.items():
+            if theirs in settings:
+                setattr(backend.normalizer, ours, settings[theirs])
+    if isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel) and "add_prefix_space" in settings:
+        backend.pre_tokenizer.add_prefix_space = settings["add_prefix_space"]
+
+    listed = [*(settings.get("additional_special_tokens") or []), *(settings.get("extra_special_tokens") or [])]
+    markers = [marker if isinstance(marker, str) else marker["content"] for marker in listed]
+    markers = [marker for marker in markers if marker in added or backend.token_to_id(marker) is not None]
+    flags = {token["content"]: token for token in settings.get("added_tokens_decoder", {}).values()}
+    present = {token.content for token in backend.get_added_tokens_decoder().values()}
+    for content in dict.fromkeys([*sorted(added, key=added.__getitem__), *markers]):
+        if content not in present:
+            token = flags.get(content, {"content": content, "special": content in markers})
+            backend.add_tokens([AddedToken(**token)])
+        if backend.token_to_id(content) != added.get(content, backend.token_to_id(content)):
+            raise UserError(f"the added token {content} has id {added[content]}, which does not follow the vocabulary")
+
+    definition = json.loads(tokenizer.definition())
+    for token in definition["added_tokens"]:
+        token["special"] = token["content"] in tokenizer.specials.values()
+    return Tokenizer(json.dumps(definition))
+
+
+# Training.
+
+
+def train_unigram(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+    """A unigram model of SentencePiece's kind. Characters that it lacks are spelt in bytes, so none is lost."""
+    backend = tokenizers.Tokenizer(models.Unigram())
+    signs = pre_tokenizers.Split(tokenizers.Regex(rf"{SPACE}?[^\p{{L}}\p{{M}}\p{{N}}{SPACE}]+"), "isolated")
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Metaspace(), signs])
+    reserved = [names[0] for names in ROLES.values()] + [f"<0x{byte:02X}>" for byte in range(256)]
+    trainer = trainers.UnigramTrainer(vocab_size=vocab_size - len(reserved), show_progress=False)
+    try:
+        backend.train_from_iterator(map(with_short_words, texts), trainer)
+    except Exception as error:  # the library raises nothing narrower
+        raise UserError(f"no unigram tokenizer fits this text ({first_line(error)}): raise --vocab-size") from None
+    # The reserved names mix signs and letters, so the split above keeps any text from spelling one.
+    learnt = sorted(map(tuple, json.loads(backend.to_str())["model"]["vocab"]))
+    backend.model = models.Unigram([(name, 0.0) for name in reserved] + learnt, reserved.index("<unk>"), True)
+    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Metaspace()])
+    return finish_roberta(backend)
+
+
+def train_uncased(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+    """WordPiece on lower case, as BERT's: a word has the same ids wherever it stands. Rare characters become [UNK]."""
+    backend = word_level(models.WordPiece(unk_token="[UNK]"))
+    backend.normalizer.strip_accents = False
+    trainer = trainers.WordPieceTrainer(
+        vocab_size=vocab_size,
+        special_tokens=[names[1] for names in ROLES.values()],
+        limit_alphabet=max(120, vocab_size // 32),
+        show_progress=False,
+    )
+    backend.train_from_iterator(map(with_short_words, texts), trainer)
+    return finish_bert(backend)
+
+
+TRAINERS = {"train-unigram": train_unigram, "train-uncased": train_uncased}
+
+
+def word_level(model: models.WordPiece) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(model)
+    backend.normalizer = normalizers.BertNormalizer()
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    backend.decoder = decoders.WordPiece()
+    return backend
+
+
+def finish_bert(backend: tokenizers.Tokenizer) -> Tokenizer:
+    tokenizer = Tokenizer(backend.to_str())
+    ends = ("[SEP]", tokenizer.sep_id), ("[CLS]", tokenizer.cls_id)
+    tokenizer.backend.post_processor = processors.BertProcessing(*ends)
+    return tokenizer

@@ -1,0 +1,227 @@
+"""What --kind can name, each with its metrics: one class, a number of any range, several labels, or a tag a word."""
+
+import re
+import statistics
+from array import array
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from finetune import ACCURACY, CORRELATIONS, Classes, Examples, Kind, Logits, Scores, f1, likeliest_share
+from model import Encoder, initialise
+from objectives import IGNORE
+from support.cli import counted
+from support.jobs import Metric
+from support.tokenizer import Tokenizer
+
+NEXT_WORD = "\n"  # between the words of a text that has a tag for each
+Names = Sequence[Sequence[str]]  # for each example
+
+
+def fitted_kind(name: str, classes: Sequence[str], train: Examples) -> tuple[Kind, list[Metric]]:
+    """With no `train`, the kind is for a stored model, which gives a score in the user's units by itself."""
+    metrics = METRICS[name]
+    if name == "score":
+        scores = [example.label for example in train]
+        return AnyRange(statistics.fmean(scores), float(np.std(scores)) or 1.0) if train else AnyRange(), metrics
+    if name == "tags":
+        return Tags(classes), metrics if marks_entities(classes) else metrics[1:]
+    return Labels(classes) if name == "labels" else Classes(), metrics
+
+
+def macro_f1(predictions: Sequence[int], labels: Sequence[int]) -> float:
+    return float(np.mean([f1(predictions, labels, positive) for positive in np.union1d(predictions, labels)]))
+
+
+# --kind score
+
+
+@dataclass(frozen=True)
+class AnyRange(Scores):
+    """STS-B's regression, for numbers of any range. It learns them in deviations from their mean."""
+
+    mean: float = 0.0
+    deviation: float = 1.0
+
+    def features(self, examples: Examples, tokenizer: Tokenizer, length: int, for_training: bool) -> list[Any]:
+        if for_training:
+            examples = [one._replace(label=(one.label - self.mean) / self.deviation) for one in examples]
+        return super().features(examples, tokenizer, length, for_training)
+
+    def network(self, encoder: Encoder, classes: Sequence[str], pooling: str) -> nn.Module:
+        network = super().network(encoder, classes, pooling)
+        network.output = initialise(FullPrecision(encoder.config.hidden, 1))
+        return network
+
+    def predictions(self, examples: Examples, features: Sequence[Any], logits: Logits) -> list[Any]:
+        return [self.mean + self.deviation * score for score in super().predictions(examples, features, logits)]
+
+    def stored(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """With the scale folded into the last layer, so that an exported model gives the user's units too."""
+        weight = self.deviation * weights["output.weight"]
+        bias = self.deviation * weights["output.bias"] + self.mean
+        return weights | {"output.weight": weight, "output.bias": bias}
+
+
+class FullPrecision(nn.Linear):
+    """bf16 cannot tell 1990 from 1995."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x.float() * self.weight).sum(1, keepdim=True) + self.bias  # autocast would catch a matrix product
+
+
+def mean_error(predictions: Sequence[float], labels: Sequence[float]) -> float:
+    return float(np.abs(np.subtract(predictions, labels)).mean())
+
+
+# --kind labels
+
+
+@dataclass(frozen=True)
+class Labels(Classes):
+    """Any number of labels for a text. Each has a logit of its own, and is given if that is above 0."""
+
+    classes: Sequence[str]
+
+    multi_label = True
+
+    def features(self, examples: Examples, tokenizer: Tokenizer, length: int, for_training: bool) -> list[Any]:
+        if for_training:
+            targets = (array("b", [name in one.label for name in self.classes]) for one in examples)
+            examples = [one._replace(label=target) for one, target in zip(examples, targets, strict=True)]
+        return super().features(examples, tokenizer, length, for_training)
+
+    def loss(self, logits: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
+        return F.binary_cross_entropy_with_logits(logits, targets.float())  # both (B, C)
+
+    def predictions(self, examples: Examples, features: Sequence[Any], logits: Logits) -> list[Any]:
+        return [[self.classes[number] for number in np.flatnonzero(one > 0).tolist()] for one in logits]
+
+    def probabilities(self, examples: Examples, features: Sequence[Any], logits: Logits) -> list[Any]:
+        return [(1 / (1 + np.exp(-one[one > 0]))).tolist() for one in logits]
+
+
+def tally(predictions: Names, labels: Names) -> tuple[Counter[str], Counter[str]]:
+    """For each label: how often it was rightly given, and how often it was given plus how often it was true."""
+    pairs = list(zip(predictions, labels, strict=True))
+    right = Counter(name for ours, true in pairs for name in ours if name in true)
+    return right, Counter(name for ours, true in pairs for name in [*ours, *true])
+
+
+def micro_f1(predictions: Names, labels: Names) -> float:
+    right, mentions = tally(predictions, labels)
+    return 2 * right.total() / max(1, mentions.total())
+
+
+def labels_macro_f1(predictions: Names, labels: Names) -> float:
+    """Over the labels that are given or true anywhere."""
+    right, mentions = tally(predictions, labels)
+    return sum(2 * right[name] / count for name, count in mentions.items()) / max(1, len(mentions))
+
+
+# --kind tags
+
+
+class Words(NamedTuple):
+    """A sentence, or as much of a long one as fits a sequence."""
+
+    ids: Sequence[int]
+    second: int
+    target: Sequence[int]  # for each position up to the longest that a sequence may have
+    sentence: int  # an index into the examples
+    firsts: list[int]  # the position of each word's first piece
+
+
+@dataclass(frozen=True)
+class Tags(Kind):
+    """A tag for each word, read from the word's first piece, as BERT does for named entities."""
+
+    classes: Sequence[str]
+
+    head = "token"
+
+    def features(self, examples: Examples, tokenizer: Tokenizer, length: int, for_training: bool) -> list[Words]:
+        number_of = {name: number for number, name in enumerate(self.classes)}
+        spaced = (word for one in examples for word in one.text.replace(NEXT_WORD, f"{NEXT_WORD} ").split(NEXT_WORD))
+        encoded = tokenizer.encode_starts(spaced, length)
+        features = []
+        for sentence, example in enumerate(counted(examples, "encoding")):
+            parts: list[tuple[list[int], list[int]]] = [([], [])]  # each one's pieces, and its firsts
+            for _ in example.text.split(NEXT_WORD):
+                word = next(encoded)[: length - 2] or [tokenizer.unk_id]  # WordPiece drops invisible characters
+                if len(parts[-1][0]) + len(word) > length - 2:
+                    parts.append(([], []))
+                pieces, firsts = parts[-1]
+                firsts.append(1 + len(pieces))
+                pieces += word
+            tags = iter(example.label if for_training else ())
+            for pieces, firsts in parts:
+                target = array("i", [IGNORE]) * length
+                for first, tag in zip(firsts, tags, strict=False):
+                    target[first] = number_of[tag]
+                ids, second = tokenizer.join(pieces)
+                features.append(Words(array("i", ids), second, target, sentence, firsts))
+        return features
+
+    def network(self, encoder: Encoder, classes: Sequence[str], pooling: str) -> nn.Module:
+        return encoder.token_classifier(len(classes))
+
+    def loss(self, logits: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
+        return F.cross_entropy(logits.flatten(0, 1), targets[:, : logits.size(1)].flatten(), ignore_index=IGNORE)
+
+    def predictions(self, examples: Examples, features: Sequence[Any], logits: Logits) -> list[Any]:
+        sentences = by_word(len(examples), features, logits)
+        return [[self.classes[int(word.argmax())] for word in words] for words in sentences]
+
+    def probabilities(self, examples: Examples, features: Sequence[Any], logits: Logits) -> list[Any]:
+        return [[likeliest_share(word) for word in words] for words in by_word(len(examples), features, logits)]
+
+
+def by_word(sentences: int, features: Sequence[Words], logits: Logits) -> list[list[np.ndarray]]:
+    found: list[list[np.ndarray]] = [[] for _ in range(sentences)]
+    for feature, own_logits in zip(features, logits, strict=True):
+        found[feature.sentence] += list(own_logits[feature.firsts])
+    return found
+
+
+def marks_entities(tags: Sequence[str]) -> bool:
+    """Whether they are BIO tags, or of its relatives BIOES and BILOU."""
+    return "O" in tags and all(re.fullmatch(r"O|[BIESLU]([-_].+)?", tag) for tag in tags)
+
+
+def entities(sentences: Names) -> set[tuple[int, int, int, str]]:
+    """Each one's sentence, start, end and type. As in CoNLL's evaluator, an I with no B before it starts one."""
+    found = set()
+    for sentence, tags in enumerate(sentences):
+        start = 0
+        for place, (tag, following) in enumerate(zip(tags, [*tags[1:], "O"], strict=True)):
+            if tag[0] in "BI" and following[0] in "IEL" and following[2:] == tag[2:]:
+                continue
+            if tag != "O":
+                found.add((sentence, start, place, tag[2:]))
+            start = place + 1
+    return found
+
+
+def entity_f1(predictions: Names, labels: Names) -> float:
+    ours = entities(predictions)
+    true = entities(labels)
+    return 2 * len(ours & true) / max(1, len(ours) + len(true))
+
+
+def word_accuracy(predictions: Names, labels: Names) -> float:
+    pairs = [pair for sentence in zip(predictions, labels, strict=True) for pair in zip(*sentence, strict=True)]
+    return sum(ours == true for ours, true in pairs) / len(pairs)
+
+
+METRICS = {
+    "class": [ACCURACY, Metric("macro_f1", macro_f1)],
+    "score": [*CORRELATIONS, Metric("mean_error", mean_error, scale=1, lower_is_better=True)],
+    "labels": [Metric("micro_f1", micro_f1), Metric("macro_f1", labels_macro_f1)],
+    "tags": [Metric("entity_f1", entity_f1), Metric("accuracy", word_accuracy)],
+}

@@ -1,0 +1,243 @@
+"""A corpus from a user's files and folders, or from any data set on the Hub; and a user's stop words."""
+
+import html
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from html.parser import HTMLParser
+from itertools import islice
+from pathlib import Path
+
+from extras.tables import header_among, json_objects, read_records, table_tops
+from extras.text import BINARY_ADVICE, is_binary, read_lines, read_pieces
+from support import hub, tables
+from support.cli import UserError, note
+from support.sources import PASSAGE, Reader, Source, Stream
+
+WIKITEXT_TITLE = re.compile(r" ?= [^=\n][^\n]* = ?\n?")
+DATASET_METADATA = {"dataset_dict.json", "dataset_info.json", "dataset_infos.json", "state.json"}
+PAGE_START = re.compile(r"(<\?xml[^>]*>\s*|<!--.*?-->\s*)*+<(!doctype\s+html|html|head|body)\b", re.I | re.DOTALL)
+# HTML's elements that a browser does not show, and those that it shows as a block.
+HIDDEN = {"script", "style", "template", "noscript", "title", "rp", "rt"}
+BLOCKS = set(
+    """address article aside blockquote caption dd details div dl dt fieldset figcaption figure footer form h1 h2 h3 h4
+    h5 h6 header hr legend li main menu nav ol option p pre section summary table td th tr ul""".split()
+)
+
+# The forms that are read as plain text, but should perhaps not be.
+DOUBTS = {
+    "other table": "looks like a table, and is read as plain text: name its column of text with --text-column",
+    "other json": "looks like JSON, and is read as plain text: save it as JSON Lines, and see --text-column",
+    "xml": "looks like markup, and is read as plain text, tags and all",
+}
+
+
+class OwnReader(Reader):
+    built_in = ("wikibooks", "wikitext", "sample")
+
+    def sources(self, name: str, out: Path) -> list[Source]:
+        """`out`, the corpus being written, is never one of them."""
+        path = Path(name)
+        repo, _, config = name.partition(":")
+        if name in Reader.built_in:
+            return super().sources(name, out)
+        if name == "wikitext":
+            return [replace(self, split_on="title").from_hub("Salesforce/wikitext", "wikitext-103-raw-v1")]
+        if path.is_dir():
+            return self.from_files(self.text_files(path, out))
+        if path.is_file() and not self.is_readable(path):
+            raise UserError(f"{path} is not text, JSON Lines, CSV, Parquet or Arrow: {BINARY_ADVICE}")
+        if path.is_file():
+            return self.from_files([path])
+        if hub.is_hub_id(repo) and not path.parent.exists():
+            return [self.from_hub(repo, config or None)]
+        built_in = ", ".join(self.built_in)
+        raise UserError(f"{name} is not a file, a folder, a Hub id (namespace/name) or one of {built_in}")
+
+    def from_hub(self, repo: str, config: str | None, first_sequence_only: bool = False) -> Source:
+        source = super().from_hub(repo, config, first_sequence_only)
+        if self.split_on == "title":  # a document may run on into the next file
+            return replace(source, shards=lambda: [source])
+        return source
+
+    def documents(self, texts: Iterable[str]) -> Stream:
+        """A row is a document, unless `split_on` says that rows are lines, or are to be split further."""
+        if self.split_on == "title":
+            return split_documents((text.removesuffix("\n") + "\n" for text in texts), self.split_on)
+        if self.split_on:
+            return (part for text in texts for part in split_documents(text.splitlines(keepends=True), self.split_on))
+        return super().documents(texts)
+
+    def text_files(self, folder: Path, out: Path) -> list[Path]:
+        if (folder / "tokens.bin").exists():
+            raise UserError(f"{folder} is a prepared corpus already: train on it with --data {folder}")
+        files: dict[Path, Path] = {}
+        passed_over = []
+        for parent, folders, names in os.walk(folder, onerror=reraise, followlinks=True):
+            passed_over += [f"{Path(parent, name)} (hidden)" for name in folders + names if name.startswith(".")]
+            folders[:] = sorted(f for f in folders if f[0] != "." and Path(parent, f).resolve() != out.resolve())
+            for path in sorted(Path(parent, name) for name in names if not name.startswith(".")):
+                if path.is_file() and path.name not in DATASET_METADATA and self.is_readable(path):
+                    files.setdefault(path.resolve(), path)
+                else:
+                    passed_over.append(f"{path} (not text)")
+        if passed_over:
+            more = ", ..." if len(passed_over) > 5 else ""
+            note(f"skipped {len(passed_over)}: {', '.join(passed_over[:5])}{more}")
+        return list(files.values())
+
+    def is_readable(self, path: Path) -> bool:
+        return tables.format_of(path) in ("parquet", "arrow") or not is_binary(path, self.encoding)
+
+    def from_files(self, paths: Sequence[Path]) -> list[Source]:
+        """With one note for each form that is in doubt."""
+        sources = []
+        by_form = defaultdict(list)
+        for path in paths:
+            form = form_of(path, self.text_column, self.encoding)
+            by_form[form].append(path)
+            status = path.stat()
+            size = None if path.suffix.lower() in (*tables.COMPRESSED, ".parquet") else status.st_size
+            stream = partial(self.read_file, path, form)
+            sources.append(Source(str(path), stream, size, stamp=f"{status.st_size} {status.st_mtime_ns}"))
+        doubts = DOUBTS | {"page": "is HTML, so only the text that it shows is taken"}
+        if self.text_column != "text":
+            doubts["plain"] = f"has no column {self.text_column!r}, and is read as plain text"
+        for form, (first, *others) in by_form.items():
+            if form in doubts:
+                note(f"{first}{f' (like {len(others):,} more)' if others else ''} {doubts[form]}")
+        return sources
+
+    def read_file(self, path: Path, form: str) -> Stream:
+        if form in ("table", "json", "wiki json"):
+            column = [[self.text_column]]
+            records = (read_records if form == "table" else json_objects)(path, column, self.encoding)
+            stream = self.documents(self.texts(tables.picked(records, column, 1)))
+            return (text and unescaped(text) for text in stream) if form == "wiki json" else stream
+        pieces = (line for _, line in read_pieces(path, self.encoding, PASSAGE))
+        return split_documents(page_text(pieces) if form == "page" else pieces, self.split_on)
+
+
+def reraise(error: OSError) -> None:
+    raise error
+
+
+def split_documents(pieces: Iterable[str], split_on: str | None) -> Stream:
+    """Find the documents in lines of text. A long line may come in several pieces."""
+    line_start = True
+    in_block = False
+    title = None
+    held = ""  # the start of an entity, at the end of a piece
+    for piece in pieces:
+        line = piece.strip() if line_start and len(piece) < 2000 else None
+        line_start = piece.endswith("\n")
+        if in_block:
+            piece = held + piece
+            held = "" if line_start else "".join(re.findall(r"&#?\w{0,8}\Z", piece[-10:]))
+            piece = unescaped(piece.removesuffix(held))
+        if line and line.startswith("<doc ") and line.endswith(">"):  # wikiextractor
+            in_block = True
+            title = re.search(r'title="(.*)"', line)
+            yield None
+        elif in_block and line == "</doc>":
+            in_block = False
+            yield None
+        elif title and line:  # a block's first line repeats its title
+            if unescaped(line) != unescaped(title[1]):
+                yield piece
+            title = None
+        else:
+            if (line and WIKITEXT_TITLE.fullmatch(piece)) or (split_on == "blank-line" and line == ""):
+                yield None
+            yield piece
+            if split_on == "line" and line_start:
+                yield None
+    yield None
+
+
+# Text that is wrapped in something: web pages, wikiextractor's output, and tables under the name of a text file.
+
+
+def form_of(path: Path, column: str, encoding: str | None) -> str:
+    """table, json, wiki json, page, plain, or one of the DOUBTS: by the file's name, or else by its first lines."""
+    kind = tables.format_of(path)
+    if kind in tables.FORMATS - tables.JSON_FORMATS:
+        return "table"
+    lines = [line for _, line in islice(read_pieces(path, encoding, 16_000), 20) if line.strip()]
+    start = "".join(lines).lstrip()
+    has_column = re.search(rf'"{re.escape(column)}"\s*:', start, re.I)
+    if kind in tables.JSON_FORMATS or (has_column and re.match(r'(\[\s*\{\s*|\{ *)"[^"]*"\s*:', start)):
+        return "wiki json" if '"revid":' in start[:100] else "json"
+    if re.match(r'(\[\s*)?\{\s*"[^"]*"\s*:', start):
+        return "other json"
+    if kind in ("html", "htm", "xhtml") or PAGE_START.match(start):
+        return "page"
+    if start.startswith("<doc "):
+        return "plain"
+    if start.startswith("<?xml") or (start.startswith("<") and len(re.findall(r"</[\w:]+>", start)) > 2):
+        return "xml"
+    tops = list(table_tops(lines))
+    if tops and (column.isdecimal() or header_among(tops, [[column]])):
+        return "table"
+    return "other table" if tops else "plain"
+
+
+class Page(HTMLParser):
+    def __init__(self) -> None:
+        super().__init__()
+        self.shown: list[str] = []
+        self.hidden_by: str | None = None
+
+    def handle_starttag(self, tag: str, attrs: object) -> None:
+        if tag in HIDDEN and not self.hidden_by:
+            self.hidden_by = tag
+        self.handle_data("\n\n" if tag in BLOCKS else "\n" if tag == "br" else "")
+
+    def handle_endtag(self, tag: str) -> None:
+        if self.hidden_by == tag or (tag == "ruby" and self.hidden_by in ("rp", "rt")):
+            self.hidden_by = None
+        self.handle_data("\n\n" if tag in BLOCKS else "")
+
+    def handle_data(self, data: str) -> None:
+        if not self.hidden_by:
+            self.shown.append(data)
+
+
+def page_text(pieces: Iterable[str]) -> Iterator[str]:
+    """What a browser would show, in lines."""
+    page = Page()
+    for piece in pieces:
+        page.feed(piece)
+        yield from "".join(page.shown).splitlines(keepends=True)
+        page.shown.clear()
+    page.close()
+    yield "".join(page.shown)
+
+
+def unescaped(text: str) -> str:
+    """wikiextractor writes & and < as entities."""
+    return re.sub(r"&#?\w+;", lambda entity: html.unescape(entity[0]), text)
+
+
+def read_stop_words(name: str) -> frozenset[str]:
+    """A file of words, or a language from NLTK's downloaded lists."""
+    if Path(name).is_file():
+        text = " ".join(line.partition("#")[0] for _, line in read_lines(Path(name)))
+        words = re.findall(r'[^\s,;"]+', text)
+    else:
+        from nltk.corpus import stopwords
+
+        try:
+            words = stopwords.words(name.lower()) if name.isalpha() else []
+        except (LookupError, OSError, ValueError):
+            words = []
+    if not words:
+        raise UserError(
+            f"--stop-words {name} is neither a file of words nor a language that NLTK has here "
+            "(python -m nltk.downloader stopwords fetches its lists)"
+        )
+    return frozenset(unicodedata.normalize("NFC", word).lower() for word in words)

@@ -1,1 +1,0 @@
-"""Around the fine-tuning loop: task files, jobs and results."""

@@ -1,0 +1,190 @@
+"""Watching a run: the log's lines, the progress bar, and the figures on held-out text."""
+
+import math
+import sys
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+from tqdm import tqdm
+
+from objectives import loss_sum, predict
+from support import extra
+from support.budget import Progress
+from support.cli import note, say, show_duration
+from support.optimizer import Optimizer
+from support.run_folder import Run, RunFolder
+from support.runtime import Runtime
+
+EVAL_EVERY = 5000  # steps, beside the end of each day
+FORECAST_AFTER = 10  # steps
+BAR = "{percentage:3.0f}%|{bar}| {desc}"
+SAMPLED_SEQUENCES = 64  # whose labels are counted before the first step
+LOPSIDED = 0.9  # of all labels in one class; the paper's shuffle has 0.85
+
+
+class Monitor:
+    def __init__(self, folder: RunFolder, optimizer: Optimizer, runtime: Runtime, start: Progress) -> None:
+        self.folder = folder
+        self.optimizer = optimizer
+        self.runtime = runtime
+        self.settings = folder.run.settings
+        self.budget = folder.run.budget
+        self.start = start
+        self.logged = start
+        self.line: dict[str, Any] = {}
+        self.latest = ""  # the last training line's figures, as the bar shows them
+        self.bar: tqdm[Any] | None = None
+        board = extra(tensorboard=self.settings.tensorboard)
+        self.board = board and board.Board(folder.path, start.step, writes=folder.writes)
+        if start.step:
+            say(f"found step {start.step:,} in {folder.path}")
+
+    def log(self, done: Progress, loss: Tensor, lr: float, norm: Tensor) -> None:
+        """Call after every step, with each term of its loss. Only one that gets a line waits for the GPU."""
+        if self.budget.is_spent(done) or done.step % self.settings.log_every == 0:
+            terms = self.runtime.sum(loss)
+            self.line = {"loss": float(terms.sum()), "lr": lr, "grad_norm": float(norm)}
+            if len(weights := self.folder.run.task.terms) > 1:
+                for name, term in zip(weights, terms.tolist(), strict=True):
+                    self.line[f"{name}_loss"] = term / weights[name]
+            seconds = max(done.seconds - self.logged.seconds, 1e-9)
+            self.line["tokens_per_second"] = (done.tokens - self.logged.tokens) / seconds
+            self.line["skipped_steps"] = int(self.optimizer.skipped)
+            self.logged = done
+        self.optimizer.watch()
+        if not self.evaluation_due(done):  # otherwise the line waits for those figures
+            self.write(done)
+
+    def evaluation_due(self, done: Progress) -> bool:
+        if self.budget.is_spent(done):
+            return True
+        if self.settings.eval_every:
+            return done.step % self.settings.eval_every == 0
+        return done.step % EVAL_EVERY == 0 or bool(self.folder.new_days(done))
+
+    def log_held_out(self, done: Progress, figures: dict[str, Any]) -> None:
+        self.line |= figures
+        self.write(done)
+
+    def write(self, done: Progress) -> None:
+        if self.line:
+            self.folder.log(done._asdict() | self.line)
+        if self.runtime.rank == 0:
+            self.show(done, self.line)
+        if self.board:
+            self.board.add(done.step, self.line)
+        self.line = {}
+        if done.step == self.start.step + FORECAST_AFTER and not self.budget.is_spent(done):
+            say(self.budget.forecast(done))
+
+    def show(self, done: Progress, line: dict[str, Any]) -> None:
+        """A bar on a terminal, and plain lines elsewhere. The step's `line` may be empty."""
+        share = self.budget.share(done.step, done.seconds)
+        if "loss" in line:
+            self.latest = f"loss {line['loss']:.4f}, {line['tokens_per_second']:,.0f} tokens/s, "
+        status = f"step {done.step:,}: {self.latest}{show_duration(done.seconds * (1 - share) / share)} left"
+        if sys.stderr.isatty():
+            if self.bar is None:
+                self.bar = tqdm(total=1.0, bar_format=BAR, dynamic_ncols=True, miniters=0)
+            self.bar.set_description_str(status, refresh=False)
+            self.bar.update(share - self.bar.n)
+        elif "loss" in line:
+            say(f"{share:4.0%} {status}")
+        if "val_loss" in line:
+            prior = f" (class frequencies alone: {line['val_prior_loss']:.4f})" if "val_prior_loss" in line else ""
+            rates = [f"{key[4:].replace('_', ' ')} {line[key]:.1%}" for key in line if key.endswith("accuracy")]
+            say(f"     step {done.step:,}: held-out loss {line['val_loss']:.4f}{prior}, {', '.join(rates)}")
+
+    def close(self, done: Progress) -> None:
+        for display in (self.bar, self.board):
+            if display is not None:
+                display.close()
+        if self.budget.is_spent(done):
+            final = self.folder.path / f"day{self.budget.days}.pt"
+            say(f"complete after {done.step:,} steps and {show_duration(done.seconds)}: {final}")
+        else:
+            say(f"stopped and saved at step {done.step:,}; the same command resumes")
+
+
+def announce(run: Run, runtime: Runtime, start: Any) -> None:
+    if runtime.rank > 0:
+        return
+    note_lopsided_labels(run)
+    parameters = sum(weight.numel() for weight in run.network.parameters())
+    sizes = f"{parameters:,} parameters, {len(run.sequences):,} sequences"
+    say(f"{run.settings.objective}, {sizes}, on {runtime.hardware()}")
+    if start:
+        start.announce(run)
+
+
+def note_lopsided_labels(run: Run) -> None:
+    """first_char, for one, knows only the letters a to z, and calls any other "other"."""
+    numbers = range(0, len(run.sequences), math.ceil(len(run.sequences) / SAMPLED_SEQUENCES))
+    labels = getattr(run.task.batch(run.sequences, numbers, Generator().manual_seed(0)), "labels", None)
+    if labels is None or labels.is_floating_point():
+        return
+    by_head = labels.unbind(2) if labels.dim() == 3 else [labels]  # a sum has several
+    for (prefix, classes), own in zip(run.task.heads.items(), by_head, strict=False):
+        counts = own[own >= 0].bincount(minlength=len(classes))
+        if not classes or len(counts) > len(classes) or not counts.any():
+            continue
+        share = float(counts.max() / counts.sum())
+        commonest = classes[int(counts.argmax())]
+        if share > (0.5 if commonest == "other" and len(classes) > 2 else LOPSIDED):
+            name = prefix.removesuffix("_") or run.settings.objective
+            note(
+                f"{share:.0%} of {name}'s labels on this corpus are one class, {commonest!r}. Always saying so scores "
+                "that accuracy and teaches nothing: read the recall of each class, or choose another objective"
+            )
+
+
+class Tally:
+    """Adds up held-out figures over micro-batches and ranks: the loss, the accuracy and each class's recall."""
+
+    def __init__(self, heads: dict[str, tuple[str, ...]]) -> None:
+        self.loss = torch.zeros(())
+        self.sequences = 0
+        self.heads = [HeadTally(prefix, len(classes)) for prefix, classes in heads.items()]
+
+    def add(self, loss: Tensor, outputs: list[tuple[Tensor, Tensor]], sequences: int) -> None:
+        self.loss += loss.cpu()
+        self.sequences += sequences
+        for head, (logits, labels) in zip(self.heads, outputs, strict=True):
+            head.add(logits, labels)
+
+    def figures(self, runtime: Runtime) -> dict[str, Any]:
+        """Call on every rank."""
+        figures = {"val_loss": float(runtime.sum(self.loss))}
+        for head in self.heads:
+            figures |= {f"val_{head.prefix}{name}": value for name, value in head.figures(runtime).items()}
+        return figures | {"val_rows": int(runtime.sum(torch.tensor(self.sequences)))}
+
+
+class HeadTally:
+    def __init__(self, prefix: str, classes: int) -> None:
+        """`classes` is 0 for the whole vocabulary, whose ids are counted as one."""
+        self.prefix = prefix
+        self.classes = classes
+        self.loss = torch.zeros((), dtype=torch.float64)
+        self.hits, self.counts = torch.zeros(2, classes or 1, dtype=torch.int64)
+
+    def add(self, logits: Tensor, labels: Tensor) -> None:
+        if self.prefix:  # a second head also reports its own, unweighted loss
+            self.loss += loss_sum(logits, labels).cpu()
+        self.counts += self.count(labels)
+        self.hits += self.count(labels[predict(logits) == labels])
+
+    def count(self, labels: Tensor) -> Tensor | int:
+        return labels.cpu().bincount(minlength=self.classes) if self.classes else len(labels)
+
+    def figures(self, runtime: Runtime) -> dict[str, Any]:
+        loss, hits, counts = map(runtime.sum, (self.loss, self.hits, self.counts))
+        scored = counts.sum().clamp(min=1)
+        figures: dict[str, Any] = {"accuracy": float(hits.sum() / scored)}
+        if self.prefix:
+            figures["loss"] = float(loss / scored)
+        if self.classes:
+            figures["recall"] = [float(hit / count) if count else None for hit, count in zip(hits, counts, strict=True)]
+            figures["prior_loss"] = float(torch.special.entr(counts / scored).sum())  # of a model blind to its input
+        return figures

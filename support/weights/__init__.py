@@ -1,1 +1,0 @@
-"""Checkpoints, and Hugging Face models in and out."""

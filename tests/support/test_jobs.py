@@ -1,0 +1,55 @@
+import os
+import random
+import signal
+from pathlib import Path
+
+import pytest
+from helpers import assert_same_weights, only, read_json, run
+
+import finetune
+from support import jobs
+from support.cli import UserError
+
+FLAGS = "--task custom --data pets --seeds 1 --epochs 10 --lr 1e-2 --eval-every 2 --save-best --precision fp32"
+
+
+class Killed(BaseException):
+    pass
+
+
+def kill():
+    raise Killed
+
+
+def terminate():
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+@pytest.mark.parametrize("stop", [terminate, kill])
+@pytest.mark.parametrize("seed", range(3))
+def test_stopped_at_random_steps_it_ends_as_the_unbroken_one(checkpoints, pets, monkeypatch, stop, seed):
+    def tune(out):
+        run(finetune.main, FLAGS, "--ckpt", checkpoints["mlm"], "--out", out)
+        return read_json(only(f"{out}/*/*/seed1/result.json"))
+
+    unbroken = tune("unbroken")
+    steps = unbroken["history"][-1][0]
+    stops = random.Random(seed).sample(range(1, steps), 2) + [steps] * (seed == 0)
+    train_step, taken = finetune.train_step, []
+
+    def stopping(*arguments):
+        train_step(*arguments)
+        taken.append(None)
+        if len(taken) in stops:
+            stop()
+
+    monkeypatch.setattr(finetune, "train_step", stopping)
+    monkeypatch.setattr(jobs, "SAVE_EVERY", -1 if stop is kill else 300)
+    for _ in stops:
+        with pytest.raises((UserError, Killed)) as caught:
+            tune("broken")
+        assert stop is kill or "the same command resumes" in str(caught.value)
+    assert tune("broken") == unbroken
+    assert len(taken) == steps + len(stops) * (stop is kill)
+    assert_same_weights(only("broken/*/*/*/best.pt"), only("unbroken/*/*/*/best.pt"))
+    assert not list(Path("broken").rglob("resume.pt"))

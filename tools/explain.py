@@ -1,0 +1,344 @@
+"""Show what each objective does to a sentence, as in the paper's Figure 1: python -m tools.explain "any sentence" """
+
+import json
+import os
+import re
+import shutil
+import sys
+import tempfile
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import data
+import train
+from extras.own_text import read_stop_words
+from extras.system import Task
+from extras.systems import SYSTEMS, choices, members, parts, task_type
+from extras.systems.bart import BartBatch
+from extras.systems.electra import ElectraBatch
+from extras.systems.pairs import PairBatch
+from extras.systems.sums import Sum
+from model import Config, Encoder, MaskedLM
+from objectives import IGNORE, OBJECTIVES, STOP_WORDS, Vocabulary, predict
+from support import checkpoint, cli, sources
+from support import tokenizer as tokenizers
+from support.checkpoint import Checkpoint
+from support.cli import UserError, option
+from support.run_settings import CORRUPTIONS, objective_name
+from support.runtime import Runtime
+from support.tables import SURROGATE
+from support.tokenizer import Tokenizer
+
+YELLOW = "33"
+GREEN = "32"
+RED = "31"
+Cell = tuple[str, str | None]  # text and colour
+Lines = dict[str, list[Cell]]
+MASK = re.compile(r"\s*(?:<mask>|\[MASK\])", re.IGNORECASE)  # it stands for a token together with its space
+GUESSES = 5
+__all__ = ["main"]
+
+OTHER_DOCUMENT = "Rain fell on the hills all night. By morning the river was high."  # for mlm_nsp
+
+
+# One corrupted sequence as aligned lines of text, for each kind of batch.
+
+
+@dataclass
+class View:
+    task: Any
+    batch: Any  # of one sequence
+    tokenizer: Tokenizer
+    source: checkpoint.Checkpoint | None
+
+    @cached_property
+    def network(self) -> Any:
+        """The checkpoint's, or an untrained one."""
+        torch.manual_seed(0)
+        if not self.source:
+            return self.task.network(Encoder(Config.of_size("tiny", self.tokenizer.size))).eval()
+        network = self.task.network(checkpoint.encoder_of(self.source)).eval()
+        checkpoint.load_weights(network, self.source.weights)
+        return network
+
+    def token(self, index: int) -> str:
+        return printable(self.tokenizer, index)
+
+    def tokens(self, ids: Sequence[int], beside: Sequence[int] | None = None) -> list[Cell]:
+        """Those that differ from `beside` are marked."""
+        return [(self.token(x), YELLOW if x != y else None) for x, y in zip(ids, beside or ids, strict=True)]
+
+    def labels(self, head: str, labels: Sequence[int], guesses: Sequence[int] | None = None) -> list[Cell]:
+        classes = [name.replace(" ", "-") for name in self.task.heads[head]]
+        cells: list[Cell] = []
+        for label, shown in zip(labels, guesses or labels, strict=True):
+            if label == IGNORE:
+                cells.append((".", None))
+                continue
+            verdict = GREEN if shown == label else RED
+            cells.append((classes[shown] if classes else self.token(shown), verdict if guesses else None))
+        return cells
+
+    @torch.no_grad()
+    def show(self, original: list[int], colour: bool) -> str:
+        if isinstance(self.batch, BartBatch):
+            return render(self.rebuilding(original), colour)
+        if isinstance(self.batch, PairBatch):
+            return "\n".join(render(lines, colour) for lines in self.pair())
+        if isinstance(self.batch, ElectraBatch):
+            lines = self.electra(original)
+        else:
+            lines = self.by_part(original) if isinstance(self.task, Sum) else self.plain(original)
+        return render({name: cells[1:-1] for name, cells in lines.items()}, colour)
+
+    def plain(self, original: list[int]) -> Lines:
+        ids = self.batch.ids[0].tolist()
+        labels = self.batch.labels[0].tolist()
+        lines = {"tokens": self.tokens(original), "corrupted": self.tokens(ids, original)}
+        lines["labels"] = self.labels("", labels)
+        if self.source:
+            guesses = predict(self.network(self.batch.ids, self.batch.mask))[0]
+            lines["predicted"] = self.labels("", labels, guesses.tolist())
+        return lines
+
+    def by_part(self, original: list[int]) -> Lines:
+        lines = {"tokens": self.tokens(original), "corrupted": self.tokens(self.batch.ids[0].tolist(), original)}
+        outputs = self.task.loss(self.network, self.batch, self.batch, Runtime("cpu"))[1]
+        for head, labels, (logits, _) in zip(self.task.heads, self.batch.labels[0].T, outputs, strict=True):
+            lines[f"{head}labels"] = self.labels(head, labels.tolist())
+            if self.source:
+                guesses = labels.masked_scatter(labels != IGNORE, predict(logits))
+                lines[f"{head}predicted"] = self.labels(head, labels.tolist(), guesses.tolist())
+        return lines
+
+    def pair(self) -> tuple[Lines, Lines]:
+        ids = self.batch.ids[0]
+        labels = self.batch.labels[0]
+        answer = self.batch.pair_labels[0, :1].tolist()
+        original = torch.where(labels == IGNORE, ids, labels).tolist()
+        lines = {"tokens": self.tokens(original), "corrupted": self.tokens(ids.tolist(), original)}
+        lines["labels"] = self.labels("", labels.tolist())
+        about_pair = {"pair": self.labels("pair_", answer)}
+        if self.source:
+            (tokens, _), (pair, _) = self.task.loss(self.network, self.batch, self.batch, Runtime("cpu"))[1]
+            guesses = labels.masked_scatter(labels != IGNORE, predict(tokens))
+            lines["predicted"] = self.labels("", labels.tolist(), guesses.tolist())
+            about_pair["guessed"] = self.labels("pair_", answer, predict(pair).tolist() or answer)
+        return lines, about_pair
+
+    def electra(self, original: list[int]) -> Lines:
+        """Without a checkpoint, the samples are those of an untrained generator."""
+        batch = self.batch
+        _, filled, verdicts = self.network(self.task.pack(batch, batch))
+        labels = (filled != torch.tensor(original)).long().masked_fill(~batch.text, IGNORE)[0]
+        lines = {"tokens": self.tokens(original), "masked": self.tokens(batch.ids[0].tolist(), original)}
+        lines["corrupted"] = self.tokens(filled[0].tolist(), original)
+        lines["labels"] = self.labels("discriminator_", labels.tolist())
+        if self.source:
+            guesses = labels.masked_scatter(batch.text[0], predict(verdicts))
+            lines["predicted"] = self.labels("discriminator_", labels.tolist(), guesses.tolist())
+        return lines
+
+    def rebuilding(self, original: list[int]) -> Lines:
+        """The labels are the original tokens; the prediction is the decoder's greedy reconstruction."""
+        ids = self.batch.ids[self.batch.ids != self.tokenizer.pad_id]
+        end = self.tokenizer.sep_id
+        corrupted = [(self.token(x), YELLOW if x == self.tokenizer.mask_id else None) for x in ids[1:-1].tolist()]
+        lines = {"tokens": self.tokens(original[1:-1]), "corrupted": corrupted}
+        if self.source:
+            limit = min(2 * len(original), self.network.encoder.config.max_length)
+            written = self.network.rebuild(ids[None], end, limit)[0, 1:].tolist()
+            pairs = zip_longest(written, original[1:])
+            lines["rebuilt"] = [(self.token(x), GREEN if x == y else RED) for x, y in pairs if x not in (None, end)]
+        return lines
+
+
+def printable(tokenizer: Tokenizer, index: int) -> str:
+    text = tokenizer.decode([index]).strip(" ") or "\u2423"
+    return text if text.isprintable() else ascii(text)[1:-1]
+
+
+def width(text: str) -> int:
+    return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+
+
+def render(lines: Lines, colour: bool) -> str:
+    """Aligned columns, continued below when they pass the terminal's width."""
+    room = shutil.get_terminal_size((100, 24)).columns
+    margin = max(11, *(len(name) + 2 for name in lines))
+    blocks = []
+    used = room
+    for column in zip_longest(*lines.values(), fillvalue=("", None)):
+        size = 1 + max(width(text) for text, _ in column)
+        if used + size > room:
+            blocks.append([f"  {name:{margin}}" for name in lines])
+            used = 2 + margin
+        used += size
+        for i, (text, code) in enumerate(column):
+            shown = f"\x1b[{code}m{text}\x1b[0m" if colour and code else text
+            blocks[-1][i] += shown + " " * (size - width(text))
+    return "\n\n".join("\n".join(line.rstrip() for line in block) for block in blocks)
+
+
+# Filling the masks that a user types. Nowhere else does a text become the mask token.
+
+
+@torch.no_grad()
+def probabilities(sentence: str, source: Checkpoint, tokenizer: Tokenizer) -> torch.Tensor:
+    """(masks, vocabulary)"""
+    first, *others = tokenizer.encode(MASK.split(sentence))
+    for piece in others:
+        first += [tokenizer.mask_id, *piece]
+    if len(first) > (most := source.config.max_length - 2):
+        raise UserError(f"the sentence has {len(first)} tokens; give one of at most {most}")
+    network = MaskedLM(checkpoint.encoder_of(source)).eval()
+    checkpoint.load_weights(network, source.weights)
+    ids = torch.tensor([tokenizer.join(first)[0]])
+    logits = network(ids, torch.ones_like(ids, dtype=torch.bool), scored=ids == tokenizer.mask_id)
+    return logits[:, : tokenizer.size].softmax(1)
+
+
+def filled_masks(sentence: str, source: Checkpoint) -> str:
+    tokenizer = Tokenizer(source.tokenizer)
+    lines = []
+    for number, row in enumerate(probabilities(sentence, source, tokenizer), 1):
+        shares, ids = row.topk(GUESSES)
+        guesses = [f"{printable(tokenizer, int(id))} {share:.1%}" for id, share in zip(ids, shares, strict=True)]
+        lines.append(f"mask {number}:  {'   '.join(guesses)}")
+    return "\n".join(lines)
+
+
+# The command.
+
+
+@dataclass(frozen=True)
+class Settings:
+    sentence: str = option(cli.REQUIRED, "any text, in quotes; --ckpt fills a <mask> in it, if it can", positional=True)
+    objective: str | None = option(None, f"{choices()} (default: the checkpoint's, or the paper's)", objective_name)
+    ckpt: str | None = option(None, "also show what this pretrained model predicts", cli.path)
+    tokenizer: str | None = option(None, f"without --ckpt (default: {tokenizers.ROBERTA})")
+    rate: float | None = option(None, "of each corruption (default: the checkpoint's, or the paper's)", cli.fraction)
+    corruptions: tuple[str, ...] = option((), "for bart (default: the checkpoint's)", CORRUPTIONS, nargs="+")
+    seed: int = option(1, "of the corruption", cli.at_least(0))
+
+
+def default_tokenizer() -> tokenizers.Tokenizer:
+    try:
+        return tokenizers.load(tokenizers.ROBERTA)
+    except UserError:
+        cli.note("RoBERTa's tokenizer is out of reach, so this uses one trained on the built-in sample")
+        return tokenizers.train(filter(None, sources.sample()), 8192)
+
+
+def rows_of(sentence: str, tokenizer: tokenizers.Tokenizer, folder: Path) -> data.Rows:
+    """The sentence, prepared as any corpus is, as sequence 0; and another document as sequence 1."""
+    if not tokenizer.encode([sentence.strip()])[0]:
+        raise UserError("the sentence is empty")
+    text = folder / "text.jsonl"
+    definition = folder / "tokenizer.json"
+    text.write_text("".join(json.dumps({"text": document}) + "\n" for document in (sentence, OTHER_DOCUMENT)))
+    definition.write_text(tokenizer.definition(), encoding="utf-8")
+    corpus = data.prepare(data.Settings((str(text),), tokenizer=str(definition)), folder / "corpus")
+    start, *_, middle, stop = corpus.documents
+    return data.Rows(corpus, np.array([[start, middle], [middle, stop]]))
+
+
+def visible_corruption(task: Task, rows: data.Rows, seed: int) -> Any:
+    """A short sentence often comes out unchanged, so take the first draw that shows the objective at work."""
+    draws = [task.batch(rows, [0], torch.Generator().manual_seed(100 * seed + attempt)) for attempt in range(100)]
+
+    def variety(batch: Any) -> tuple[bool, int]:
+        """Whether it has a mask, and how many classes occur."""
+        by_head = batch.labels.view(batch.labels.size(1), -1).T  # a sum has labels for each head
+        pairs = zip(by_head, task.heads.values(), strict=False)
+        occurring = [len(labels[labels != IGNORE].unique()) for labels, classes in pairs if classes]
+        return bool((batch.ids == task.vocab.mask_id).any()), sum(occurring)
+
+    return max(draws, key=variety)
+
+
+def objectives_to_show(settings: Settings, source: Checkpoint | None) -> list[str]:
+    if source is None:
+        return [settings.objective] if settings.objective else list(OBJECTIVES)
+    kind = source.head.kind or ""
+    name = settings.objective or kind
+    if kind in ("", "sequence", "span", "token") or parts.title(name) != parts.title(kind):
+        raise UserError(f"{settings.ckpt} has no head for {settings.objective or 'a pretraining objective'}")
+    if parts.files(kind) and not settings.objective:
+        raise UserError(f"a checkpoint never runs a file by itself: add --objective {kind}")
+    return [name]
+
+
+def described(name: str, task: Task) -> str:
+    """The first line of its docstring."""
+    first, *others = members(name)
+    about = first.corrupt.__doc__ if name not in SYSTEMS and not others else task.__doc__
+    return (about or "").strip().partition("\n")[0]
+
+
+def tasks_to_show(
+    names: Sequence[str], settings: Settings, source: Checkpoint | None, tokenizer: tokenizers.Tokenizer
+) -> list[Task]:
+    """As the checkpoint was trained, where no flag says otherwise."""
+    trained = train.Settings(**source.settings) if source else train.Settings()
+    length = source.config.max_length if source else trained.seq_len
+    uses_stop_words = any(part.file or part.name in ("token_type", "stop_word") for part in parts.split(names[0]))
+    has_own = uses_stop_words and trained.stop_words.lower() != "english"  # their file may be gone
+    stop_words = read_stop_words(trained.stop_words) if has_own else STOP_WORDS
+    vocab = Vocabulary.from_texts(tokenizer.texts(), tokenizer.mask_id, stop_words)
+    tasks = []
+    for name in names:
+        rate = settings.rate or trained.rate
+        if rate:
+            rate = min(rate, *(member.max_rate for member in members(name)))
+        own = train.Settings(name, seq_len=length, rate=rate, corruptions=settings.corruptions or trained.corruptions)
+        tasks.append(task_type(name)(tokenizer, vocab, own))
+    return tasks
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    settings = Settings(**cli.parse(Settings, __doc__, argv))
+    source = checkpoint.load(settings.ckpt) if settings.ckpt else None
+    if SURROGATE.search(settings.sentence):
+        raise UserError("the sentence is not valid in this terminal's encoding")
+    if source and settings.tokenizer:
+        raise UserError("a checkpoint brings its own tokenizer: leave --tokenizer out")
+    if MASK.search(settings.sentence):
+        if source and checkpoint.has_mlm_head(source):
+            return print(filled_masks(settings.sentence, source))
+        cli.note("only a --ckpt with a masked-LM head can fill a mask, so here it is text")
+    names = objectives_to_show(settings, source)
+    if settings.corruptions and names != ["bart"]:
+        raise UserError("--corruptions goes with --objective bart")
+    if source:
+        tokenizer = tokenizers.Tokenizer(source.tokenizer)
+    else:
+        tokenizer = tokenizers.load(settings.tokenizer) if settings.tokenizer else default_tokenizer()
+    tasks = tasks_to_show(names, settings, source, tokenizer)
+    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+
+    with tempfile.TemporaryDirectory() as folder:
+        rows = rows_of(settings.sentence, tokenizer, Path(folder))
+        count = int(rows.index[0, 1])
+        most = tasks[0].settings.seq_len - 4
+        if count > most:
+            raise UserError(f"the sentence has {count} tokens; give one of at most {most}")
+        for name, task in zip(names, tasks, strict=True):
+            if isinstance(task, Sum):
+                task.check_rules(torch.from_numpy(rows.batch([0, 1])))
+            print(f"{name}: {described(name, task)}")
+            view = View(task, visible_corruption(task, rows, settings.seed), tokenizer, source)
+            print(view.show(rows.row(0).tolist(), colour), end="\n\n")
+    print("A dot is not scored. Draws that change nothing are passed over; --seed shows others.")
+
+
+if __name__ == "__main__":
+    cli.run(main)
