@@ -30,5 +30,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.tests: requirements.txt tests/requirements.txt | $(BIN)/python
-	$(BIN)/pip install -q -r tests/requirements.txt
+	$(BIN)/pip install -q --no-compile -r tests/requirements.txt
 	touch $@

@@ -22,7 +22,7 @@ from support import cli, extra, sentences, store
 from support import tokenizer as tokenizers
 from support.cli import Role, UserError, option
 from support.files import appending, digest, lock, make_folder, write_json
-from support.sources import Reader, Source, lacks_spaces, spread_sample
+from support.sources import Reader, Source, spread_sample
 
 __all__ = ["Corpus", "Rows", "Settings", "main", "prepare"]
 
@@ -65,7 +65,7 @@ class Settings:
 
 
 def prepare(settings: Settings, out: Path) -> "Corpus":
-    own_text = extra(sources=tuple(settings.sources), split_on=settings.split_on)  # None for wikibooks and the sample
+    own_text = extra(sources=settings.sources, split_on=settings.split_on)  # None for wikibooks and the sample
     reader = (own_text.OwnReader if own_text else Reader)(settings.encoding, settings.text_column, settings.split_on)
     sources = [source for name in settings.sources for source in reader.open(name, out)]
     with store.staging(out, settings.overwrite) as folder:
@@ -259,17 +259,6 @@ def shuffled(place: int, count: int, key: str) -> int:
 # The command.
 
 
-def tokenizer_fit(corpus: Corpus, is_known_to_fit: bool) -> str:
-    """How well the tokenizer suits the text."""
-    starts = range(0, len(corpus.tokens), max(200, len(corpus.tokens) // 50))
-    if lacks_spaces("".join(corpus.tokenizer.decode(corpus.tokens[at : at + 200].tolist()) for at in starts)):
-        return "tokens a word cannot be counted, as this text puts no spaces between its words"
-    per_word = corpus.meta["tokens"] / max(1, corpus.meta["words"])
-    if per_word <= 1.8 or is_known_to_fit:
-        return f"{per_word:.2f} tokens a word"
-    return f"{per_word:.2f} tokens a word, which is high: --tokenizer train may suit this text better"
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     settings = Settings(**cli.parse(Settings, __doc__, argv))
     if not settings.out and len(settings.sources) > 1:
@@ -283,8 +272,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         cli.note(f"skipped {rows:,} row(s) with {reason}")
     print(f"{out}: {meta['documents']:,} documents, {meta['sentences']:,} sentences, {meta['tokens']:,} tokens")
     print(f"held out: {sum(stop - start for start, stop in meta['held_out']):,} tokens")
-    is_english = settings.sources[0] in ("wikibooks", "wikitext", "sample")
-    print(tokenizer_fit(corpus, is_known_to_fit=is_english or bool(tokenizers.trainer(settings.tokenizer))))
+    per_word = meta["tokens"] / max(1, meta["words"])
+    own_text = extra(sources=settings.sources)
+    print(own_text.tokenizer_fit(corpus, settings, per_word) if own_text else f"{per_word:.2f} tokens a word")
     first = Rows(corpus, np.array([next(corpus.cut(0, meta["tokens"], 126, "doc"))])).row(0)
     print(f"first sequence of 128: {corpus.tokenizer.decode(first.tolist())}")
 

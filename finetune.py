@@ -30,7 +30,7 @@ from model import Encoder, Packing
 from support import EXTRAS, checkpoint, cli, extra, feed, results
 from support.benchmarks import Example, GlueTable, SquadFiles
 from support.cli import Role, UserError, counted, note, option
-from support.jobs import DownstreamTask, Job, Metric, Outcome, Recipe, read_jobs, resumable
+from support.jobs import DownstreamTask, Evaluation, Job, Metric, Outcome, Recipe, read_jobs, resumable
 from support.optimizer import Optimizer
 from support.runtime import PRECISION_HELP, PRECISIONS, Runtime, device_name, seed_of
 from support.tokenizer import Tokenizer, pad
@@ -368,11 +368,11 @@ def train_step(
 
 
 @torch.no_grad()
-def logits_of(network: nn.Module, job: Job, split: str, runtime: Runtime) -> list[np.ndarray]:
-    """For each feature. They go in order of length, so that little is padding."""
+def evaluate(network: nn.Module, job: Job, split: str, runtime: Runtime) -> Evaluation:
+    """A class, a score or an answer for each example, and the task's metrics."""
     network.eval()
     features = job.features[split]
-    order = sorted(range(len(features)), key=lambda number: -len(features[number].ids))
+    order = sorted(range(len(features)), key=lambda number: -len(features[number].ids))  # so that little is padding
     size = 2 * job.settings.batch_size
     logits: dict[int, np.ndarray] = {}
     for start in range(0, len(order), size):
@@ -382,13 +382,9 @@ def logits_of(network: nn.Module, job: Job, split: str, runtime: Runtime) -> lis
     network.train()
     if any(np.isnan(one).any() for one in logits.values()):
         raise UserError("the model's outputs are not numbers: try a lower --lr or another --precision")
-    return [logits[number] for number in range(len(features))]
-
-
-def predict(network: nn.Module, job: Job, split: str, runtime: Runtime) -> list[Any]:
-    """A class, a score or an answer for each example."""
-    logits = logits_of(network, job, split, runtime)
-    return job.task.kind.predictions(job.examples[split], job.features[split], logits)
+    outputs = (job.examples[split], features, [logits[number] for number in range(len(features))])
+    predictions = job.task.kind.predictions(*outputs)
+    return Evaluation(predictions, job.task.kind.probabilities(*outputs), score(job, split, predictions))
 
 
 def score(job: Job, split: str, predictions: Sequence[Any]) -> dict[str, float]:
@@ -426,7 +422,7 @@ def finetune(network: nn.Module, job: Job, seed: int, runtime: Runtime) -> list[
                 continue
 
             optimizer.check()
-            dev = score(job, "dev", predict(network, job, "dev", runtime))[task.metric.name]
+            dev = evaluate(network, job, "dev", runtime).scores[task.metric.name]
             state.history.append((step, dev))
             if task.metric.is_better(dev, state.best):
                 state.best = dev
@@ -447,13 +443,7 @@ def run_seed(job: Job, seed: int, runtime: Runtime) -> Outcome:
     torch.manual_seed(seed_of(seed, "fine-tuning"))
     network = build(job).to(runtime.device)
     history = [] if job.settings.eval_only else finetune(network, job, seed, runtime)
-    outcome = Outcome(network, history, predictions={}, probabilities={}, scores={})
-    for split in job.scored_splits:
-        outputs = (job.examples[split], job.features[split], logits_of(network, job, split, runtime))
-        outcome.predictions[split] = job.task.kind.predictions(*outputs)
-        outcome.probabilities[split] = job.task.kind.probabilities(*outputs)
-        outcome.scores[split] = score(job, split, outcome.predictions[split])
-    return outcome
+    return Outcome(network, history, {split: evaluate(network, job, split, runtime) for split in job.scored_splits})
 
 
 # The command.

@@ -352,10 +352,11 @@ def pretrain(run: Run, folder: RunFolder, runtime: Runtime) -> None:
             loss, norm = train_step(loss_of, optimizer, batch.parts, lr, runtime)
             done = done.after(batch, clock.tick())
 
-            monitor.log(done, loss, lr, norm)
+            held_out = {}
             if monitor.evaluation_due(done):
                 with clock.paused():
-                    monitor.log_held_out(done, evaluate(run, runtime, run.held_out))
+                    held_out = evaluate(run, runtime, run.held_out)
+            monitor.log(done, loss, lr, norm, held_out)
             if folder.save_due(done) or clock.stop:  # last.pt, and dayN.pt where a day has ended
                 with clock.paused():
                     folder.save(optimizer, done, clock.stop, partial(evaluate, run, runtime))

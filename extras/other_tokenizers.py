@@ -36,9 +36,9 @@ def load(name: str | Path) -> Tokenizer:
     if not path.exists():
         raise UserError(f"no tokenizer at {name}: give a file, a folder, a Hub id such as {ROBERTA}, or train")
     if path.suffix == ".pt":
-        from support.checkpoint import read_checkpoint  # only here, as importing torch takes seconds
+        from support import checkpoint  # only here, as importing torch takes seconds
 
-        return Tokenizer(read_checkpoint(path)["tokenizer"])
+        return Tokenizer(checkpoint.read(path).tokenizer)
     settings = settings_of(path.parent)
     try:
         if path.suffix == ".txt":

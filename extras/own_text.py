@@ -11,12 +11,13 @@ from functools import partial
 from html.parser import HTMLParser
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from extras.tables import header_among, json_objects, read_records, table_tops
 from extras.text import BINARY_ADVICE, is_binary, read_lines, read_pieces
-from support import hub, tables
+from support import hub, tables, tokenizer
 from support.cli import UserError, note
-from support.sources import PASSAGE, Reader, Source, Stream
+from support.sources import PASSAGE, Reader, Source, Stream, lacks_spaces
 
 WIKITEXT_TITLE = re.compile(r" ?= [^=\n][^\n]* = ?\n?")
 DATASET_METADATA = {"dataset_dict.json", "dataset_info.json", "dataset_infos.json", "state.json"}
@@ -120,6 +121,16 @@ class OwnReader(Reader):
             return (text and unescaped(text) for text in stream) if form == "wiki json" else stream
         pieces = (line for _, line in read_pieces(path, self.encoding, PASSAGE))
         return split_documents(page_text(pieces) if form == "page" else pieces, self.split_on)
+
+
+def tokenizer_fit(corpus: Any, settings: Any, per_word: float) -> str:
+    """How well the tokenizer suits the text of a data.Corpus."""
+    starts = range(0, len(corpus.tokens), max(200, len(corpus.tokens) // 50))
+    if lacks_spaces("".join(corpus.tokenizer.decode(corpus.tokens[at : at + 200].tolist()) for at in starts)):
+        return "tokens a word cannot be counted, as this text puts no spaces between its words"
+    if per_word <= 1.8 or tokenizer.trainer(settings.tokenizer) or settings.sources[0] in OwnReader.built_in:
+        return f"{per_word:.2f} tokens a word"
+    return f"{per_word:.2f} tokens a word, which is high: --tokenizer train may suit this text better"
 
 
 def reraise(error: OSError) -> None:

@@ -61,9 +61,9 @@ def predicted_split(job: Job) -> str:
 
 
 def write_seed(folder: Path, job: Job, seed: int, outcome: Outcome) -> None:
-    for split, predicted in outcome.predictions.items():
+    for split, found in outcome.splits.items():
         if split.startswith("test") and isinstance(job.task.files, GlueTable):
-            write_submission(folder, job.task, split, predicted)
+            write_submission(folder, job.task, split, found.predictions)
     if job.settings.save_best:
         checkpoint.write(folder / "best.pt", best_model(job, outcome.network))
         print(f"{job.task.name}, seed {seed}: saved {folder / 'best.pt'}")

@@ -1,8 +1,10 @@
 """What the five top-level files need beside the method, and the one table that leads from them to extras/."""
 
-import importlib
 import sys
+from importlib import import_module
+from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
@@ -41,20 +43,14 @@ EXTRAS: dict[str, dict[object, str | None]] = {
 def extra(**flags: object) -> Any:
     """The first module of extras/ that the values of these flags need, or None if they need none."""
     for name, values in flags.items():
-        for value in values if isinstance(values, tuple) else [values]:
-            is_given = value is not None and value is not False
-            if is_given and (module := EXTRAS[name].get(value, EXTRAS[name].get(OTHER))):
-                return import_extra(module, f"{flag(name)} {value}".removeprefix("--sources ").removesuffix(" True"))
+        for value in values if isinstance(values, tuple | list) else [values]:
+            if value in (None, False) or not (module := EXTRAS[name].get(value, EXTRAS[name].get(OTHER))):
+                continue
+            if not (find_spec("extras") and (spec := find_spec(f"extras.{module}")) and spec.origin):
+                asked = f"{flag(name)} {value}".removeprefix("--sources ").removesuffix(" True")
+                raise UserError(f"{asked} needs extras/{module}, which this copy of plainbert lacks")
+            return import_module(f"extras.{module}")
     return None
-
-
-def import_extra(module: str, asked: str) -> ModuleType:
-    try:
-        return importlib.import_module(f"extras.{module}")
-    except ModuleNotFoundError as error:
-        if str(error.name).partition(".")[0] != "extras":
-            raise
-        raise UserError(f"{asked} needs extras/{module}, which this copy of plainbert lacks") from None
 
 
 # Names that users' subclasses import, and the module that each now stands for. None is a package that held those.
@@ -68,19 +64,15 @@ FORMER_NAMES: dict[str, str | None] = {
 }
 
 
-class FormerNames:
+class FormerNames(Loader):
     """Makes importing a former name give the very module that has today's name."""
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        loader: Any = self
-        return ModuleSpec(name, loader, is_package=True) if name in FORMER_NAMES else None
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
+        return ModuleSpec(name, self, is_package=True) if name in FORMER_NAMES else None
 
     def exec_module(self, module: ModuleType) -> None:
         if name := FORMER_NAMES[module.__name__]:
-            sys.modules[module.__name__] = importlib.import_module(name)
+            sys.modules[module.__name__] = import_module(name)
 
 
 sys.meta_path.insert(0, FormerNames())

@@ -129,28 +129,6 @@ def find(name: str) -> Path | None:
 
 
 def read(path: Path) -> Checkpoint:
-    stored = read_checkpoint(path)
-    extra(arch=stored["arch"])
-    if stored["arch"] in ENCODERS:
-        config = ENCODERS[stored["arch"]].config_type(**stored["architecture"])
-    else:  # its tokenizer and its record can still be read
-        config = Config(**{field.name: stored["architecture"][field.name] for field in dataclasses.fields(Config)})
-    is_from_run = stored.keys() >= set(Pretraining._fields)
-    return Checkpoint(
-        weights=stored["model"],
-        arch=stored["arch"],
-        config=config,
-        tokenizer=stored["tokenizer"],
-        head=Head(*map(stored["head"].get, Head._fields)),
-        settings=stored.get("settings", {}),
-        rehearsal=stored.get("rehearsal", False),
-        pretraining=Pretraining(*(stored[key] for key in Pretraining._fields)) if is_from_run else None,
-        resume=Resume(**stored["resume"]) if "resume" in stored else None,
-    )
-
-
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    """As it is stored."""
     stored = read_tensors(path)
     check_format(stored, FORMAT, path)
     for key in ("model", "arch", "architecture", "tokenizer", "head"):
@@ -160,7 +138,19 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():  # torch.load does not check the sums that torch.save writes
                 raise UserError(f"{path} is damaged: its checksum does not match")
-    return stored
+
+    extra(arch=stored["arch"])  # adds to ENCODERS
+    if stored["arch"] in ENCODERS:
+        config = ENCODERS[stored["arch"]].config_type(**stored["architecture"])
+    else:  # its tokenizer and its record can still be read
+        config = Config(**{field.name: stored["architecture"][field.name] for field in dataclasses.fields(Config)})
+    head = Head(*map(stored["head"].get, Head._fields))
+    records = {key: stored[key] for key in ("settings", "rehearsal") if key in stored}
+    if stored.keys() >= set(Pretraining._fields):
+        records["pretraining"] = Pretraining(*(stored[key] for key in Pretraining._fields))
+    if "resume" in stored:
+        records["resume"] = Resume(**stored["resume"])
+    return Checkpoint(stored["model"], stored["arch"], config, stored["tokenizer"], head, **records)
 
 
 def read_tensors(path: Path) -> Any:

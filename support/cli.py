@@ -112,11 +112,9 @@ def flag(name: str) -> str:
 
 def checked(convert: Callable[[str], Any], is_valid: Callable[[Any], object], wanted: str) -> Callable[[str], Any]:
     def parse_value(text: str) -> Any:
-        try:
+        with contextlib.suppress(ValueError, LookupError, argparse.ArgumentTypeError):
             if is_valid(value := convert(text)):
                 return value
-        except (ValueError, LookupError, argparse.ArgumentTypeError):
-            pass
         raise argparse.ArgumentTypeError(f"expected {wanted}, not {text!r}")
 
     return parse_value
@@ -217,8 +215,8 @@ def show_duration(seconds: float) -> str:
     return f"{seconds / UNITS[unit]:.3g}{unit}"
 
 
-def counted(items: Iterable[Item], doing: str, total: int | None = None) -> Iterator[Item]:
-    bar = tqdm(items, doing, total, leave=False, unit=" rows", unit_scale=True, delay=1, disable=None)
+def counted(items: Iterable[Item], doing: str) -> Iterator[Item]:
+    bar = tqdm(items, doing, leave=False, unit=" rows", unit_scale=True, delay=1, disable=None)
     for number, item in enumerate(bar, 1):
         if bar.disable and number % LINE_EVERY == 0:
             print(f"{doing}: {number:,} rows", file=sys.stderr)

@@ -91,36 +91,29 @@ def deliver(item: Item, runtime: Runtime) -> Item:
 
 def worker_count(runtime: Runtime) -> int:
     """One keeps up with a CPU. A GPU's step can be shorter than building its batch, so it gets the spare cores."""
-    if runtime.device.type == "cpu" or sys.platform != "linux":
+    if runtime.device.type == "cpu":
         return 1
     spare = len(os.sched_getaffinity(0)) // runtime.local_ranks - 1
     return max(1, min(spare, MOST_WORKERS))
 
 
-def steps(
-    build: Callable[..., Item], step_arguments: Iterator[tuple[Any, ...]], runtime: Runtime
-) -> contextlib.AbstractContextManager[Iterator[Item]]:
-    """build(*arguments) for each of the endless `step_arguments`, shared out among the workers."""
-    return built(build, step_arguments, worker_count(runtime), runtime)
-
-
 def ahead(stream: Iterator[Item], runtime: Runtime) -> contextlib.AbstractContextManager[Iterator[Item]]:
     """The items of an endless `stream`."""
-    return built(stream.__next__, itertools.repeat(()), 1, runtime)
+    return steps(stream.__next__, itertools.repeat(()), runtime, workers=1)
 
 
 @contextlib.contextmanager
-def built(
-    build: Callable[..., Item], step_arguments: Iterator[tuple[Any, ...]], workers: int, runtime: Runtime
+def steps(
+    build: Callable[..., Item], step_arguments: Iterator[tuple[Any, ...]], runtime: Runtime, workers: int = 0
 ) -> Iterator[Iterator[Item]]:
-    """An error is raised when its item is asked for."""
+    """build(*arguments) for each of the endless `step_arguments`. An error is raised when its item is asked for."""
     if sys.platform != "linux" or multiprocessing.current_process().daemon:  # as in a Pool, which may not fork again
         yield (deliver(build(*arguments), runtime) for arguments in step_arguments)
         return
     context = multiprocessing.get_context("fork")
     pipes: list[Connection] = []
     with contextlib.ExitStack() as closing:
-        for _ in range(workers):
+        for _ in range(workers or worker_count(runtime)):
             pipe, far_end = context.Pipe()
             pipes.append(closing.enter_context(pipe))
             worker = context.Process(target=serve, args=(build, far_end, pipes), daemon=True)
@@ -128,25 +121,21 @@ def built(
                 worker.start()
             closing.callback(worker.join)
             closing.callback(worker.kill)
-        yield (unflatten(flat, runtime) for flat in flat_batches(step_arguments, pipes))
+        yield received(step_arguments, pipes, runtime)
 
 
-def flat_batches(step_arguments: Iterator[tuple[Any, ...]], pipes: Sequence[Connection]) -> Iterator[FlatBatch]:
+def received(step_arguments: Iterator[tuple[Any, ...]], pipes: Sequence[Connection], runtime: Runtime) -> Iterator[Any]:
     for number, arguments in enumerate(step_arguments):
         with contextlib.suppress(ConnectionError):  # that shows when the batch is due
             pipes[number % len(pipes)].send(arguments)
         if number >= STEPS_AHEAD:
-            yield receive(pipes[(number - STEPS_AHEAD) % len(pipes)])
-
-
-def receive(pipe: Connection) -> FlatBatch:
-    try:
-        message = pickle.loads(pipe.recv_bytes())
-    except (EOFError, OSError):
-        raise UserError("a process that builds batches has died, perhaps for lack of memory") from None
-    if isinstance(message, BaseException):
-        raise message
-    return message
+            try:
+                message = pickle.loads(pipes[(number - STEPS_AHEAD) % len(pipes)].recv_bytes())
+            except (EOFError, OSError):
+                raise UserError("a process that builds batches has died, perhaps for lack of memory") from None
+            if isinstance(message, BaseException):
+                raise message
+            yield unflatten(message, runtime)
 
 
 def serve(build: Callable[..., Any], pipe: Connection, parents_ends: Sequence[Connection]) -> None:
@@ -160,14 +149,12 @@ def serve(build: Callable[..., Any], pipe: Connection, parents_ends: Sequence[Co
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     with contextlib.suppress(ConnectionError, EOFError):
         while True:
-            pipe.send_bytes(build_pickled(build, pipe.recv()))
-
-
-def build_pickled(build: Callable[..., Any], arguments: tuple[Any, ...]) -> bytes:
-    try:
-        return pickle.dumps(flatten(build(*arguments)))
-    except (Exception, SystemExit) as error:
-        return pickle.dumps(portable(error))
+            arguments = pipe.recv()
+            try:
+                message = pickle.dumps(flatten(build(*arguments)))
+            except (Exception, SystemExit) as error:
+                message = pickle.dumps(portable(error))
+            pipe.send_bytes(message)
 
 
 def portable(error: BaseException) -> BaseException:

@@ -114,14 +114,16 @@ class Job:
         return extra(save_best=flags.save_best, predict=flags.predict, predictions=flags.predictions)
 
 
-class Outcome(NamedTuple):
-    """Of one seed."""
+class Evaluation(NamedTuple):
+    predictions: list[Any]  # for each example of a split
+    probabilities: list[Any]
+    scores: dict[str, float]  # by metric
 
+
+class Outcome(NamedTuple):
     network: Any
     history: list[tuple[int, float]]  # each step that was scored, with its dev score
-    predictions: dict[str, list[Any]]  # by split
-    probabilities: dict[str, list[Any]]
-    scores: dict[str, dict[str, float]]  # by split and metric
+    splits: dict[str, Evaluation]
 
 
 def read_jobs(
@@ -193,22 +195,20 @@ def with_features(job: Job) -> Job:
 # Going on inside a seed. A signal costs nothing, and a kill at most the steps since the last save.
 
 
+@dataclass
 class State:
+    path: Path
+    network: nn.Module
+    optimizer: Optimizer
+    steps: int
+    signals: list[int]
+
+    step: int = 0  # that have been taken
+    history: list[tuple[int, float]] = field(default_factory=list)
+    best: float | None = None  # of the dev scores
+    best_weights: dict[str, Tensor] = field(default_factory=dict)
+    stale: int = 0  # dev scores since the best
     kept = ("step", "history", "best", "best_weights", "stale")
-
-    def __init__(self, path: Path, network: nn.Module, optimizer: Optimizer, steps: int, signals: list[int]) -> None:
-        self.path = path
-        self.network = network
-        self.optimizer = optimizer
-        self.steps = steps
-        self.signals = signals
-        self.device = next(network.parameters()).device
-
-        self.step = 0  # that have been taken
-        self.history: list[tuple[int, float]] = []
-        self.best: float | None = None  # of the dev scores
-        self.best_weights: dict[str, Tensor] = {}
-        self.stale = 0
 
     def steps_left(self) -> Iterator[int]:
         """Counted from 1. Between two of them it saves, if that is due."""
@@ -230,8 +230,8 @@ class State:
         stored: dict[str, Any] = {name: getattr(self, name) for name in self.kept}
         stored |= {"model": self.network.state_dict(), "optimizer": self.optimizer.state_dict()}
         stored["dropout"] = {"cpu": torch.get_rng_state()}
-        if self.device.type != "cpu":
-            stored["dropout"][self.device.type] = torch.get_device_module(self.device).get_rng_state(self.device)
+        if (device := self.optimizer.scale.device).type != "cpu":
+            stored["dropout"][device.type] = torch.get_device_module(device).get_rng_state(device)
         with replacing(self.path) as file:
             torch.save(stored, file)
 
@@ -241,9 +241,9 @@ class State:
             setattr(self, name, stored[name])
         self.network.load_state_dict(stored["model"])
         self.optimizer.load_state_dict(stored["optimizer"])
-        torch.set_rng_state(stored["dropout"]["cpu"])
-        if self.device.type in stored["dropout"].keys() - {"cpu"}:
-            torch.get_device_module(self.device).set_rng_state(stored["dropout"][self.device.type], self.device)
+        torch.set_rng_state(stored["dropout"].pop("cpu"))
+        if (device := self.optimizer.scale.device).type in stored["dropout"]:
+            torch.get_device_module(device).set_rng_state(stored["dropout"][device.type], device)
 
 
 @contextlib.contextmanager

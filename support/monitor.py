@@ -32,7 +32,6 @@ class Monitor:
         self.budget = folder.run.budget
         self.start = start
         self.logged = start
-        self.line: dict[str, Any] = {}
         self.latest = ""  # the last training line's figures, as the bar shows them
         self.bar: tqdm[Any] | None = None
         board = extra(tensorboard=self.settings.tensorboard)
@@ -40,41 +39,32 @@ class Monitor:
         if start.step:
             say(f"found step {start.step:,} in {folder.path}")
 
-    def log(self, done: Progress, loss: Tensor, lr: float, norm: Tensor) -> None:
-        """Call after every step, with each term of its loss. Only one that gets a line waits for the GPU."""
+    def evaluation_due(self, done: Progress) -> bool:
+        is_regular = done.step % (self.settings.eval_every or EVAL_EVERY) == 0
+        ends_a_day = not self.settings.eval_every and bool(self.folder.new_days(done))
+        return is_regular or ends_a_day or self.budget.is_spent(done)
+
+    def log(self, done: Progress, loss: Tensor, lr: float, norm: Tensor, held_out: dict[str, Any]) -> None:
+        """Call after every step, with each term of its loss. Only a step that gets a line waits for the GPU."""
+        line = {}
         if self.budget.is_spent(done) or done.step % self.settings.log_every == 0:
             terms = self.runtime.sum(loss)
-            self.line = {"loss": float(terms.sum()), "lr": lr, "grad_norm": float(norm)}
+            line = {"loss": float(terms.sum()), "lr": lr, "grad_norm": float(norm)}
             if len(weights := self.folder.run.task.terms) > 1:
                 for name, term in zip(weights, terms.tolist(), strict=True):
-                    self.line[f"{name}_loss"] = term / weights[name]
+                    line[f"{name}_loss"] = term / weights[name]
             seconds = max(done.seconds - self.logged.seconds, 1e-9)
-            self.line["tokens_per_second"] = (done.tokens - self.logged.tokens) / seconds
-            self.line["skipped_steps"] = int(self.optimizer.skipped)
+            line["tokens_per_second"] = (done.tokens - self.logged.tokens) / seconds
+            line["skipped_steps"] = int(self.optimizer.skipped)
             self.logged = done
         self.optimizer.watch()
-        if not self.evaluation_due(done):  # otherwise the line waits for those figures
-            self.write(done)
-
-    def evaluation_due(self, done: Progress) -> bool:
-        if self.budget.is_spent(done):
-            return True
-        if self.settings.eval_every:
-            return done.step % self.settings.eval_every == 0
-        return done.step % EVAL_EVERY == 0 or bool(self.folder.new_days(done))
-
-    def log_held_out(self, done: Progress, figures: dict[str, Any]) -> None:
-        self.line |= figures
-        self.write(done)
-
-    def write(self, done: Progress) -> None:
-        if self.line:
-            self.folder.log(done._asdict() | self.line)
+        line |= held_out
         if self.runtime.rank == 0:
-            self.show(done, self.line)
+            self.show(done, line)
+            if line:
+                self.folder.log(done._asdict() | line)
         if self.board:
-            self.board.add(done.step, self.line)
-        self.line = {}
+            self.board.add(done.step, line)
         if done.step == self.start.step + FORECAST_AFTER and not self.budget.is_spent(done):
             say(self.budget.forecast(done))
 
@@ -140,51 +130,37 @@ def note_lopsided_labels(run: Run) -> None:
 
 
 class Tally:
-    """Adds up held-out figures over micro-batches and ranks: the loss, the accuracy and each class's recall."""
+    """Adds up held-out figures over micro-batches and ranks: the loss, and each head's accuracy and recalls."""
 
     def __init__(self, heads: dict[str, tuple[str, ...]]) -> None:
+        self.heads = heads
         self.loss = torch.zeros(())
         self.sequences = 0
-        self.heads = [HeadTally(prefix, len(classes)) for prefix, classes in heads.items()]
+        self.head_losses = {prefix: torch.zeros((), dtype=torch.float64) for prefix in heads}
+        # For each class, the tokens that were predicted rightly, and all. The whole vocabulary counts as one class.
+        self.counts = {prefix: torch.zeros(2, len(heads[prefix]) or 1, dtype=torch.int64) for prefix in heads}
 
     def add(self, loss: Tensor, outputs: list[tuple[Tensor, Tensor]], sequences: int) -> None:
         self.loss += loss.cpu()
         self.sequences += sequences
-        for head, (logits, labels) in zip(self.heads, outputs, strict=True):
-            head.add(logits, labels)
+        for (prefix, classes), (logits, labels) in zip(self.heads.items(), outputs, strict=True):
+            if prefix:  # a second head also reports its own, unweighted loss
+                self.head_losses[prefix] += loss_sum(logits, labels).cpu()
+            for counts, counted in zip(self.counts[prefix], [labels[predict(logits) == labels], labels], strict=True):
+                counts += counted.cpu().bincount(minlength=len(classes)) if classes else len(counted)
 
     def figures(self, runtime: Runtime) -> dict[str, Any]:
         """Call on every rank."""
-        figures = {"val_loss": float(runtime.sum(self.loss))}
-        for head in self.heads:
-            figures |= {f"val_{head.prefix}{name}": value for name, value in head.figures(runtime).items()}
+        figures: dict[str, Any] = {"val_loss": float(runtime.sum(self.loss))}
+        for prefix, classes in self.heads.items():
+            hits, counts = runtime.sum(self.counts[prefix])
+            scored = counts.sum().clamp(min=1)
+            figures[f"val_{prefix}accuracy"] = float(hits.sum() / scored)
+            if prefix:
+                figures[f"val_{prefix}loss"] = float(runtime.sum(self.head_losses[prefix]) / scored)
+            if classes:
+                figures[f"val_{prefix}recall"] = [None if math.isnan(one) else one for one in (hits / counts).tolist()]
+                figures[f"val_{prefix}prior_loss"] = float(
+                    torch.special.entr(counts / scored).sum()
+                )  # of a blind model
         return figures | {"val_rows": int(runtime.sum(torch.tensor(self.sequences)))}
-
-
-class HeadTally:
-    def __init__(self, prefix: str, classes: int) -> None:
-        """`classes` is 0 for the whole vocabulary, whose ids are counted as one."""
-        self.prefix = prefix
-        self.classes = classes
-        self.loss = torch.zeros((), dtype=torch.float64)
-        self.hits, self.counts = torch.zeros(2, classes or 1, dtype=torch.int64)
-
-    def add(self, logits: Tensor, labels: Tensor) -> None:
-        if self.prefix:  # a second head also reports its own, unweighted loss
-            self.loss += loss_sum(logits, labels).cpu()
-        self.counts += self.count(labels)
-        self.hits += self.count(labels[predict(logits) == labels])
-
-    def count(self, labels: Tensor) -> Tensor | int:
-        return labels.cpu().bincount(minlength=self.classes) if self.classes else len(labels)
-
-    def figures(self, runtime: Runtime) -> dict[str, Any]:
-        loss, hits, counts = map(runtime.sum, (self.loss, self.hits, self.counts))
-        scored = counts.sum().clamp(min=1)
-        figures: dict[str, Any] = {"accuracy": float(hits.sum() / scored)}
-        if self.prefix:
-            figures["loss"] = float(loss / scored)
-        if self.classes:
-            figures["recall"] = [float(hit / count) if count else None for hit, count in zip(hits, counts, strict=True)]
-            figures["prior_loss"] = float(torch.special.entr(counts / scored).sum())  # of a model blind to its input
-        return figures

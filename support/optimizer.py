@@ -62,9 +62,13 @@ class Optimizer:
                     parameter.grad.div_(divisor)
             self.adam.step()
 
-    def check(self, limit: int = MAX_BAD_STEPS) -> None:
-        """Raise after a run of non-finite steps. This waits for the GPU."""
-        refuse_bad_steps(int(self.bad), limit)
+    def check(self, limit: int = MAX_BAD_STEPS, bad: Tensor | None = None) -> None:
+        """Raise after a run of non-finite steps. This waits for the GPU, unless `bad` is a copy of the count."""
+        if (count := int(self.bad if bad is None else bad)) >= limit:
+            raise UserError(
+                f"{count} steps in a row had non-finite gradients, so training stopped; nothing was saved from them. "
+                "Try a lower --lr or another --precision"
+            )
 
     def watch(self) -> None:
         """`check`, for every step. On a GPU it reads the count of a few steps ago, so the queue never runs empty."""
@@ -74,7 +78,7 @@ class Optimizer:
         if len(self.reports) > GPU_LAG:
             bad, copied = self.reports.popleft()
             copied.synchronize()
-            refuse_bad_steps(int(bad), MAX_BAD_STEPS)
+            self.check(bad=bad)
 
     def state_dict(self) -> dict[str, Any]:
         counts = {name: int(getattr(self, name)) for name in ("good", "bad", "skipped")}
@@ -86,11 +90,3 @@ class Optimizer:
             getattr(self, name).fill_(state[name])
         if self.scaling:
             self.scale.fill_(state["scale"] or FIRST_SCALE)
-
-
-def refuse_bad_steps(bad: int, limit: int) -> None:
-    if bad >= limit:
-        raise UserError(
-            f"{bad} steps in a row had non-finite gradients, so training stopped; nothing was saved from them. "
-            "Try a lower --lr or another --precision"
-        )

@@ -94,10 +94,10 @@ def is_finished(folder: Path, job: Job) -> bool:
 def write_seed(folder: Path, job: Job, seed: int, outcome: Outcome, runtime: Runtime) -> None:
     """result.json comes last, since it says that the seed is finished."""
     scores: dict[str, float] = {}
-    for split in job.scored_splits:
-        job.task.files.write(folder, job, split, outcome.predictions[split], outcome.probabilities[split])
+    for split, found in outcome.splits.items():
+        job.task.files.write(folder, job, split, found.predictions, found.probabilities)
         prefix = "" if split == "dev" else split.removeprefix("dev_") + "_"
-        scores |= {prefix + metric: value for metric, value in outcome.scores[split].items()}
+        scores |= {prefix + metric: value for metric, value in found.scores.items()}
     if job.predicting:
         job.predicting.write_seed(folder, job, seed, outcome)
     best_score = scores.get(job.task.metric.name)

@@ -5,7 +5,7 @@ import dataclasses
 import json
 import math
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -75,16 +75,10 @@ class RunFolder:
         self.saved = Progress()
         self.code = code_hash("pretraining", run.task.files)
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        if not self.writes:
-            yield
-            return
-        make_folder(self.path)
+    def locked(self) -> contextlib.AbstractContextManager[object]:
         busy = f"{self.path} is in use by another run, or by the workers of a killed one: let it end, or change --out"
-        with lock(self.path / ".lock", busy):
-            remove_drafts(self.path)
-            yield
+        make_folder(self.path)
+        return lock(self.path / ".lock", busy) if self.writes else contextlib.nullcontext()
 
     def resume(self, optimizer: Optimizer) -> Progress:
         """Load what was last saved, if anything, into the run's network and `optimizer`."""
@@ -105,6 +99,7 @@ class RunFolder:
             raise UserError(f"the ranks see different checkpoints in {self.path}: --out must be on a shared disk")
 
         if self.writes:
+            remove_drafts(self.path)
             if last:
                 self.write_days(last)
             else:
@@ -138,10 +133,9 @@ class RunFolder:
             raise UserError(f"{self.path} holds another program's config.json or log.jsonl: choose another --out")
 
     def log(self, line: dict[str, Any]) -> None:
-        if self.writes:
-            line = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
-            with open(self.path / "log.jsonl", "a") as log:
-                log.write(json.dumps(line) + "\n")
+        line = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
+        with open(self.path / "log.jsonl", "a") as log:
+            log.write(json.dumps(line) + "\n")
 
     def new_days(self, done: Progress) -> range:
         """Those that have ended since the last save."""

@@ -13,18 +13,8 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from support import files
 from support.cli import UserError, note
-from support.files import (
-    code_hash,
-    digest,
-    lock,
-    make_folder,
-    read_json,
-    remove_drafts,
-    replacing,
-    write_json,
-    write_text,
-)
 from support.sentences import Encoded
 from support.sources import Source
 from support.tokenizer import Tokenizer
@@ -40,14 +30,14 @@ def staging(out: Path, overwrite: bool) -> Iterator[Path]:
     """A folder whose files become the corpus `out` if the block ends well. meta.json, moved last, says "whole"."""
     draft = out / ".partial"
     is_new = not out.exists()
-    make_folder(out)
+    files.make_folder(out)
     present = [path for path in out.iterdir() if not path.name.startswith(".")]
     is_corpus = (out / "meta.json").exists() and (out / "tokens.bin").exists()
     if present and not (is_corpus or draft.exists()):
         raise UserError(f"{out} holds other files and is not a corpus: choose another --out")
     if is_corpus and not overwrite:
         raise UserError(f"{out} is a corpus already: choose another --out, or add --overwrite to replace it")
-    with lock(out / ".lock", busy=f"{out} is being prepared by another process"):
+    with files.lock(out / ".lock", busy=f"{out} is being prepared by another process"):
         draft.mkdir(exist_ok=True)
         try:
             yield draft
@@ -75,10 +65,10 @@ class Draft:
         self.parts = parts_of(sources)
         self.is_download = any(source.shards for source in sources)
         stamps = [[source.name, source.stamp] for part in self.parts for source in part]
-        self.key = digest(made_from, stamps, code_hash("preparation"))
+        self.key = files.digest(made_from, stamps, files.code_hash("preparation"))
         self.path = folder / PROGRESS
-        self.stored: dict[str, Any] = read_json(self.path) if self.path.exists() else {}
-        remove_drafts(folder)
+        self.stored: dict[str, Any] = files.read_json(self.path) if self.path.exists() else {}
+        files.remove_drafts(folder)
         if self.stored.get("key") == self.key:
             note(f"going on after part {self.stored['done']} of {len(self.parts)}")
         elif self.stored:
@@ -91,7 +81,7 @@ class Draft:
         """The one that the finished parts had."""
         path = self.folder / "tokenizer.json"
         if not self.stored:
-            write_text(path, choose().definition())
+            files.write_text(path, choose().definition())
         return Tokenizer(path.read_text("utf-8"))
 
     def parts_left(self, skipped: Counter[str]) -> Iterator[list[Source]]:
@@ -106,7 +96,7 @@ class Draft:
             sizes = {name: (self.folder / name).stat().st_size for name in ARRAYS}
             progress = {"key": self.key, "done": done, "bytes": sizes, "counts": self.counts, "skipped": skipped}
             if self.is_download:
-                write_json(self.path, progress)
+                files.write_json(self.path, progress)
 
 
 def parts_of(sources: Sequence[Source]) -> list[list[Source]]:
@@ -140,7 +130,7 @@ def read_meta(folder: Path) -> dict[str, Any]:
         if (folder / ".partial").exists():
             raise UserError(f"the preparation of {folder} did not finish: run data.py again")
         raise UserError(f"{folder} is not a prepared corpus: run python data.py {folder} --out corpora/NAME first")
-    return read_json(folder / "meta.json", FORMAT)
+    return files.read_json(folder / "meta.json", FORMAT)
 
 
 def mapped(path: Path, dtype: str, length: int) -> np.ndarray:
@@ -155,7 +145,7 @@ def cached_index(path: Path, sequences: Iterable[tuple[int, int]]) -> np.ndarray
         return np.asarray(np.load(path, mmap_mode="r"))
     index = np.fromiter(chain.from_iterable(sequences), np.int64).reshape(-1, 2)
     try:
-        with replacing(path) as file:
+        with files.replacing(path) as file:
             np.save(file, index)
     except UserError:
         note(f"{path.parent} cannot be written to, so its index of sequences is built at each launch")

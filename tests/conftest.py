@@ -1,10 +1,14 @@
+import gc
 import os
 import random
+import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import CREATURES, PATTERNS, SMALL, conllu, on_ranks, patterned_text, read_json, run, squad_file
+import warm
+from helpers import CREATURES, PATTERNS, ROOT, SMALL, conllu, on_ranks, patterned_text, read_json, run, squad_file
 from hypothesis import settings
 
 import data
@@ -12,11 +16,13 @@ import finetune
 import train
 from support import sentences
 from tools import compare
+from tools.bench import race
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side, and bit-for-bit results need one thread count
 torch.set_num_threads(1)
+gc.set_threshold(100_000)  # the libraries' millions of objects make a full collection slow
 
 
 def pytest_runtest_setup(item):
@@ -27,6 +33,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/site"))
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # no test cuts the power
 
 
 class FullStops(sentences.Splitter):
@@ -142,8 +150,17 @@ def glue(tmp_path_factory):
 
 
 @pytest.fixture
+def warm_processes(monkeypatch):
+    """The processes that a tool starts skip the seconds of their imports."""
+    for module in (compare.commands, race):
+        monkeypatch.setattr(module, "subprocess", SimpleNamespace(Popen=warm.Popen, DEVNULL=subprocess.DEVNULL))
+    monkeypatch.setattr(race, "multiprocessing", SimpleNamespace(get_context=lambda method: warm.CONTEXT))
+
+
+@pytest.fixture
 def in_process(monkeypatch):
-    """Jobs skip the seconds that a new process spends on imports."""
+    """A study's commands run in this process, and its pictures are left to the tests that look at them."""
+    monkeypatch.setattr(compare.figures, "draw", lambda *arguments: [])
     mains = {data.__file__: data.main, train.__file__: train.main, finetune.__file__: finetune.main}
 
     def execute(stage, jobs, slots=1):

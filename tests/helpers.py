@@ -43,6 +43,17 @@ def patterned_text(rng, sentences):
     return " ".join(rng.choice(PATTERNS) for _ in range(sentences))
 
 
+def pairwise_grid(*axes):
+    """Cases in which every value of each axis meets every value of each other axis, with the two longest axes first."""
+    first, second, *others = map(list, axes)
+    assert all(len(other) <= min(len(first), len(second)) for other in others) and len(others) <= 1
+    return [
+        (one, two, *(other[(i + j) % len(other)] for other in others))
+        for i, one in enumerate(first)
+        for j, two in enumerate(second)
+    ]
+
+
 def run(main, *arguments):
     """Call a command's main. Strings are split into words and paths are kept whole."""
     return main(words(*arguments))
@@ -79,14 +90,14 @@ def torchrun_command(ranks, *arguments, script=ROOT / "train.py", launcher=""):
 
 
 def torchrun(ranks, *arguments, **options):
-    done = subprocess.run(torchrun_command(ranks, *arguments, **options), capture_output=True, text=True, timeout=300)
+    (done,) = warm.run_together(torchrun_command(ranks, *arguments, **options), [os.environ])
     assert done.returncode == 0 and "UserWarning" not in done.stderr, done.stderr
     return done.stdout
 
 
 def script(*arguments, **environment):
     """As `python`, for a test that does not depend on what happens while torch is imported."""
-    return warm.run_together(words(*arguments), [os.environ | environment])[0]
+    return warm.run_together([sys.executable, *words(*arguments)], [os.environ | environment])[0]
 
 
 def on_ranks(ranks, *arguments, script=ROOT / "train.py"):
@@ -94,7 +105,7 @@ def on_ranks(ranks, *arguments, script=ROOT / "train.py"):
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
     places = [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(ranks)]
     environments = [os.environ | {name: str(value) for name, value in place.items()} for place in places]
-    done = warm.run_together(words(script, *arguments), environments)
+    done = warm.run_together([sys.executable, *words(script, *arguments)], environments)
     for one in done:
         assert one.returncode == 0 and "UserWarning" not in one.stderr, one.stderr
     return "".join(one.stdout for one in done)

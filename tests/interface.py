@@ -10,6 +10,7 @@ TOOLS = [f"tools.{name}" for name in ("bench", "compare", "demo", "download", "e
 COMMANDS = ["data", "train", "finetune", *TOOLS]
 SUBCLASSING = {
     "extras.system": ["System", "MaskedBatch", "count_scored", "mean_losses", "sentence_starts"],
+    "support.seams.task": ["Task", "Batch", "Inputs", "Scored", "count_scored"],
     "extras.systems": ["SYSTEMS"],
     "extras.encoders": ["ENCODERS"],
 }
@@ -44,7 +45,7 @@ def is_ours(value):
 
 
 def names():
-    """Each public name and method with its parameters, and each key of a public table."""
+    """Each public name, method and attribute with its parameters, and each key of a public table."""
     public = {name: importlib.import_module(name).__all__ for name in ["model", "objectives", *COMMANDS]}
     found = {}
     for module, exported in (public | SUBCLASSING).items():
@@ -55,7 +56,7 @@ def names():
                 found |= {f"{module}.{name}[{key}]": [] for key in value}
             if inspect.isclass(value):
                 for member, method in inspect.getmembers(value):
-                    if member[0] != "_" and (is_ours(method) or isinstance(method, property)):
+                    if member[0] != "_" and (is_ours(method) or not callable(method)):
                         found[f"{module}.{name}.{member}"] = parameters(method) if callable(method) else []
     return found
 

@@ -17,9 +17,11 @@ COMMIT = "0" * 39 + "1"
 class MockHub(ThreadingHTTPServer):
     """Serves `shards`, each a list of texts, as any data set. `fault(path)` may give a status to fail with."""
 
-    def __init__(self, shards):
+    def __init__(self, shards, configs=()):
         super().__init__(("127.0.0.1", 0), Handler)
         self.files = {f"data/train-{n:05}-of-{len(shards):05}.parquet": packed(texts) for n, texts in enumerate(shards)}
+        lines = [f"- config_name: {name}\n  data_files: data/*\n" for name in configs]
+        self.card = {"README.md": f"---\nconfigs:\n{''.join(lines)}---\n".encode()} if configs else {}
         self.fault = lambda path: None
         self.fetched = []
         self.environment = {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HUB_DISABLE_XET": "1"}
@@ -43,7 +45,7 @@ class Handler(BaseHTTPRequestHandler):
         name = path.split("/resolve/")[-1].partition("/")[2]
         if status := hub.fault(path):
             self.answer(status, b"", {"X-Error-Code": "GatedRepo"} if status == 401 else {})
-        elif name in hub.files:
+        elif name in hub.files | hub.card:
             self.answer_with_file(name)
         elif tree := re.fullmatch(r"/api/.*/tree/\w+/?(data)?", path):
             self.answer(200, json.dumps(hub.entries(tree[1], "recursive=true" in self.path.lower())).encode())
@@ -59,7 +61,7 @@ class Handler(BaseHTTPRequestHandler):
     do_HEAD = do_POST = do_GET
 
     def answer_with_file(self, name):
-        content = self.server.files[name]
+        content = (self.server.files | self.server.card)[name]
         self.server.fetched.append(name)
         headers = {"ETag": hashlib.sha256(content).hexdigest(), "X-Repo-Commit": COMMIT}
         if asked := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):

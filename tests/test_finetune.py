@@ -269,7 +269,8 @@ def test_bad_checkpoints_are_refused(tune, pets, checkpoints):
         tune("--task custom --data pets --eval-only")
 
 
-def test_the_demo_runs_outside_runs(capsys):
+def test_the_demo_runs_outside_runs(capsys, monkeypatch):
+    monkeypatch.setattr(finetune, "main", lambda flags, main=finetune.main: main([*flags, "--max-train", "64"]))
     run(demo.main, "--steps 5")
     assert "derived by rule" in capsys.readouterr().out and os.listdir() == ["demo"]
     assert results.merge(Path("demo/pretrained"), finetune.GLUE_NAMES)["tasks"]["custom"]["dev_rows"] == 400

@@ -2,7 +2,7 @@ import os
 from pathlib import Path
 
 import gpu_check
-from helpers import ROOT, python, read_json
+from helpers import ROOT, read_json, script
 
 from support import cli
 from tools import bench
@@ -33,5 +33,5 @@ def test_the_gpu_tests_and_their_fixtures_need_neither_nltk_nor_datasets():
     Path("check.py").write_text(
         "import sys, pytest\nsys.modules.update(nltk=None, datasets=None)\nsys.exit(pytest.main(sys.argv[1:]))\n"
     )
-    done = python("check.py -p no:cacheprovider --setup-only -k extras", ROOT / "tests/test_gpu.py")
+    done = script("check.py -p no:cacheprovider --setup-only -k extras", ROOT / "tests/test_gpu.py")
     assert done.returncode == 0 and "SETUP    S checkpoints" in done.stdout, done.stdout

@@ -137,6 +137,16 @@ def test_a_packing_made_ahead_gives_what_its_mask_gives(head):
     assert torch.equal(network(ids, Packing.of(mask), scored=tokens), network(ids, mask, scored=scored))
 
 
+def test_scored_selects_the_same_tokens_whatever_the_form_of_the_mask():
+    encoder = small_encoder()
+    ids, mask = padded_batch([9, 2, 5])
+    scored = torch.rand(mask.shape) < 0.4
+    expected = encoder(ids, mask)[scored & mask]
+    for either_mask in (mask, mask.long(), Packing.of(mask)):
+        for either_scored in (scored, model.true_positions(scored[mask])):
+            torch.testing.assert_close(encoder(ids, either_mask, scored=either_scored), expected)
+
+
 @given(st.lists(st.integers(1, 200), min_size=1, max_size=12), st.booleans())
 def test_attention_by_length_equals_attention_on_padded_rows(lengths, is_sorted):
     _, mask = padded_batch(sorted(lengths, reverse=True) if is_sorted else lengths)

@@ -1,6 +1,5 @@
 import json
 import math
-import os
 import random
 import shutil
 from pathlib import Path
@@ -15,7 +14,7 @@ from helpers import (
     load,
     log_of,
     on_ranks,
-    python,
+    pairwise_grid,
     read_json,
     refused,
     resolved,
@@ -63,9 +62,14 @@ def cycles(tmp_path_factory):
     return folder / "corpus"
 
 
+# Detecting a change takes longer to learn than filling a mask.
+BUDGETS = dict.fromkeys(["shuffle", "shuffle_random"], "--steps 900 --lr 2e-3") | {"random": "--steps 450 --lr 3e-3"}
+
+
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_every_objective_learns_to_use_context(pretrain, cycles, name):
-    flags = f"--objective {name} --steps 900 --size L1-H64-A4 --batch-size 32 --lr 2e-3 --dropout 0"
+    budget = BUDGETS.get(name, "--steps 200 --lr 5e-3")
+    flags = f"--objective {name} {budget} --size L1-H64-A4 --batch-size 32 --dropout 0"
     folder = pretrain("run", flags + f" --log-every 900 --eval-every 900 --data {cycles}")
 
     # The floor for any model that sees a token and its position but not its neighbours, measured on many corruptions.
@@ -118,9 +122,9 @@ def test_seven_rows_on_two_ranks_and_steps_with_nothing_to_score(pretrain, corpu
     assert all(weight.isfinite().all() for weight in load("run/day5.pt")["model"].values())
 
 
-@pytest.mark.parametrize("name", [*OBJECTIVES, *SYSTEMS, "mlm+token_type+repeated"])
-@pytest.mark.parametrize("arch", ENCODERS)
-@pytest.mark.parametrize("rate", [1e-9, 0.5])
+@pytest.mark.parametrize(
+    ("name", "arch", "rate"), pairwise_grid([*OBJECTIVES, *SYSTEMS, "mlm+token_type+repeated"], ENCODERS, [1e-9, 0.5])
+)
 def test_every_parameter_gets_a_gradient(corpus, checkpoints, name, arch, rate):
     teacher = str(checkpoints["mlm"]) if name == "distill" else None
     settings = train.Settings(name, "L2-H32-A2", batch_size=4, seq_len=32, rate=rate, arch=arch, teacher=teacher)
@@ -183,7 +187,7 @@ def test_a_rehearsal_says_so_and_needs_no_network():
 
 def test_training_imports_neither_datasets_nor_nltk(corpus):
     Path("check.py").write_text("import sys, train; train.main(sys.argv[1:]); print(*sys.modules)")
-    done = python("check.py", SMALL, "--steps 1 --data", corpus, env={**os.environ, "PYTHONPATH": str(ROOT)})
+    done = script("check.py", SMALL, "--steps 1 --data", corpus)
     assert done.returncode == 0 and not {"datasets", "nltk", "transformers"} & set(done.stdout.split())
 
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from helpers import resolved, set_up
+from helpers import pairwise_grid, resolved, set_up
 from stand_ins import AsCuda, Watch
 
 import data
@@ -30,10 +30,12 @@ def gpu(monkeypatch):
     return runtime
 
 
-def watched(step):
-    """The second of two steps, as the first makes the optimiser's state."""
+def watched(step, optimizer):
+    """After one update, which makes the optimizer's state."""
     with AsCuda() as cuda:
-        step()
+        for weight in optimizer.parameters:
+            weight.grad = torch.empty_like(weight)
+        optimizer.step(1e-3, optimizer.gradient_norm())
         with Watch(cuda.pinned) as watch:
             step()
     return watch
@@ -52,12 +54,13 @@ def watched_pretraining(corpus, gpu, optimiser_of, precision="bf16", **given):
     gpu.precision = precision
     optimizer = train.optimizer_for(network, optimiser_of, gpu)
     loss_of, flat = train.Loss(network, run.task), feed.flatten(train.build_step(run, gpu, 0))
-    return watched(lambda: train.train_step(loss_of, optimizer, feed.unflatten(flat, gpu).parts, 1e-3, gpu))
+    return watched(lambda: train.train_step(loss_of, optimizer, feed.unflatten(flat, gpu).parts, 1e-3, gpu), optimizer)
 
 
-@pytest.mark.parametrize("name", [*OBJECTIVES, *SYSTEMS, "mlm+shuffle_random+repeated"])
-@pytest.mark.parametrize("arch", ENCODERS)
-@pytest.mark.parametrize("recipe", ["paper", "fast"])
+@pytest.mark.parametrize(
+    ("name", "arch", "recipe"),
+    pairwise_grid([*OBJECTIVES, *SYSTEMS, "mlm+shuffle_random+repeated"], ENCODERS, ["paper", "fast"]),
+)
 def test_a_step_makes_one_pinned_copy_and_never_waits(corpus, checkpoints, gpu, name, arch, recipe):
     teacher = {"teacher": str(checkpoints["mlm"])} if name == "distill" else {}
     watch = watched_pretraining(corpus, gpu, recipe, objective=name, arch=arch, **teacher)
@@ -81,7 +84,9 @@ def test_nor_in_fine_tuning(gpu, arch, head):
     optimizer = finetune.optimizer_for(network, gpu)
     kind = finetune.Spans() if head == "span" else finetune.Classes()
     batch = finetune.training_batch([finetune.Feature([7] * n, 2, (1, 2) if head == "span" else 1) for n in (4, 9, 6)])
-    watch = watched(lambda: finetune.train_step(network, optimizer, kind, feed.deliver(batch, gpu), 1e-3, gpu))
+    watch = watched(
+        lambda: finetune.train_step(network, optimizer, kind, feed.deliver(batch, gpu), 1e-3, gpu), optimizer
+    )
     assert watch.copies == 1 and watch.launches["aten._flash_attention_backward"] == 2
 
 

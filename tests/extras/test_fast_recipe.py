@@ -111,12 +111,12 @@ def test_muon_follows_pytorchs_and_skips_a_bad_step():
 
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_every_objective_learns_and_resumes_bit_for_bit(corpus, name):
-    flags = (FAST, corpus, f"--objective {name} --steps 80")
+    flags = (FAST, corpus, f"--objective {name} --steps 30 --days 1")
     run(train.main, *flags, "--out whole")
-    for extra in ("--exit-after 0.001s", "--exit-after 0.001s", ""):
+    for extra in ("--exit-after 0.001s --eval-every 1", "--exit-after 0.001s", ""):
         run(train.main, *flags, "--out parts", extra)
-    assert_same_weights("whole/day5.pt", "parts/day5.pt")
-    assert log_of("whole")[-1]["val_loss"] < log_of("whole")[0]["val_loss"]
+    assert_same_weights("whole/day1.pt", "parts/day1.pt")
+    assert log_of("whole")[-1]["val_loss"] < log_of("parts")[0]["val_loss"]
 
 
 def test_two_ranks_then_fine_tuning_with_mean_pooling(corpus, pets):

@@ -1,5 +1,4 @@
 import importlib
-import os
 import random
 import re
 import shlex
@@ -10,13 +9,13 @@ import venv
 import zipfile
 from pathlib import Path
 
-from helpers import ROOT, SMALL, free_port, load, log_of, patterned_text, python, read_json, table, words
+from helpers import ROOT, free_port, load, log_of, only, patterned_text, python, read_json, script, table, words
 
 BLOCKS = re.findall(r"```(\w*)\n(.*?)```", (ROOT / "docs/adding-an-objective.md").read_text(), re.DOTALL)
 OBJECTIVE = dict(BLOCKS)["python"]
 
 
-def test_the_wheel_works_outside_the_checkout(pets, corpus):
+def test_the_wheel_works_outside_the_checkout(pets):
     built = python("-m pip wheel --no-deps --no-build-isolation --no-index -w dist", ROOT)
     assert built.returncode == 0, built.stderr
     (wheel,) = Path("dist").iterdir()
@@ -31,14 +30,16 @@ def test_the_wheel_works_outside_the_checkout(pets, corpus):
     assert installed.returncode == 0, installed.stderr
 
     def shell(*command):
-        environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-        done = subprocess.run(words(*command), capture_output=True, text=True, env=environment)
+        done = subprocess.run(words(*command), capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done.stdout
 
     Path("data.py").write_text("raise SystemExit('the user has a data.py too')")
     torchrun = "env/bin/python -m torch.distributed.run --master_addr 127.0.0.1 --nproc_per_node 2 --master_port"
-    assert "rehearsal" in shell(f"{torchrun} {free_port()} -m plainbert train --size L1-H16-A2 --data sample --steps 5")
+    Path("mine.py").write_text(OBJECTIVE)
+    flags = "--objective mine.py:STUTTER --size L1-H16-A2 --data sample --steps 5"
+    assert "rehearsal" in shell(f"{torchrun} {free_port()} -m plainbert train {flags}")
+    assert load(only("runs/*/day5.pt"))["head"]["kind"] == "mine.py:STUTTER"
     shell("env/bin/plainbert finetune --task custom --data pets --ckpt day5.pt --out out")
     assert read_json("out/results.json")["tasks"]["custom"]["dev_rows"] == 24
 
@@ -46,10 +47,6 @@ def test_the_wheel_works_outside_the_checkout(pets, corpus):
         "from plainbert import model, objectives; print(model.__file__, *objectives.OBJECTIVES)"
     )
     assert re.match(r".*/env/.*/plainbert/model.py mlm shuffle", shell("env/bin/python library.py"))
-
-    Path("mine.py").write_text(OBJECTIVE)
-    shell("env/bin/plainbert train --objective mine.py:STUTTER --out own --steps 2", SMALL, "--data", corpus)
-    assert load("own/day5.pt")["head"]["kind"] == "mine.py:STUTTER"
 
 
 def test_the_page_on_adding_an_objective_can_be_followed(corpus, bank, in_process, monkeypatch, capsys):
@@ -88,7 +85,7 @@ def test_an_objective_added_to_the_table_learns(corpus):
     )
 
     flags = "--objective stutter --size L1-H32-A2 --seq-len 32 --batch-size 8 --lr 3e-3 --steps 100 --out run --data"
-    done = python("train.py", flags, corpus)
+    done = script("train.py", flags, corpus)
     assert done.returncode == 0, done.stderr
     assert load("run/day5.pt")["head"]["kind"] == "stutter"
     assert log_of("run")[-1]["val_loss"] < log_of("run")[0]["val_loss"]

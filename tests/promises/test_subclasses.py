@@ -1,11 +1,14 @@
-"""Subclasses written against the first release, by the two routes of docs/adding-an-objective.md."""
+"""Subclasses written against the releases, by the routes of docs/adding-an-objective.md."""
 
+import importlib
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 import torch
 from extras.words import WholeWordMasking
-from helpers import assert_same_weights, log_of, read_json, run
+from helpers import ROOT, assert_same_weights, log_of, read_json, run, script
+from support.seams.task import Inputs, Scored, Task
 
 import finetune
 import model
@@ -13,7 +16,7 @@ import train
 from extras.encoders import ENCODERS
 from extras.system import MaskedBatch, Outputs, System, count_scored, mean_losses  # noqa: F401
 from extras.systems import SYSTEMS
-from objectives import IGNORE, loss_sum
+from objectives import IGNORE, loss_sum, mlm
 from support.checkpoint import Checkpoint  # noqa: F401
 from support.cli import UserError  # noqa: F401
 from support.runtime import Runtime  # noqa: F401
@@ -79,6 +82,73 @@ def test_a_loss_laid_over_one_of_ours_is_used(corpus, monkeypatch):
     for name in ("mlm_whole_word", "mlm_span"):
         run(train.main, SMALL, corpus, f"--objective {name} --out {name}")
     assert log_of("mlm_span")[0]["loss"] == pytest.approx(2 * log_of("mlm_whole_word")[0]["loss"])
+
+
+class IndexedNetwork(model.MaskedLM):
+    def forward(self, ids, mask, segments=None, scored=None):
+        return self.head(self.encoder(ids, mask, segments, scored))
+
+
+class SplitWork(Task):
+    """MLM on the base that keeps --compile."""
+
+    default_rate = 0.15
+
+    def network(self, encoder):
+        return IndexedNetwork(encoder)
+
+    def corrupt(self, ids, rng):
+        return mlm(ids, self.vocab, rng, self.rate)
+
+    def pack(self, part, whole):
+        return Inputs(ids=part.ids, rows=model.Packing.of(part.mask), scored=Scored.of(part.labels, part.mask))
+
+    def loss_sums(self, network, inputs):
+        logits = network(inputs.ids, inputs.rows, scored=inputs.scored.tokens)
+        return [loss_sum(logits, inputs.scored.labels)], [(logits, inputs.scored.labels)]
+
+
+def test_a_task_trains_as_the_objective_that_it_repeats(corpus, monkeypatch):
+    monkeypatch.setitem(SYSTEMS, "mine", SplitWork)
+    for name in ("mlm", "mine"):
+        run(train.main, SMALL, corpus, f"--objective {name} --final-rate 0.4 --out {name}")
+    assert_same_weights("mlm/day5.pt", "mine/day5.pt")
+
+
+@pytest.mark.parametrize(
+    ("former", "name"),
+    [
+        ("extras.bart extras.systems.bart", "Bart"),
+        ("extras.distill extras.systems.distill", "Distillation"),
+        ("extras.electra extras.systems.electra", "Electra"),
+        ("extras.pairs extras.systems.pairs", "SentenceOrder"),
+        ("extras.words extras.systems.words", "SpanMasking"),
+        ("extras.sums extras.systems.sums", "Sum"),
+        ("extras.masked extras.systems.masked", "MaskedTask"),
+        ("extras.noise extras.systems.noise", "infill"),
+        ("extras.repeated extras.systems.repeated", "REPEATED"),
+        ("extras.convbert extras.encoders.convbert", "ConvEncoder"),
+        ("extras.convolution extras.encoders.convolution", "RowConvolution"),
+        ("extras.modern extras.encoders.modern", "ModernEncoder"),
+        ("extras.modernbert extras.encoders.modernbert", "ModernBertEncoder"),
+        ("extras.aiming extras.encoders.aiming", "aim_heads"),
+        ("extras.rotary extras.encoders.rotary", "Rotation"),
+        ("support.tokenizer support.corpus.tokenizer", "Tokenizer"),
+        ("support.checkpoint support.weights.checkpoint", "encoder_of"),
+    ],
+)
+def test_each_releases_module_name_gives_the_same_object(former, name):
+    first, second = (getattr(importlib.import_module(module), name) for module in former.split())
+    assert first is second
+
+
+def test_extras_get_the_classes_of_the_running_script_and_no_twins(corpus):
+    Path("my.py").write_text(
+        "import sys\nfrom extras.system import Task\nfrom objectives import OBJECTIVES\n"
+        "assert issubclass(Task, sys.modules['__main__'].PaperTask)\nMINE = OBJECTIVES['random']\n"
+    )
+    done = script(ROOT / "train.py", SMALL, corpus, "--objective my.py:MINE --out run")
+    assert done.returncode == 0, done.stderr
 
 
 class PaddingLayer(model.Layer):

@@ -8,9 +8,12 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 from helpers import REAL_DATA, needs_real_data, refused, run, squad_file
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
 
+import extras.tables
 from finetune import GLUE_NAMES, TASKS
-from support import benchmarks, hub
+from support import benchmarks, hub, tables
 from support.cli import UserError
 from tools import download
 
@@ -43,7 +46,8 @@ def rows(task, content, name="train.tsv"):
         ("squad", "squad/xquad.zh.json", {"dev": 1190}),
     ],
 )
-def test_real_files_have_their_row_counts(task, folder, counts):
+def test_real_files_have_their_row_counts_and_need_no_extra(monkeypatch, task, folder, counts):
+    monkeypatch.setattr(tables, "extra", lambda data: pytest.fail(f"{data} was not taken for a published file"))
     assert {split: len(examples) for split, examples in read(task, REAL_DATA / folder).items()} == counts
 
 
@@ -183,3 +187,23 @@ def test_download_then_read(monkeypatch):
     shutil.rmtree("hub")
     assert read("rte", "benchmarks") == {"dev": [("0", "a", "b", 1)]}
     assert read("squad", "benchmarks") == {"dev": [("q", "Who?", "A cat.", [(2, "cat")])]}
+
+
+CELLS = st.sampled_from(["a", "b c", " d", "", '"', '"e"', 'f "g" h', '"i ""j"""', '"k, l"', 'm"', '"n', "\ufeffo"])
+
+
+@settings(max_examples=300)
+@given(st.lists(st.tuples(CELLS, CELLS), max_size=4), st.booleans(), st.sampled_from(["\n", "\r\n", "\n\n"]))
+def test_a_file_that_passes_for_published_is_read_as_the_general_reader_reads_it(tmp_path_factory, lines, quoted, end):
+    assume(not any(a.startswith('"') and b.endswith('"') for a, b in lines))  # two cells, or one that holds a tab
+    path = tmp_path_factory.getbasetemp() / "published.tsv"
+    path.write_bytes("".join(f"{a}\t{b}\t1{end}" for a, b in [("first", "second"), *lines]).encode())
+    columns = [["first"], ["second"]]
+
+    def texts(records):
+        return [[text.strip() for text in row] for _, row in tables.picked(records, columns, required=2)]
+
+    if published := tables.read_tsv(path, columns, (), quoted):
+        assert texts(published) == texts(extras.tables.read_records(path, columns, None, (), quoted))
+    else:
+        assert any('"' in cell or "\ufeff" in cell for line in lines for cell in line)

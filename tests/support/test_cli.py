@@ -7,6 +7,8 @@ from helpers import ROOT, python, refused
 import data
 import finetune
 import train
+from extras.encoders import ENCODERS
+from extras.systems import SYSTEMS, parts
 from support import cli
 from tools import bench, compare, demo, download, explain, export, probe
 
@@ -91,9 +93,22 @@ def test_torchrun_passes_every_flag_of_train_on():
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_every_flag_has_help_and_is_in_the_reference(command, capsys):
+def test_every_flag_is_explained_by_help(command, capsys):
     with pytest.raises(SystemExit):
         command.main(["--help"])
-    flags = set(re.findall(r"^  (--[a-z-]+)", capsys.readouterr().out, re.MULTILINE))
-    documented = set(re.findall(r"--[a-z-]+", (ROOT / "docs/reference.md").read_text()))
-    assert flags and flags <= documented
+    shown = capsys.readouterr().out
+    for field in dataclasses.fields(command.Settings):
+        assert (
+            field.metadata["help"] and (field.name if "positional" in field.metadata else cli.flag(field.name)) in shown
+        )
+
+
+def test_help_names_the_objectives_and_encoders_of_the_extras():
+    words = {field.name: re.findall(r"\w+", field.metadata["help"]) for field in dataclasses.fields(train.Settings)}
+    assert {*parts.built_in(), *SYSTEMS} <= set(words["objective"]) and ENCODERS.keys() - {"bert"} <= set(words["arch"])
+
+
+def test_the_docs_name_only_real_flags():
+    real = {cli.flag(field.name) for command in COMMANDS for field in dataclasses.fields(command.Settings)}
+    text = (ROOT / "docs/reference.md").read_text()
+    assert set(re.findall(r"(?<![\w#-])--[a-z][a-z-]+", text)) <= real | {"--help"}

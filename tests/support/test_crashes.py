@@ -11,6 +11,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import warm
 from helpers import (
     ROOT,
     assert_same_weights,
@@ -70,7 +71,7 @@ def logged_steps():
 def launched(*arguments):
     """A two-rank run in the folder run, once it has taken a new step: its launcher and its workers' ids."""
     before = logged_steps()
-    launcher = subprocess.Popen(torchrun_command(2, *arguments, "--out run"), stdout=subprocess.DEVNULL)
+    launcher = warm.Popen(torchrun_command(2, *arguments, "--out run"), stdout=subprocess.DEVNULL)
     workers = []
     try:
         wait_until(lambda: logged_steps() > before or launcher.poll() is not None)
@@ -103,8 +104,8 @@ def test_hits_at_random_moments_lose_nothing(flags):
         assert "KILL" in kind or load("run/last.pt")["step"] == logged_steps()
     print(dict(hits))
 
-    on_ranks(2, *flags, "--out run")
-    on_ranks(2, *flags, "--out whole --save-every 1h")
+    for out in ("run", "whole"):
+        on_ranks(2, *flags, f"--out {out} --save-every 1h")
     for day in range(1, 6):
         assert_same_weights(f"run/day{day}.pt", f"whole/day{day}.pt")
     assert [line["step"] for line in log_of("run")] == list(range(1, steps + 1))
@@ -120,9 +121,7 @@ def test_a_signal_to_one_worker_saves_and_stops_both(across_epochs, unbroken):
 
 def test_two_launchers_equal_one_with_two_ranks(across_epochs, unbroken):
     meeting = f"--nnodes 2 --master_port {free_port()} --node_rank"
-    nodes = [
-        subprocess.Popen(torchrun_command(1, *across_epochs, "--out run", launcher=f"{meeting} {n}")) for n in (0, 1)
-    ]
+    nodes = [warm.Popen(torchrun_command(1, *across_epochs, "--out run", launcher=f"{meeting} {n}")) for n in (0, 1)]
     assert [node.wait(200) for node in nodes] == [0, 0]
     assert_same_weights("run/day5.pt", unbroken / "day5.pt")
 

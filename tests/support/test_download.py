@@ -3,12 +3,12 @@
 import os
 import random
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, patterned_text, pieces, read_json, refused, run, words
+import warm
+from helpers import patterned_text, pieces, read_json, refused, run, words
 from mock_hub import MockHub
 
 import data
@@ -91,8 +91,8 @@ def test_after_too_long_an_outage_only_the_same_command_goes_on(server, corpus, 
 def test_a_killed_download_ends_as_the_unbroken_one(server):
     flags = "me/books --tokenizer train --vocab-size 300 --out"
     short_samples = "import data; data.PUNKT_SAMPLE = data.TOKENIZER_SAMPLE = 500; data.main()"
-    environment = os.environ | server.environment | {"HF_HOME": "home", "PYTHONPATH": str(ROOT)}
-    process = subprocess.Popen([sys.executable, "-c", short_samples, *words(flags, "out")], env=environment)
+    environment = os.environ | server.environment | {"HF_HOME": "home"}
+    process = warm.Popen([sys.executable, "-c", short_samples, *words(flags, "out")], env=environment)
     server.fault = lambda path: "00003-of" in path and process.kill()
     assert process.wait(120) == -signal.SIGKILL
     assert read_json("out/.partial/progress.json")["done"] == 3

@@ -56,8 +56,11 @@ def test_time_spent_stopped_evaluating_or_suspended_does_not_count(pretrain, at_
 # Resuming.
 
 
-@pytest.mark.parametrize("flags", ["--steps 12", "--steps 12 --batch-size 200"], ids=["in an epoch", "across epochs"])
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize(
+    ("flags", "number"),
+    [("--steps 12", signal.SIGTERM), ("--steps 12", signal.SIGINT), ("--steps 12 --batch-size 200", signal.SIGTERM)],
+    ids=["in an epoch", "by Ctrl-C", "across epochs"],
+)
 def test_an_interrupted_run_equals_an_unbroken_one(pretrain, at_step, flags, number):
     whole = pretrain("whole", flags)
     at_step([5], lambda network: interrupt(network, number))

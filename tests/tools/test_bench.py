@@ -1,18 +1,21 @@
 """That the benchmark runs and counts rightly. No test judges a speed."""
 
 import contextlib
+import time
+from functools import partial
 
 import pytest
-from helpers import read_json, refused, run
+import torch
+from helpers import ROOT, read_json, refused, run, words
 from torch.utils.flop_counter import FlopCounterMode
 
 from model import Config
 from support.runtime import Runtime
 from tools import bench
-from tools.bench import contenders
+from tools.bench import contenders, race
 
 
-def test_the_command_reports_every_side():
+def test_the_command_reports_every_side(warm_processes):
     run(bench.main, "--cases mlm corruption --size L1-H16-A2 --batch-size 1 --rounds 1 --device cpu --json bench.json")
     cases = read_json("bench.json")["cases"]
     assert [row["contender"] for row in cases["mlm"]] == ["plainbert", "transformers", "transformers, expert"]
@@ -21,7 +24,54 @@ def test_the_command_reports_every_side():
     assert ours["peak_mb"] > 0 and len(cases["corruption"]) >= 6
 
 
-def test_whole_commands_take_turns(corpus, monkeypatch):
+def steps_that_take(seconds, runtime):
+    """A contender whose steps take those times in turn, by a clock that stands still otherwise."""
+    now = [0.0]
+    time.perf_counter = lambda: now[0]
+    for step in seconds:
+        now[0] += step
+        yield
+
+
+def test_rates_and_ratios_are_those_of_a_worked_example(warm_processes):
+    entrants = {  # the first turn warms up, and is not counted
+        "plainbert": race.Work(partial(steps_that_take, [99, 99, 1, 1, 2, 2, 1, 3]), steps=2, amount=400),
+        "peer": race.Work(partial(steps_that_take, [99, 2, 10, 4]), steps=1, amount=100),
+    }
+    ours, theirs = race.take_turns(entrants, Runtime("cpu"), rounds=3, unit="tokens/s")
+    assert (ours["rate"], ours["seconds"], ours["ratio"]) == (100, 4, 1)  # of 200, 100 and 100 tokens a second
+    assert (theirs["rate"], theirs["ratio"], theirs["ratio_range"]) == (25, 4, [4, 10])  # of 50, 10 and 25
+
+
+def test_each_side_is_credited_with_the_tokens_that_it_embeds(monkeypatch):
+    def counted(entrants, runtime, rounds, unit):
+        for name, work in entrants.items():
+            embedded.clear()
+            with contextlib.closing(work.start(runtime)) as steps:
+                for _ in range(work.steps):
+                    next(steps)
+            credited[name] = (work.amount, sum(embedded))
+        return []
+
+    def embedding(ids, table, *rest, plain=torch.nn.functional.embedding):
+        embedded.append(int((ids != contenders.PAD).sum()) * (len(table) == contenders.VOCAB_SIZE))
+        return plain(ids, table, *rest)
+
+    embedded, credited = [], {}
+    monkeypatch.setattr(bench, "take_turns", counted)
+    monkeypatch.setattr(torch.nn.functional, "embedding", embedding)
+    bench.pretraining("shuffle_random", bench.Settings(size="L1-H16-A2", batch_size=2), Runtime("cpu"), 1, 1.0)
+    assert len(credited) == 3 and all(amount == seen > 0 for amount, seen in credited.values())
+
+
+def test_a_slowed_corruption_is_really_slowed(corpus, warm_processes):
+    flags = words("--size L1-H16-A2 --seq-len 32 --batch-size 4 --device cpu --data", corpus)
+    with race.started(ROOT, flags, threads=1, delay=0.1) as slowed:
+        assert slowed.log[race.WARM_UP_STEPS - 1]["seconds"] >= 0.1 * race.WARM_UP_STEPS  # a bound, on any machine
+
+
+def test_whole_commands_take_turns(corpus, monkeypatch, warm_processes):
+    monkeypatch.setattr(bench, "matrix_rate", lambda runtime: 1.0)  # these cases do not use it
     monkeypatch.setattr(bench, "TINY", "--size L1-H16-A2 --seq-len 32 --batch-size 4")
     run(bench.main, "--cases slow_corruption --rounds 1 --device cpu --json bench.json --data", corpus)
     plain, slowed = read_json("bench.json")["cases"]["slow_corruption"]

@@ -5,13 +5,13 @@ import shlex
 import shutil
 import signal
 import statistics
-import subprocess
 import sys
 import time
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, load, read_json, refused, run, table, words
+import warm
+from helpers import load, read_json, refused, run, table, words
 
 import finetune
 import train
@@ -23,6 +23,12 @@ from tools.compare.study import Arm, Day, StoredRun
 
 TRAIN = "--seq-len 32 --batch-size 8 --log-every 5 --precision fp32"
 TUNE = "--epochs 2 --lr 1e-2 --max-train 16 --precision fp32"
+WITH_WARM_JOBS = """
+import functools, runpy, types, warm
+from tools.compare import commands
+commands.subprocess = types.SimpleNamespace(Popen=functools.partial(warm.Popen, context=warm.FORK))
+runpy.run_module("tools.compare", run_name="__main__")
+"""
 
 
 def study(corpus, glue, out, *more):
@@ -34,20 +40,21 @@ def best_scores(pattern, task):
     return [read_json(path)["best"] for path in sorted(Path().glob(f"{pattern}/{task}/*/seed*/result.json"))]
 
 
-def test_an_interrupted_study_finishes_and_its_report_matches_the_results(corpus, glue, tmp_path):
+def test_an_interrupted_study_finishes_and_its_report_matches_the_results(corpus, glue, tmp_path, warm_processes):
     out = tmp_path / "study"
-    command = [sys.executable, "-m", "tools.compare", *study(corpus, glue, out, "--steps 200")]
-    process = subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True)
+    flags = study(corpus, glue, out, "--steps 200")
+    with open("errors.txt", "w") as errors:
+        process = warm.Popen([sys.executable, "-c", WITH_WARM_JOBS, *flags], stderr=errors)
     while not list(out.glob("runs/shuffle_random*/day1.pt")):
         assert process.poll() is None
         time.sleep(0.005)
     process.send_signal(signal.SIGTERM)
-    assert "the same command continues" in process.communicate()[1] and process.returncode == 1
+    assert process.wait() == 1 and "the same command continues" in Path("errors.txt").read_text()
     (stopped,) = out.glob("runs/shuffle_random*/last.pt")
     assert 100 <= load(stopped)["step"] < 200
     finished = {path: path.stat().st_mtime_ns for path in out.glob("runs/*/day*.pt")}
 
-    subprocess.run(command, cwd=ROOT, check=True)
+    compare.main(flags)
     assert len(finished) == 3 and finished == {path: path.stat().st_mtime_ns for path in finished}
     rows, text = table(out), (out / "report.md").read_text()
     folders = {"mlm": "mlm*/day2-results", "shuffle_random": "shuffle*/day2-results", "no pretraining": "*/*scratch*"}
@@ -124,7 +131,8 @@ def test_pretrainings_take_turns_and_end_as_they_would_without(corpus, glue, in_
 
 
 @pytest.mark.parametrize("turns", ["", "--turns 10m"])
-def test_pretrainings_run_side_by_side(corpus, bank, capsys, turns):
+def test_pretrainings_run_side_by_side(corpus, bank, capsys, monkeypatch, warm_processes, turns):
+    monkeypatch.setattr(compare.figures, "draw", lambda *arguments: [])
     flags = words("--out study --sizes L1-H16-A2 --steps 2 --pretrain-jobs 2 --data", corpus, "--probe", bank, turns)
     compare.main([*flags, "--train-args", TRAIN])
     printed = capsys.readouterr().out

@@ -12,6 +12,7 @@ from tools import compare, probe
 from tools.compare import figures
 
 pytestmark = pytest.mark.usefixtures("in_process")
+DRAW = figures.draw
 MINE = """
 from plainbert.objectives import Objective, random
 MINE = Objective(random, ("original", "random"), lr_base=5e-5, lr=5e-5)
@@ -21,10 +22,9 @@ MINE = Objective(random, ("original", "random"), lr_base=5e-5, lr=5e-5)
 @pytest.fixture
 def conduct(corpus, glue, monkeypatch):
     """A study's report. Figures take longer than all the rest, so they are drawn only on request."""
-    draw = figures.draw
 
     def conduct(*flags, also=(), with_figures=False):
-        monkeypatch.setattr(figures, "draw", draw if with_figures else lambda *arguments: [])
+        monkeypatch.setattr(figures, "draw", DRAW if with_figures else lambda *arguments: [])
         grid = words("--objectives shuffle --sizes L1-H16-A2 --days 2 --steps 2 --out study --seeds 1 --data", corpus)
         passed = ["--train-args", "--seq-len 32 --batch-size 8", "--finetune-args", "--epochs 1"]
         compare.main([*grid, *passed, *words("--task-data", glue, *flags), *also])

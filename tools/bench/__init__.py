@@ -33,7 +33,7 @@ from support.files import write_json
 from support.run_settings import size_name
 from support.runtime import PRECISIONS, Runtime, device_name
 from tools.bench import contenders
-from tools.bench.race import Work, compared, race, rates_of, started
+from tools.bench.race import Work, compared, rates_of, started, take_turns
 
 __all__ = ["main"]
 
@@ -116,7 +116,7 @@ def pretraining(case: str, settings: Settings, runtime: Runtime, rounds: int, pe
             work = Work(partial(start, config, objective, ids, compiled), repeats * steps, repeats * tokens)
             entrants[f"{name}, compiled" if compiled else name] = work
     flops_a_token = useful_flops(config, ids, objective) / all_tokens
-    rows = race(entrants, runtime, rounds, "tokens/s")
+    rows = take_turns(entrants, runtime, rounds, "tokens/s")
     return [row | {"share_of_matrix_rate": flops_a_token * row["rate"] / peak} for row in rows]
 
 
@@ -136,7 +136,7 @@ def fine_tuning(settings: Settings, runtime: Runtime, rounds: int) -> list[dict[
         "transformers, expert": partial(contenders.their_fine_tuning, config, batches, "expert"),
     }
     entrants = {name: Work(start, len(batches), sum(map(len, batches))) for name, start in sides.items()}
-    return race(entrants, runtime, rounds, "examples/s")
+    return take_turns(entrants, runtime, rounds, "examples/s")
 
 
 def tiny_flags(settings: Settings) -> list[str]:

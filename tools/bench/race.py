@@ -35,7 +35,7 @@ class Work:
     amount: float  # the tokens or examples in those
 
 
-def race(entrants: dict[str, Work], runtime: Runtime, rounds: int, unit: str) -> list[dict[str, Any]]:
+def take_turns(entrants: dict[str, Work], runtime: Runtime, rounds: int, unit: str) -> list[dict[str, Any]]:
     """All warm up, and then take interleaved turns."""
     with contextlib.ExitStack() as closing:
         pipes = {name: closing.enter_context(contender(work, runtime)) for name, work in entrants.items()}

@@ -20,6 +20,13 @@ from support.benchmarks import Example
 from support.cli import UserError
 from tools import export
 
+
+def test_a_metric_says_its_own_scale_and_direction():
+    spearman, _, error = kinds.METRICS["score"]
+    assert (spearman.scale, error.scale) == (100, 1)
+    assert spearman.is_better(2, than=1) and error.is_better(1, than=2) and not error.is_better(2, than=2)
+
+
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.UndefinedMetricWarning")
 LEARN = "--task custom --data task.jsonl --epochs 40 --lr 3e-3 --eval-every 999 --save-best --predictions new.jsonl"
 LABEL = "--task custom --data task.jsonl --eval-only --predictions all.jsonl"

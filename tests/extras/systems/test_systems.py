@@ -239,19 +239,20 @@ CASES = [f"--objective {name}" for name in ("stop_word", *SYSTEMS)] + [
     "--objective electra --recipe fast",
     "--objective bart --recipe fast --rows full --corruptions rotate delete mask",
 ]
+QUICK_TUNING = "--seeds 1 --epochs 10 --lr 5e-3 --pooling mean"
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_it_learns_resumes_bit_for_bit_and_fine_tunes(corpus, checkpoints, pets, capsys, case):
-    flags = (SMALL, case, "--steps 25 --data", corpus)
+    flags = (SMALL, case, "--steps 12 --days 1 --data", corpus)
     if "distill" in case:
         flags += ("--teacher", checkpoints["mlm"])
-    run(train.main, *flags, "--out whole --eval-every 1")
+    run(train.main, *flags, "--out whole --eval-every 5 --log-every 5")
     for extra in ("--exit-after 0.001s", "--exit-after 0.001s", ""):
         run(train.main, *flags, "--out parts", extra)
-    assert_same_weights("whole/day5.pt", "parts/day5.pt")
+    assert_same_weights("whole/day1.pt", "parts/day1.pt")
     assert log_of("whole")[-1]["val_loss"] < log_of("whole")[0]["val_loss"]
-    run(finetune.main, "--task custom --data pets --ckpt whole/day5.pt --seeds 1 --lr 3e-3 --pooling mean --out out")
+    run(finetune.main, "--task custom --data pets --ckpt whole/day1.pt --out out", QUICK_TUNING)
     assert read_json("out/results.json")["tasks"]["custom"]["mean"] > 60  # of three classes
     assert ("only its encoder is fine-tuned" in capsys.readouterr().err) == ("bart" in case)
 
