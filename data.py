@@ -18,10 +18,9 @@ from pathlib import Path
 
 import numpy as np
 
-from support import cli, extra, sentences, store
+from support import cli, extra, files, sentences, store
 from support import tokenizer as tokenizers
 from support.cli import Role, UserError, option
-from support.files import appending, digest, lock, make_folder, write_json
 from support.sources import Reader, Source, spread_sample
 
 __all__ = ["Corpus", "Rows", "Settings", "main", "prepare"]
@@ -36,24 +35,18 @@ HELD_OUT_DOCUMENTS = 2_000
 # Characters that the tokenizer and the sentence splitter learn from.
 TOKENIZER_SAMPLE = 10_000_000
 PUNKT_SAMPLE = 500_000
+MIN_VOCAB_SIZE = 256 + len(tokenizers.ROLES)  # the bytes and the special tokens
+
+SOURCES_HELP = "files, folders, Hub data sets (namespace/name[:config]), wikibooks, wikitext or sample"
+TOKENIZER_HELP = "a Hub id, file, folder or checkpoint; or train, train-unigram or train-uncased (default: RoBERTa's)"
 
 
 @dataclass(frozen=True)
 class Settings:
-    sources: tuple[str, ...] = option(
-        cli.REQUIRED,
-        "files, folders, Hub data sets (namespace/name[:config]), wikibooks, wikitext or sample",
-        role=Role.INPUT,
-        positional=True,
-        nargs="+",
-    )
+    sources: tuple[str, ...] = option(cli.REQUIRED, SOURCES_HELP, role=Role.INPUT, positional=True, nargs="+")
     out: str = option("", "the corpus folder (default: corpora/NAME for a single source)", cli.path, Role.LAUNCH)
-    tokenizer: str = option(
-        "", "a Hub model, file, folder or checkpoint; or train, train-unigram or train-uncased (default: RoBERTa's)"
-    )
-    vocab_size: int | None = option(
-        None, "the most ids of a trained tokenizer (default: 8192)", cli.at_least(tokenizers.MIN_VOCAB_SIZE)
-    )
+    tokenizer: str = option("", TOKENIZER_HELP)
+    vocab_size: int | None = option(None, "of a trained tokenizer (default: 8192)", cli.at_least(MIN_VOCAB_SIZE))
     encoding: str | None = option(None, "of the files that are not Unicode, such as cp1252", cli.encoding)
     text_column: str = option("text", "in JSON Lines, CSV, Parquet, Arrow and Hub data sets")
     split_on: str | None = option(None, "what else starts a document", ["blank-line", "line", "title"])
@@ -81,21 +74,21 @@ def prepare(settings: Settings, out: Path) -> "Corpus":
         if draft.counts["tokens"] < 2:
             raise UserError(f"found no text to train on in {', '.join(settings.sources)}")
         for name in ("sentences.bin", "documents.bin"):  # both end with the token count
-            with appending(folder / name) as file:
+            with files.appending(folder / name) as file:
                 file.write(np.array(draft.counts["tokens"], "<i8").tobytes())
 
         meta = {"format": store.FORMAT, "dtype": dtype, **draft.counts}
         meta["held_out"] = hold_out(np.memmap(folder / "documents.bin", "<i8", mode="r"))
-        meta["fingerprint"] = digest(*sorted(folder.glob("*.bin")), meta["held_out"], tokenizer.fingerprint())
+        meta["fingerprint"] = files.digest(*sorted(folder.glob("*.bin")), meta["held_out"], tokenizer.fingerprint())
         meta |= {"sources": list(settings.sources), "skipped_rows": dict(reader.skipped)}
-        write_json(folder / "meta.json", meta)
+        files.write_json(folder / "meta.json", meta)
     return Corpus(out)
 
 
 def sample(out: Path) -> "Corpus":
     """The built-in sample, prepared by whichever process asks first."""
-    make_folder(out)
-    with lock(out / ".first"):
+    files.make_folder(out)
+    with files.lock(out / ".first"):
         return Corpus(out) if (out / "meta.json").exists() else prepare(Settings(("sample",)), out)
 
 
@@ -116,9 +109,9 @@ def sample_text(settings: Settings, sources: Sequence[Source], characters: int, 
 def append(folder: Path, batches: Iterable[sentences.Encoded], dtype: str, counts: dict[str, int]) -> None:
     """Add each batch to the three files, and to their counts."""
     with (
-        appending(folder / "tokens.bin") as token_file,
-        appending(folder / "sentences.bin") as sentence_file,
-        appending(folder / "documents.bin") as document_file,
+        files.appending(folder / "tokens.bin") as token_file,
+        files.appending(folder / "sentences.bin") as sentence_file,
+        files.appending(folder / "documents.bin") as document_file,
     ):
         for batch in batches:
             starts = (counts["tokens"] + batch.sentence_lengths.cumsum() - batch.sentence_lengths).astype("<i8")

@@ -206,9 +206,7 @@ def answer_tokens(offsets: np.ndarray, start: int, text: str) -> tuple[int, int]
     """The first and last token that overlap the answer, or (-1, -1)."""
     begins, ends = offsets.T
     overlapping = np.flatnonzero((begins < ends) & (ends > start) & (begins < start + len(text)))
-    if not len(overlapping):
-        return -1, -1
-    return int(overlapping[0]), int(overlapping[-1])
+    return (int(overlapping[0]), int(overlapping[-1])) if len(overlapping) else (-1, -1)
 
 
 # Metrics, each from predictions and labels to at most 1.
@@ -227,13 +225,12 @@ def exact_match(predictions: Sequence[str], labels: Sequence[Answers]) -> float:
     return float(np.mean([any(words(ours) == words(text) for _, text in answers) for ours, answers in pairs]))
 
 
+def word_f1(ours: list[str], theirs: list[str]) -> float:
+    return 2 * (Counter(ours) & Counter(theirs)).total() / max(1, len(ours) + len(theirs))
+
+
 def answer_f1(predictions: Sequence[str], labels: Sequence[Answers]) -> float:
     """Each prediction counts against the right answer that it fits best."""
-
-    def word_f1(ours: list[str], theirs: list[str]) -> float:
-        shared = (Counter(ours) & Counter(theirs)).total()
-        return 2 * shared / max(1, len(ours) + len(theirs))
-
     pairs = zip(predictions, labels, strict=True)
     return float(np.mean([max(word_f1(words(ours), words(text)) for _, text in answers) for ours, answers in pairs]))
 
@@ -475,9 +472,7 @@ class Settings:
     device: str = option("auto", "cpu, mps, cuda or cuda:N", device_name, Role.SPEED)
     precision: str = option("auto", PRECISION_HELP, list(PRECISIONS), Role.SPEED)
     freeze_embeddings: bool = option(False, "the token embeddings stay as pretrained", bool, Role.ADDED)
-    kind: str | None = option(
-        None, "a class, a number, labels, or a tag a word", ["class", "score", "labels", "tags"], Role.INPUT, "custom"
-    )
+    kind: str | None = option(None, "what is predicted", ["class", "score", "labels", "tags"], Role.INPUT, "custom")
     text_column: tuple[str, ...] = option((), "one or two, by name or number", str, Role.INPUT, "custom", nargs="+")
     label_column: str | None = option(None, "by name, or by number from 1 with no header", str, Role.INPUT, "custom")
     predictions: str | None = option(None, "a .csv or .jsonl for the input with its predictions", cli.path, Role.OUTPUT)

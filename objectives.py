@@ -15,25 +15,12 @@ import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
 
+# fmt: off
 __all__ = [
-    "IGNORE",
-    "OBJECTIVES",
-    "STOP_WORDS",
-    "Objective",
-    "Vocabulary",
-    "choose",
-    "first_char",
-    "loss_sum",
-    "mlm",
-    "permute",
-    "predict",
-    "random",
-    "replace",
-    "shuffle",
-    "shuffle_random",
-    "stop_word",
-    "token_type",
+    "mlm", "shuffle", "random", "shuffle_random", "token_type", "first_char", "stop_word", "Objective", "OBJECTIVES",
+    "IGNORE", "loss_sum", "predict", "choose", "permute", "replace", "STOP_WORDS", "Vocabulary",
 ]
+# fmt: on
 
 IGNORE = -100  # the label of a position that is not scored
 
@@ -124,6 +111,7 @@ class Objective:
         return 1 if len(self.classes) == 2 else len(self.classes)
 
 
+MANIPULATIONS = ("original", "shuffled", "random")
 TOKEN_TYPES = ("stop word", "digit", "punctuation", "content")
 FIRST_CHARS = (*string.ascii_lowercase, "digit", "punctuation", "other")
 
@@ -131,9 +119,7 @@ OBJECTIVES = {
     "mlm": Objective(mlm, (), lr_base=1e-4, lr=1e-4),
     "shuffle": Objective(shuffle, ("original", "shuffled"), lr_base=1e-5, lr=5e-5),
     "random": Objective(random, ("original", "random"), lr_base=5e-5, lr=5e-5),
-    "shuffle_random": Objective(
-        shuffle_random, ("original", "shuffled", "random"), lr_base=5e-5, lr=5e-5, max_rate=0.5
-    ),
+    "shuffle_random": Objective(shuffle_random, MANIPULATIONS, lr_base=5e-5, lr=5e-5, max_rate=0.5),
     "token_type": Objective(token_type, TOKEN_TYPES, lr_base=1e-4, lr=1e-4),
     "first_char": Objective(first_char, FIRST_CHARS, lr_base=5e-5, lr=1e-4),
     "stop_word": Objective(stop_word, ("other", "stop word"), lr_base=1e-4, lr=1e-4),  # our rates: token_type's

@@ -19,8 +19,7 @@ from torch import Tensor, nn
 from extras.system import PaddedBatches
 from model import Packing
 from objectives import IGNORE
-from support.cli import first_line, note, show_duration
-from support.feed import deliver
+from support import cli, feed
 from support.runtime import Runtime, is_close
 from train import MicroBatch, Scored, Step
 
@@ -82,7 +81,7 @@ class Compiled(nn.Module):
 def compile_step(plain: nn.Module, build: Build, runtime: Runtime) -> tuple[nn.Module, Build]:
     """What to use in place of `plain` and `build`: themselves, with a note, if compiling fails."""
     if isinstance(build(0, 0.0).parts[0].inputs, PaddedBatches):
-        note("--compile is left out: this objective has a `loss` of its own, whose shapes change with every step")
+        cli.note("--compile is left out: this objective has a `loss` of its own, whose shapes change with every step")
         return plain, build
     sample = [part for step in range(SAMPLE_STEPS) for part in build(step, step / SAMPLE_STEPS).parts]
     shapes = choose_shapes([part.inputs for part in sample])
@@ -90,22 +89,22 @@ def compile_step(plain: nn.Module, build: Build, runtime: Runtime) -> tuple[nn.M
 
     start = time.monotonic()
     if runtime.rank == 0:
-        note(f"compiling {len(shapes)} shape(s), which may take minutes and is not counted as training")
+        cli.note(f"compiling {len(shapes)} shape(s), which may take minutes and is not counted as training")
     torch.compiler.reset()
     torch._dynamo.config.optimize_ddp = False  # it would compile anew, and in pieces, once DDP is around it
     compiled = Compiled(plain, graphs=runtime.device.type == "cuda")
     try:
         fault = find_fault(compiled, examples, runtime)
     except Exception as error:  # compilers fail in many ways, as when the machine has none
-        fault = first_line(error)
+        fault = cli.first_line(error)
     plain.train()
     plain.zero_grad()
     if fault:
         torch.compiler.reset()
-        note(f"--compile failed its check ({fault}), so the run goes on without it")
+        cli.note(f"--compile failed its check ({fault}), so the run goes on without it")
         return plain, build
     if runtime.rank == 0:
-        note(f"compiled and checked in {show_duration(time.monotonic() - start)}")
+        cli.note(f"compiled and checked in {cli.show_duration(time.monotonic() - start)}")
 
     def build_static(number: int, progress: float) -> Step:
         step = build(number, progress)
@@ -145,7 +144,7 @@ def loss_and_gradient(loss_of: nn.Module, part: MicroBatch, runtime: Runtime) ->
     total = torch.zeros((), device=runtime.device)
     for _ in range(3 if runtime.device.type == "cuda" else 1):
         with runtime.autocast():
-            loss = loss_of(deliver(part, runtime)).sum()
+            loss = loss_of(feed.deliver(part, runtime)).sum()
         (LOSS_SCALE * loss).backward()
         total += loss.detach()
     gradients = [parameter.grad.flatten() for parameter in loss_of.parameters() if parameter.grad is not None]

@@ -97,6 +97,16 @@ def is_conll(path: Path, encoding: str | None) -> bool:
     return "\n\n" in "\n".join(lines).strip() and several_words < len(lines) / 10
 
 
+def fitting_runs(words: Iterable[list[int]], room: int) -> list[list[list[int]]]:
+    """A sentence's tokenized words in runs of at most `room` pieces, so that a long one goes on in another sequence."""
+    runs: list[list[list[int]]] = [[]]
+    for word in words:
+        if sum(map(len, runs[-1])) + len(word[:room]) > room:
+            runs.append([])
+        runs[-1].append(word[:room])
+    return runs
+
+
 def fields_of(line: str, separator: str) -> list[str]:
     line = line.rstrip(" \t\n")
     return [field.strip(" ") for field in line.split("\t")] if separator == "\t" else re.findall(r"[^ \t]+", line)

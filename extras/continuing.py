@@ -3,10 +3,9 @@
 --init takes the weights alone. --continue-from also takes over a run's settings, optimizer and place in the data.
 """
 
-import dataclasses
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +13,9 @@ from torch import nn
 
 from extras.systems import parts
 from model import SIZES, MaskedLM
-from support import checkpoint, cli
+from support import checkpoint, cli, files
 from support.checkpoint import Checkpoint
 from support.cli import Role, UserError, flag, note
-from support.files import digest
 from support.optimizer import Optimizer
 from support.run_folder import CORPUS, Run
 from support.run_settings import Settings
@@ -85,7 +83,7 @@ class Start:
         earlier = self.checkpoint
         settings = run.settings
         if settings.init:
-            return dataclasses.replace(run, inputs=run.inputs | {"--init": earlier.hash})
+            return replace(run, inputs=run.inputs | {"--init": earlier.hash})
         reached = earlier.pretraining
         assert reached
         if reached.inputs[CORPUS] != run.inputs[CORPUS]:
@@ -94,7 +92,7 @@ class Start:
         seen = round(reached.epoch * len(run.sequences))
         steps = min(run.budget.steps, run.budget.seconds * reached.step / reached.seconds)
         lr_share = min(1.0, steps * settings.batch_size / seen) if settings.lr == earlier.settings["lr"] else 1.0
-        return dataclasses.replace(run, inputs=inputs, earlier=earlier.path, seen=seen, lr_share=lr_share)
+        return replace(run, inputs=inputs, earlier=earlier.path, seen=seen, lr_share=lr_share)
 
     def announce(self, run: Run) -> None:
         """Where a continued run goes on, or what --init leaves behind of a run of ours."""
@@ -153,4 +151,4 @@ def lineage(earlier: Checkpoint) -> str:
     assert earlier.pretraining
     counted = set(cli.named(Settings, *cli.CHANGES_RESULT)) - {"seed", "objective"}
     settings = {key: value for key, value in earlier.settings.items() if key in counted and value}
-    return digest(settings, earlier.pretraining.day, earlier.pretraining.inputs.get("lineage"))
+    return files.digest(settings, earlier.pretraining.day, earlier.pretraining.inputs.get("lineage"))

@@ -9,9 +9,8 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from support import hub
+from support import files, hub
 from support.cli import UserError, first_line, note
-from support.files import read_json
 from support.tokenizer import HUB_ADVICE, ROBERTA, ROLES, SPACE, Tokenizer, byte_level, finish_roberta, with_short_words
 
 VOCABULARIES = [["tokenizer.json"], ["vocab.txt"], ["vocab.json", "merges.txt"]]  # of which the first found counts
@@ -49,7 +48,7 @@ def load(name: str | Path) -> Tokenizer:
             tokenizer = Tokenizer(path.read_text(encoding="utf-8-sig"))
         if path.with_name("tokens.bin").exists():  # a corpus's stays as that was prepared
             return tokenizer
-        return with_settings(tokenizer, settings, added_ids(path.parent, settings))
+        return with_settings(tokenizer, settings, read_if_there(path.with_name("added_tokens.json")))
     except Exception as error:  # the library raises nothing narrower
         raise UserError(f"{path}: {first_line(error)}") from None
 
@@ -60,14 +59,12 @@ def check(folder: Path) -> list[str]:
     for names in VOCABULARIES:
         if all((folder / name).exists() for name in names):
             return names + [name for name in ("tokenizer_config.json", "added_tokens.json") if (folder / name).exists()]
-    raise UserError(
-        f"{folder} holds no tokenizer.json, vocab.txt or vocab.json with merges.txt. "
-        "For a SentencePiece model, transformers' save_pretrained writes a tokenizer.json"
-    )
+    advice = "For a SentencePiece model, transformers' save_pretrained writes a tokenizer.json"
+    raise UserError(f"{folder} holds no tokenizer.json, vocab.txt or vocab.json with merges.txt. {advice}")
 
 
 def read_if_there(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
+    return files.read_json(path) if path.exists() else {}
 
 
 def settings_of(folder: Path) -> dict[str, Any]:
@@ -81,20 +78,13 @@ def settings_of(folder: Path) -> dict[str, Any]:
     return settings
 
 
-def added_ids(folder: Path, settings: dict[str, Any]) -> dict[str, int]:
-    listed = {token["content"]: int(id) for id, token in settings.get("added_tokens_decoder", {}).items()}
-    return read_if_there(folder / "added_tokens.json") | listed
-
-
 def word_piece(vocab: Path, settings: dict[str, Any]) -> Tokenizer:
     tokenizer = finish_bert(word_level(models.WordPiece.from_file(str(vocab), unk_token="[UNK]")))
     tokens = tokenizer.backend.get_vocab()
     cased = [token for token in tokens if token != token.lower() and not token.startswith(("[", "<"))]
     if cased and "do_lower_case" not in settings:
-        note(
-            f"{vocab} has capitals, as in {min(cased)!r}, but text is lower-cased, as transformers would do. To keep "
-            'case, put {"do_lower_case": false} in a tokenizer_config.json beside it'
-        )
+        advice = 'To keep case, put {"do_lower_case": false} in a tokenizer_config.json beside it'
+        note(f"{vocab} has capitals, as in {min(cased)!r}, but text is lower-cased, as transformers would do. {advice}")
     return tokenizer
 
 
@@ -108,10 +98,12 @@ def with_settings(tokenizer: Tokenizer, settings: dict[str, Any], added: dict[st
     if isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel) and "add_prefix_space" in settings:
         backend.pre_tokenizer.add_prefix_space = settings["add_prefix_space"]
 
+    by_id = settings.get("added_tokens_decoder", {})
+    added = added | {token["content"]: int(id) for id, token in by_id.items()}
     listed = [*(settings.get("additional_special_tokens") or []), *(settings.get("extra_special_tokens") or [])]
     markers = [marker if isinstance(marker, str) else marker["content"] for marker in listed]
     markers = [marker for marker in markers if marker in added or backend.token_to_id(marker) is not None]
-    flags = {token["content"]: token for token in settings.get("added_tokens_decoder", {}).values()}
+    flags = {token["content"]: token for token in by_id.values()}
     present = {token.content for token in backend.get_added_tokens_decoder().values()}
     for content in dict.fromkeys([*sorted(added, key=added.__getitem__), *markers]):
         if content not in present:
@@ -151,12 +143,9 @@ def train_uncased(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     """WordPiece on lower case, as BERT's: a word has the same ids wherever it stands. Rare characters become [UNK]."""
     backend = word_level(models.WordPiece(unk_token="[UNK]"))
     backend.normalizer.strip_accents = False
-    trainer = trainers.WordPieceTrainer(
-        vocab_size=vocab_size,
-        special_tokens=[names[1] for names in ROLES.values()],
-        limit_alphabet=max(120, vocab_size // 32),
-        show_progress=False,
-    )
+    trainer = trainers.WordPieceTrainer(vocab_size=vocab_size, show_progress=False)
+    trainer.special_tokens = [names[1] for names in ROLES.values()]
+    trainer.limit_alphabet = max(120, vocab_size // 32)
     backend.train_from_iterator(map(with_short_words, texts), trainer)
     return finish_bert(backend)
 

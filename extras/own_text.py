@@ -247,8 +247,6 @@ def read_stop_words(name: str) -> frozenset[str]:
         except (LookupError, OSError, ValueError):
             words = []
     if not words:
-        raise UserError(
-            f"--stop-words {name} is neither a file of words nor a language that NLTK has here "
-            "(python -m nltk.downloader stopwords fetches its lists)"
-        )
+        advice = "python -m nltk.downloader stopwords fetches its lists"
+        raise UserError(f"--stop-words {name} is neither a file of words nor a language that NLTK has here ({advice})")
     return frozenset(unicodedata.normalize("NFC", word).lower() for word in words)

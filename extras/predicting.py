@@ -4,19 +4,17 @@
 predicted label and that label's probability.
 """
 
-import csv
 import dataclasses
-import io
 import json
-import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from extras.huggingface import exporting
-from extras.tables import distinct, read_records
+from extras.tables import as_csv, distinct, read_records
 from support import checkpoint
 from support.benchmarks import GlueTable, SquadFiles, label_key
 from support.checkpoint import Checkpoint, Head
@@ -158,11 +156,8 @@ def write_table(path: Path, rows: Sequence[dict[str, Any]]) -> None:
     if path.suffix.lower() in JSON_LINES:
         return write_text(path, "".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows))
     names = list(dict.fromkeys([*max(rows, key=len), *(name for row in rows for name in row)]))
-    table = io.StringIO()
-    writer = csv.writer(table, delimiter=SEPARATORS[path.suffix.lower()])
-    writer.writerow(map(inert, names))
-    writer.writerows([inert(as_cell(row.get(name), name)) for name in names] for row in rows)
-    text = table.getvalue()
+    cells = ([as_cell(row.get(name), name) for name in names] for row in rows)
+    text = as_csv(chain([names], cells), delimiter=SEPARATORS[path.suffix.lower()])
     write_text(path, text if text.isascii() else f"\ufeff{text}")  # without that mark, Excel garbles it
 
 
@@ -172,9 +167,3 @@ def as_cell(value: Any, column: str) -> str:
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     return "" if value is None else str(value)
-
-
-def inert(cell: str) -> str:
-    """With an apostrophe before what a spreadsheet would run as a formula. A negative number is none."""
-    is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
-    return f"'{cell}" if is_formula and not re.fullmatch(r"[-+][\d.,]+([Ee][-+]?\d+)?", cell) else cell

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import io
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,6 +15,7 @@ from support.cli import UserError
 from support.tables import JSON_FORMATS, Columns, MissingColumn, Record, format_of, locate, parse_json, read_arrow
 
 SEPARATORS = "\t,;|"
+FORMULA = re.compile(r"(?![-+][\d.,]+([Ee][-+]?\d+)?\Z)(\s*[-=+@]|[\t\r])")
 QUOTED = r'"(?:[^"]++|"")*+"'
 QUOTED_IN_TSV = re.compile(rf"(?<![^\t\n]){QUOTED}(?![^\t\n])")
 
@@ -222,6 +224,15 @@ def uses_quotes(path: Path, encoding: str | None, layout: Layout, expected: bool
     if spans_lines:  # a cell of several lines, unless each line is a whole row by itself
         return not all_whole
     return expected or needs_quotes or all_quoted or all_commas
+
+
+def as_csv(rows: Iterable[Iterable[Any]], **dialect: Any) -> str:
+    """With an apostrophe before each text that a spreadsheet would run as a formula. A negative number is none."""
+    text = io.StringIO()
+    writer = csv.writer(text, **dialect)
+    for row in rows:
+        writer.writerow(f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell for cell in row)
+    return text.getvalue()
 
 
 # JSON.

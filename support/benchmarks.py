@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from support import hub, tables
+from support import hub, sources, tables
 from support.cli import UserError, counted, listed, note
 from support.files import write_json, write_text
-from support.sources import lacks_spaces
 from support.tables import SURROGATE, simplified, unpacked_name
 
 KEPT = 1_000_000  # characters of a cell, which is more than any sequence holds
@@ -75,7 +74,7 @@ class GlueTable:
         required = len(self.texts) + needs_labels
         records = tables.read_records(path, columns[:required], encoding, self.header, self.quoted)
         for where, (*values, label) in counted(tables.picked(records, columns, required), f"reading {path.name}"):
-            values = [tidy(as_text(value, where)) for value in values]
+            values = [tidy(value, where) for value in values]
             if any(re.search(r"\n.*\t", text) for text in values):
                 raise UserError(f"{where}: a spreadsheet has joined rows at a stray quote; use GLUE's own file")
             yield Example(where, values[0], values[1] if self.text2 else None, label)
@@ -96,8 +95,8 @@ class GlueTable:
         write_text(folder / f"{split}.jsonl", "".join(lines))
 
 
-def tidy(text: str) -> str:
-    return unicodedata.normalize("NFC", text[:KEPT]).replace("\xa0", " ").strip()
+def tidy(value: object, where: str) -> str:
+    return unicodedata.normalize("NFC", as_text(value, where)[:KEPT]).replace("\xa0", " ").strip()
 
 
 def as_text(value: object, where: str) -> str:
@@ -125,11 +124,9 @@ def label_key(name: str) -> str:
     return re.sub(r"(?<=\w)[\s_-]+(?=\w)", "_", name)
 
 
-def class_numbers(
-    classes: Sequence[str], other_names: Mapping[str, int | None], advice: str = ""
-) -> Callable[[Example], int | None]:
+def class_numbers(classes: Sequence[str], aliases: Mapping[str, Any], advice: str = "") -> Callable[[Example], Any]:
     """From an example to the number of its class, or to None if it has no label."""
-    known: dict[str, int | None] = {"": None, "-1": None, "-": None, **other_names}
+    known: dict[str, int | None] = {"": None, "-1": None, "-": None, **aliases}
     known |= {label_key(name): number for number, name in enumerate(classes)}
 
     def convert(example: Example) -> int | None:
@@ -162,7 +159,7 @@ class SquadFiles:
 
     def read(self, paths: Paths, classes: Sequence[str], encoding: str | None) -> Splits:
         splits = {split: read_questions(files, encoding, split == "train") for split, files in paths.items()}
-        if lacks_spaces(" ".join(text for one in splits.get("dev", [])[:1000] for _, text in one.label or ())):
+        if sources.lacks_spaces(" ".join(text for one in splits.get("dev", [])[:1000] for _, text in one.label or ())):
             note("these answers put no spaces between words, so their F1 is little more than exact match")
         return splits
 
@@ -201,15 +198,14 @@ def read_questions(files: Sequence[Path], encoding: str | None, for_training: bo
                     if for_training and not found:
                         continue
                     answers = found if for_training else answers
-                questions[str(id)] = Example(str(id), tidy(as_text(question, where)), context, answers)
+                questions[str(id)] = Example(str(id), tidy(question, where), context, answers)
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             raise UserError(f"{path} is not in SQuAD v1.1's format ({type(error).__name__}: {error})") from None
         if moved or lost:
             outcome = f"{len(moved):,} were found elsewhere in the context, and {len(lost):,} are left out"
-            note(
-                f"{path}: {len(moved + lost):,} question(s), such as {(moved + lost)[0]}, have an answer that is not "
-                f"at its answer_start; {outcome if for_training else 'they are scored by its text'}"
-            )
+            outcome = outcome if for_training else "they are scored by its text"
+            which = f"{len(moved + lost):,} question(s), such as {(moved + lost)[0]}"
+            note(f"{path}: {which}, have an answer that is not at its answer_start; {outcome}")
     return list(questions.values())
 
 

@@ -1,10 +1,9 @@
 """Checkpoints: typed in memory, and on disk one file of tensors and plain values, written whole or not at all."""
 
-import dataclasses
 import pickle
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,9 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from model import Config, Encoder
-from support import extra, hub
+from support import extra, files, hub
 from support.cli import UserError, first_line, note
-from support.files import check_format, digest, replacing
 
 FORMAT = 1
 ENCODERS: dict[str, type[Encoder]] = {"bert": Encoder}  # by --arch; extras/encoders adds the others
@@ -71,14 +69,14 @@ class Checkpoint:
     def of(cls, network: Any, tokenizer: str, head: Head, settings: Any, rehearsal: bool) -> "Checkpoint":
         weights = {name: weight.cpu() for name, weight in network.state_dict().items()}
         arch = next(name for name, kind in ENCODERS.items() if type(network.encoder) is kind)
-        return cls(weights, arch, network.encoder.config, tokenizer, head, dataclasses.asdict(settings), rehearsal)
+        return cls(weights, arch, network.encoder.config, tokenizer, head, asdict(settings), rehearsal)
 
     def stored(self) -> dict[str, Any]:
         stored = {
             "format": FORMAT,
             "model": self.weights,
             "arch": self.arch,
-            "architecture": dataclasses.asdict(self.config),
+            "architecture": asdict(self.config),
             "tokenizer": self.tokenizer,
             "head": {key: value for key, value in self.head._asdict().items() if key == "kind" or value is not None},
             "settings": self.settings,
@@ -96,7 +94,7 @@ class Checkpoint:
 
 
 def write(path: Path, checkpoint: Checkpoint) -> None:
-    with replacing(path) as file:
+    with files.replacing(path) as file:
         torch.save(checkpoint.stored(), file)
 
 
@@ -104,7 +102,7 @@ def load(name: str) -> Checkpoint:
     """What --ckpt names, with its path and a hash of its files."""
     path = find(name)
     if path and path.is_file():
-        return dataclasses.replace(read(path), path=path, hash=digest(path))
+        return replace(read(path), path=path, hash=files.digest(path))
     return extra(ckpt=name).load(name, path)
 
 
@@ -119,9 +117,7 @@ def find(name: str) -> Path | None:
         return None
     held = sorted(run / name for run in Path("runs").glob("*") if (run / name).is_file()) if path.name == name else []
     if not held:
-        raise UserError(
-            f"no checkpoint {name}, here or under runs/: give a file, a model folder or a namespace/name id"
-        )
+        raise UserError(f"no checkpoint {name}, here or under runs/: give a file, a model folder or a Hub id")
     newest, *older = sorted(held, key=lambda path: -path.stat().st_mtime_ns)
     others = f", the newest of {len(held)}. To take another, name it: {', '.join(map(str, older[:5]))}" if older else ""
     note(f"{name} is {newest}{others}")
@@ -130,7 +126,7 @@ def find(name: str) -> Path | None:
 
 def read(path: Path) -> Checkpoint:
     stored = read_tensors(path)
-    check_format(stored, FORMAT, path)
+    files.check_format(stored, FORMAT, path)
     for key in ("model", "arch", "architecture", "tokenizer", "head"):
         if key not in stored:
             raise UserError(f"{path} is not a whole checkpoint: it has no {key!r}")
@@ -143,7 +139,7 @@ def read(path: Path) -> Checkpoint:
     if stored["arch"] in ENCODERS:
         config = ENCODERS[stored["arch"]].config_type(**stored["architecture"])
     else:  # its tokenizer and its record can still be read
-        config = Config(**{field.name: stored["architecture"][field.name] for field in dataclasses.fields(Config)})
+        config = Config(**{field.name: stored["architecture"][field.name] for field in fields(Config)})
     head = Head(*map(stored["head"].get, Head._fields))
     records = {key: stored[key] for key in ("settings", "rehearsal") if key in stored}
     if stored.keys() >= set(Pretraining._fields):
@@ -179,11 +175,9 @@ def new_encoder(arch: str, config: Config) -> Encoder:
 
 def encoder_of(checkpoint: Checkpoint, fresh: bool = False, dropout: float | None = None) -> Encoder:
     """The checkpoint's encoder, or a `fresh` one of the same shape."""
-    config = checkpoint.config if dropout is None else dataclasses.replace(checkpoint.config, dropout=dropout)
+    config = checkpoint.config if dropout is None else replace(checkpoint.config, dropout=dropout)
     encoder = new_encoder(checkpoint.arch, config)
-    if not fresh:
-        load_weights(encoder, checkpoint.weights, "encoder.")
-    return encoder
+    return encoder if fresh else load_weights(encoder, checkpoint.weights, "encoder.")
 
 
 def has_mlm_head(checkpoint: Checkpoint) -> bool:
@@ -198,7 +192,7 @@ def load_pretrained_head(network: nn.Module, weights: Mapping[str, Tensor]) -> N
                 load_weights(getattr(network, name), weights, f"{name}.")
 
 
-def load_weights(module: nn.Module, weights: Mapping[str, Tensor], prefix: str = "") -> None:
+def load_weights(module: nn.Module, weights: Mapping[str, Tensor], prefix: str = "") -> Any:
     """Fill every weight of `module` from `weights[prefix + name]`. None is ever left as it was initialised."""
     own = module.state_dict()
     for name, weight in own.items():
@@ -207,3 +201,4 @@ def load_weights(module: nn.Module, weights: Mapping[str, Tensor], prefix: str =
         if (shape := tuple(weights[prefix + name].shape)) != weight.shape:
             raise UserError(f"the checkpoint's {prefix + name} has shape {shape}, not {tuple(weight.shape)}")
     module.load_state_dict({name: weights[prefix + name] for name in own})
+    return module

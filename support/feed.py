@@ -17,22 +17,21 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from model import Packing
-from support.cli import STOP_SIGNALS, UserError
+from support.cli import STOP_SIGNALS, Item, UserError
 from support.runtime import Runtime
 
-Item = TypeVar("Item")  # a batch: tensors in lists and named tuples
 ALIGNMENT = 64  # bytes; compiled kernels assume 16
 MOST_WORKERS = 4
 STEPS_AHEAD = 2 * MOST_WORKERS  # the same with any number of workers, since a step's arguments may read the clock
 
 
-# One buffer for all of a batch's tensors.
+# One buffer for all of a batch's tensors, which stand in lists and named tuples.
 
 
 @dataclass(frozen=True)

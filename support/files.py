@@ -110,8 +110,7 @@ def digest(*parts: object) -> str:
     for part in parts:
         if isinstance(part, Path):
             with part.open("rb") as file:
-                while block := file.read(1 << 20):
-                    state.update(block)
+                hashlib.file_digest(file, lambda: state)
         elif isinstance(part, list):  # the bytes of json.dumps, without holding them all
             state.update(b"[")
             for start in range(0, len(part), 1000):

@@ -62,13 +62,11 @@ def fetch(repo: str, kind: str, patterns: list[str], advice: str) -> Path:
     from huggingface_hub import snapshot_download
 
     is_online = answers()
+    options: dict[str, Any] = {"repo_type": kind, "allow_patterns": patterns, "local_files_only": not is_online}
     try:
-        folder = snapshot_download(
-            repo, repo_type=kind, allow_patterns=patterns, local_files_only=not is_online, tqdm_class=QuietBar
-        )
+        return Path(snapshot_download(repo, tqdm_class=QuietBar, **options))
     except Exception as error:
         raise failure(repo, error if is_online else None, advice) from None
-    return Path(folder)
 
 
 class DataSet:

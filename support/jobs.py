@@ -1,12 +1,11 @@
 """From finetune.py's flags to a job, which is a task with its settings and its examples; and resuming inside a seed."""
 
 import contextlib
-import dataclasses
 import random
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -162,14 +161,14 @@ def resolve_settings(task: DownstreamTask, asked: Any, given: Collection[str], s
             note(f"this is a rehearsal checkpoint, so {task.name} runs with {' '.join(used)}")
     if asked.eval_only:
         defaults["max_length"] = source.head.max_length or defaults["max_length"]
-    settings = dataclasses.replace(asked, **{key: value for key, value in defaults.items() if key not in given})
+    settings = replace(asked, **{key: value for key, value in defaults.items() if key not in given})
 
     limit = source.config.max_length
     if settings.max_length > limit:
         note(f"sequences are capped at the checkpoint's {limit} positions, not {settings.max_length}")
     seeds = (1,) if settings.eval_only else settings.seeds
     max_length = min(settings.max_length, limit)
-    return dataclasses.replace(settings, seeds=seeds, max_length=max_length, epochs=float(settings.epochs))
+    return replace(settings, seeds=seeds, max_length=max_length, epochs=float(settings.epochs))
 
 
 def sample(examples: list[Example], most: int | None) -> list[Example]:
@@ -189,7 +188,7 @@ def with_features(job: Job) -> Job:
         features[split] = job.task.kind.features(examples, tokenizer, length, for_training=split == "train")
         if not features[split]:
             raise UserError(f"no answer fits a sequence of {length} tokens: raise --max-length")
-    return dataclasses.replace(job, features=features)
+    return replace(job, features=features)
 
 
 # Going on inside a seed. A signal costs nothing, and a kill at most the steps since the last save.

@@ -9,9 +9,8 @@ from torch import Generator, Tensor
 from tqdm import tqdm
 
 from objectives import loss_sum, predict
-from support import extra
+from support import cli, extra
 from support.budget import Progress
-from support.cli import note, say, show_duration
 from support.optimizer import Optimizer
 from support.run_folder import Run, RunFolder
 from support.runtime import Runtime
@@ -37,7 +36,7 @@ class Monitor:
         board = extra(tensorboard=self.settings.tensorboard)
         self.board = board and board.Board(folder.path, start.step, writes=folder.writes)
         if start.step:
-            say(f"found step {start.step:,} in {folder.path}")
+            cli.say(f"found step {start.step:,} in {folder.path}")
 
     def evaluation_due(self, done: Progress) -> bool:
         is_regular = done.step % (self.settings.eval_every or EVAL_EVERY) == 0
@@ -66,25 +65,25 @@ class Monitor:
         if self.board:
             self.board.add(done.step, line)
         if done.step == self.start.step + FORECAST_AFTER and not self.budget.is_spent(done):
-            say(self.budget.forecast(done))
+            cli.say(self.budget.forecast(done))
 
     def show(self, done: Progress, line: dict[str, Any]) -> None:
         """A bar on a terminal, and plain lines elsewhere. The step's `line` may be empty."""
         share = self.budget.share(done.step, done.seconds)
         if "loss" in line:
             self.latest = f"loss {line['loss']:.4f}, {line['tokens_per_second']:,.0f} tokens/s, "
-        status = f"step {done.step:,}: {self.latest}{show_duration(done.seconds * (1 - share) / share)} left"
+        status = f"step {done.step:,}: {self.latest}{cli.show_duration(done.seconds * (1 - share) / share)} left"
         if sys.stderr.isatty():
             if self.bar is None:
                 self.bar = tqdm(total=1.0, bar_format=BAR, dynamic_ncols=True, miniters=0)
             self.bar.set_description_str(status, refresh=False)
             self.bar.update(share - self.bar.n)
         elif "loss" in line:
-            say(f"{share:4.0%} {status}")
+            cli.say(f"{share:4.0%} {status}")
         if "val_loss" in line:
             prior = f" (class frequencies alone: {line['val_prior_loss']:.4f})" if "val_prior_loss" in line else ""
             rates = [f"{key[4:].replace('_', ' ')} {line[key]:.1%}" for key in line if key.endswith("accuracy")]
-            say(f"     step {done.step:,}: held-out loss {line['val_loss']:.4f}{prior}, {', '.join(rates)}")
+            cli.say(f"     step {done.step:,}: held-out loss {line['val_loss']:.4f}{prior}, {', '.join(rates)}")
 
     def close(self, done: Progress) -> None:
         for display in (self.bar, self.board):
@@ -92,9 +91,9 @@ class Monitor:
                 display.close()
         if self.budget.is_spent(done):
             final = self.folder.path / f"day{self.budget.days}.pt"
-            say(f"complete after {done.step:,} steps and {show_duration(done.seconds)}: {final}")
+            cli.say(f"complete after {done.step:,} steps and {cli.show_duration(done.seconds)}: {final}")
         else:
-            say(f"stopped and saved at step {done.step:,}; the same command resumes")
+            cli.say(f"stopped and saved at step {done.step:,}; the same command resumes")
 
 
 def announce(run: Run, runtime: Runtime, start: Any) -> None:
@@ -103,7 +102,7 @@ def announce(run: Run, runtime: Runtime, start: Any) -> None:
     note_lopsided_labels(run)
     parameters = sum(weight.numel() for weight in run.network.parameters())
     sizes = f"{parameters:,} parameters, {len(run.sequences):,} sequences"
-    say(f"{run.settings.objective}, {sizes}, on {runtime.hardware()}")
+    cli.say(f"{run.settings.objective}, {sizes}, on {runtime.hardware()}")
     if start:
         start.announce(run)
 
@@ -123,7 +122,7 @@ def note_lopsided_labels(run: Run) -> None:
         commonest = classes[int(counts.argmax())]
         if share > (0.5 if commonest == "other" and len(classes) > 2 else LOPSIDED):
             name = prefix.removesuffix("_") or run.settings.objective
-            note(
+            cli.note(
                 f"{share:.0%} of {name}'s labels on this corpus are one class, {commonest!r}. Always saying so scores "
                 "that accuracy and teaches nothing: read the recall of each class, or choose another objective"
             )
@@ -160,7 +159,5 @@ class Tally:
                 figures[f"val_{prefix}loss"] = float(runtime.sum(self.head_losses[prefix]) / scored)
             if classes:
                 figures[f"val_{prefix}recall"] = [None if math.isnan(one) else one for one in (hits / counts).tolist()]
-                figures[f"val_{prefix}prior_loss"] = float(
-                    torch.special.entr(counts / scored).sum()
-                )  # of a blind model
+                figures[f"val_{prefix}prior_loss"] = float(torch.special.entr(counts / scored).sum())  # the entropy
         return figures | {"val_rows": int(runtime.sum(torch.tensor(self.sequences)))}

@@ -65,10 +65,8 @@ class Optimizer:
     def check(self, limit: int = MAX_BAD_STEPS, bad: Tensor | None = None) -> None:
         """Raise after a run of non-finite steps. This waits for the GPU, unless `bad` is a copy of the count."""
         if (count := int(self.bad if bad is None else bad)) >= limit:
-            raise UserError(
-                f"{count} steps in a row had non-finite gradients, so training stopped; nothing was saved from them. "
-                "Try a lower --lr or another --precision"
-            )
+            outcome = "so training stopped; nothing was saved from them. Try a lower --lr or another --precision"
+            raise UserError(f"{count} steps in a row had non-finite gradients, {outcome}")
 
     def watch(self) -> None:
         """`check`, for every step. On a GPU it reads the count of a few steps ago, so the queue never runs empty."""

@@ -22,7 +22,10 @@ def sweep(
     asked = jobs[0].settings
     if jobs[0].predicting:
         jobs[0].predicting.check(jobs)
-    out = Path(asked.out or default_folder(asked.ckpt, jobs[0].source.path, asked.from_scratch))
+    if path := jobs[0].source.path:
+        out = Path(asked.out or results_folder(path, asked.from_scratch))
+    else:  # a model on the Hub
+        out = Path(asked.out or f"results/{asked.ckpt.replace('/', '--')}{'-scratch' if asked.from_scratch else ''}")
 
     for job in map(with_features, jobs):
         job_folder = open_job(out, job, runtime.precision)
@@ -44,12 +47,10 @@ def sweep(
     print("Dev scores" if asked.eval_only else "Each seed counts with its best dev score", f"({out / 'results.json'})")
 
 
-def default_folder(name: str, path: Path | None, from_scratch: bool) -> Path:
-    scratch = "-scratch" if from_scratch else ""
-    if path is None:
-        return Path("results", name.replace("/", "--") + scratch)
-    path = path.resolve() if path.is_dir() else path
-    return path.with_name(f"{path.name.removesuffix('.pt')}{scratch}-results")
+def results_folder(model: Path, from_scratch: bool = False) -> Path:
+    """Beside the checkpoint, or beside a Hugging Face folder."""
+    model = model.resolve() if model.is_dir() else model
+    return model.with_name(f"{model.name.removesuffix('.pt')}{'-scratch' if from_scratch else ''}-results")
 
 
 def open_job(out: Path, job: Job, precision: str) -> Path:
@@ -168,7 +169,7 @@ def rounded(value: float) -> str:
 
 
 def table(merged: dict[str, Any], tasks: Sequence[str], glue: Collection[str]) -> str:
-    rows = [("task", "metric", "mean (std)", "seeds", "train", "dev", "beside it")]
+    rows = [["task", "metric", "mean (std)", "seeds", "train", "dev", "beside it"]]
     for task in tasks:
         job = merged["tasks"].get(task)
         if job is None:  # another process has since used the folder for another model
@@ -176,10 +177,9 @@ def table(merged: dict[str, Any], tasks: Sequence[str], glue: Collection[str]) -
         runs = [{"last": run["last"], **run["scores"]} for run in job["runs"]]
         names = [name for name in runs[0] if name != job["metric"] and all(run.get(name) is not None for run in runs)]
         beside = ", ".join(f"{name} {rounded(statistics.fmean(run[name] for run in runs))}" for name in names)
-        rows.append(
-            (task, job["metric"], show(job), str(len(runs)), f"{job['train_rows']:,}", f"{job['dev_rows']:,}", beside)
-        )
+        counts = [f"{count:,}" for count in (len(runs), job["train_rows"], job["dev_rows"])]
+        rows.append([task, job["metric"], show(job), *counts, beside])
     if "glue_average" in merged and set(tasks) & set(glue):
-        rows.append(("GLUE", "average", show(merged["glue_average"]), "", "", "", ""))
+        rows.append(["GLUE", "average", show(merged["glue_average"]), "", "", "", ""])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,23 +1,21 @@
 """A pretraining run and its folder: the lock, config.json, the log, the day files and last.pt. Only rank 0 writes."""
 
 import contextlib
-import dataclasses
 import json
 import math
 import os
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from data import Corpus, Rows
-from support import checkpoint, cli, extra
+from support import checkpoint, cli, extra, files
 from support.budget import Budget, Progress
 from support.checkpoint import Checkpoint, Head, Pretraining, Resume
 from support.cli import UserError, flag, note
-from support.files import code_hash, digest, lock, make_folder, read_json, remove_drafts, write_json
 from support.optimizer import Optimizer
 from support.run_settings import Settings, comparable
 from support.runtime import Runtime
@@ -63,7 +61,7 @@ class Run:
 
 def input_hashes(corpus: Corpus, stop_words: Collection[str], task: Any) -> dict[str, str | None]:
     hashes = {CORPUS: corpus.meta["fingerprint"], "tokenizer": corpus.tokenizer.fingerprint()}
-    return hashes | {"--stop-words": digest(sorted(stop_words))} | task.inputs
+    return hashes | {"--stop-words": files.digest(sorted(stop_words))} | task.inputs
 
 
 class RunFolder:
@@ -73,24 +71,21 @@ class RunFolder:
         self.path = Path(run.settings.out)
         self.writes = runtime.rank == 0
         self.saved = Progress()
-        self.code = code_hash("pretraining", run.task.files)
+        self.code = files.code_hash("pretraining", run.task.files)
 
     def locked(self) -> contextlib.AbstractContextManager[object]:
         busy = f"{self.path} is in use by another run, or by the workers of a killed one: let it end, or change --out"
-        make_folder(self.path)
-        return lock(self.path / ".lock", busy) if self.writes else contextlib.nullcontext()
+        files.make_folder(self.path)
+        return files.lock(self.path / ".lock", busy) if self.writes else contextlib.nullcontext()
 
     def resume(self, optimizer: Optimizer) -> Progress:
         """Load what was last saved, if anything, into the run's network and `optimizer`."""
-        last = read_last(self.run)
-        log_bytes = 0
-        if last:
+        if last := read_last(self.run):
             assert last.pretraining and last.resume
             checkpoint.load_weights(self.run.network, last.weights)
             optimizer.load_state_dict(last.resume.optimizer)
             reached = last.pretraining
             self.saved = Progress(reached.step, reached.epoch, reached.tokens, reached.seconds)
-            log_bytes = last.resume.log_bytes
             if self.writes and reached.code != self.code:
                 note("the code has changed since this run was saved; it resumes under the new code")
         elif continuing := extra(continue_from=self.run.earlier):
@@ -99,7 +94,7 @@ class RunFolder:
             raise UserError(f"the ranks see different checkpoints in {self.path}: --out must be on a shared disk")
 
         if self.writes:
-            remove_drafts(self.path)
+            files.remove_drafts(self.path)
             if last:
                 self.write_days(last)
             else:
@@ -107,26 +102,26 @@ class RunFolder:
             if not (last and (self.path / "config.json").exists()):
                 self.write_config()
             with open(self.path / "log.jsonl", "ab") as log:  # steps after the checkpoint will be taken again
-                log.truncate(min(log.tell(), log_bytes))
+                log.truncate(min(log.tell(), last.resume.log_bytes) if last and last.resume else 0)
         return self.saved
 
     def write_config(self) -> None:
         config = {
             "format": FORMAT,
-            "settings": dataclasses.asdict(self.run.settings),
+            "settings": asdict(self.run.settings),
             "inputs": self.run.inputs,
             "hardware": self.runtime.hardware(),
             "corpus": self.run.sources,
             "rehearsal": self.run.is_rehearsal,
             "code": self.code,
         }
-        write_json(self.path / "config.json", config)
+        files.write_json(self.path / "config.json", config)
 
     def check_nothing_lost(self) -> None:
         if any(self.path.glob("day*.pt")):
             raise UserError(f"{self.path} has day files but no last.pt to resume from: choose another --out")
         if (self.path / "config.json").exists():
-            is_foreign = "inputs" not in read_json(self.path / "config.json")
+            is_foreign = "inputs" not in files.read_json(self.path / "config.json")
         else:
             is_foreign = (self.path / "log.jsonl").exists()
         if is_foreign:
@@ -166,7 +161,7 @@ class RunFolder:
             resume = Resume(optimizer.state_dict(), log.tell(), list(days))
         day = self.run.budget.days_done(done)
         pretraining = Pretraining(self.run.inputs, self.run.sources, self.runtime.hardware(), self.code, day, *done)
-        last = dataclasses.replace(self.run.snapshot(), pretraining=pretraining, resume=resume)
+        last = replace(self.run.snapshot(), pretraining=pretraining, resume=resume)
         checkpoint.write(self.path / "last.pt", last)
         self.write_days(last)
 
@@ -176,7 +171,7 @@ class RunFolder:
             path = self.path / f"day{day}.pt"
             if not path.exists():
                 pretraining = last.pretraining._replace(day=day)
-                checkpoint.write(path, dataclasses.replace(last, pretraining=pretraining, resume=None))
+                checkpoint.write(path, replace(last, pretraining=pretraining, resume=None))
 
 
 def read_last(run: Run) -> Checkpoint | None:
@@ -188,17 +183,15 @@ def read_last(run: Run) -> Checkpoint | None:
     if not (last.pretraining and last.resume):
         raise UserError(f"{path} holds weights only: start a new run from it with --continue-from or --init")
     was = comparable(last.settings)
-    now = comparable(dataclasses.asdict(run.settings))
+    now = comparable(asdict(run.settings))
     keys = cli.named(Settings, *cli.CHANGES_RESULT)
     changes = [f"{flag(key)} {now[key]} (was {was[key]})" for key in keys if now[key] != was[key]]
     inputs = last.pretraining.inputs
     names = [name for name in inputs | run.inputs if name != "lineage"]
     changes += [f"another {name}" for name in names if inputs.get(name) != run.inputs.get(name)]
     if changes:
-        raise UserError(
-            f"{path.parent} holds a run with other settings: {', '.join(changes)}. "
-            f"Repeat its command to resume, or choose another --out. To extend it, use --continue-from {path}"
-        )
+        advice = f"Repeat its command to resume, or choose another --out. To extend it, use --continue-from {path}"
+        raise UserError(f"{path.parent} holds a run with other settings: {', '.join(changes)}. {advice}")
     return last
 
 

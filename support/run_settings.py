@@ -1,20 +1,17 @@
 """train.py's flags, and the defaults for what they leave open."""
 
-import dataclasses
-import inspect
 from argparse import ArgumentTypeError
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from data import SEQUENCE_LENGTH
 from model import SIZES, Config
 from objectives import OBJECTIVES, Objective
-from support import EXTRAS, checkpoint, cli, extra
+from support import EXTRAS, checkpoint, cli, extra, files
 from support.checkpoint import ENCODERS, Checkpoint
 from support.cli import Role, UserError, option
-from support.files import read_json
 from support.runtime import PRECISION_HELP, PRECISIONS, device_name
 
 WIKIBOOKS = "corpora/wikibooks"
@@ -23,6 +20,7 @@ OBJECTIVE_HELP = (
     f"the paper's {', '.join(OBJECTIVES)}; from extras/, repeated, mlm_nsp, mlm_sop, mlm_whole_word, mlm_span, "
     "electra, bart, distill; your own, as my.py:NAME; or a sum, as mlm+shuffle"
 )
+RECIPES = [*map(str, EXTRAS["recipe"])]
 CORRUPTIONS = ("permute", "rotate", "infill", "delete", "mask")  # BART's, in the order in which they are applied
 
 size_name = cli.checked(str, lambda size: Config.of_size(size, 1), f"{', '.join(SIZES)} or L4-H256-A4 (A dividing H)")
@@ -52,9 +50,7 @@ class Settings:
     steps: int | None = option(None, "the step limit; lifts the default time and epoch limits", cli.count, Role.LIMIT)
     exit_after: float | None = option(None, "save and leave this long after the launch", cli.duration, Role.LAUNCH)
     batch_size: int = option(0, "the global batch size, in sequences (default: 32 for base, else 64)", cli.count)
-    micro_batch_size: int = option(
-        0, "sequences a forward pass (default: 32 on a GPU, 4,096 tokens on a CPU)", cli.count, Role.SPEED
-    )
+    micro_batch_size: int = option(0, "in sequences (default: 32; on a CPU, 4,096 tokens)", cli.count, Role.SPEED)
     seq_len: int = option(SEQUENCE_LENGTH, "the sequence length; 64 for a fast tiny run", cli.at_least(4), Role.MODEL)
     rows: str = option("doc", "sequences stay within a document, or run across documents", ["doc", "full"], Role.MODEL)
     lr: float = option(0, "the peak learning rate (default: the recipe's, or less with --init)", cli.positive)
@@ -62,9 +58,7 @@ class Settings:
     rate: float | None = option(None, "the corruption rate (default: the objective's)", cli.fraction)
     stop_words: str = option("english", "for token_type and stop_word: a file, or an NLTK language", str, Role.INPUT)
     seed: int = option(1, "of the weights, the data order, the corruption and dropout", cli.at_least(0), Role.MODEL)
-    recipe: str = option(
-        "paper", "fast is Muon, a high rate, --arch modernbert, no dropout", [*map(str, EXTRAS["recipe"])], Role.MODEL
-    )
+    recipe: str = option("paper", "fast is Muon, a high rate, --arch modernbert, no dropout", RECIPES, Role.MODEL)
     arch: str = option("bert", "the encoder; extras/ has modernbert, modern, convbert, electra", arch_name, Role.MODEL)
     init: str | None = option(None, "start from a checkpoint, or a Hugging Face folder or id", cli.path, Role.INPUT)
     teacher: str | None = option(None, "a masked LM, named as for --init", cli.path, Role.INPUT, only_for="distill")
@@ -115,11 +109,14 @@ def resolve_settings(
     cli.refuse_stray(Settings, typed, "--objective", [asked.objective])
     other = extra_objectives(asked)
     objectives = other.members(asked.objective) if other else [OBJECTIVES[asked.objective]]
-    check_rates(asked.objective, objectives, typed)
+    max_rate = min(objective.max_rate for objective in objectives)
+    for key in ("final_rate", "rate"):
+        if typed.get(key, 0) > max_rate:
+            raise UserError(f"{cli.flag(key)} is at most {max_rate} for {asked.objective}")
 
     defaults = min((paper_settings(one, asked.size) for one in objectives), key=lambda settings: settings["lr"])
     if other:
-        defaults |= other.defaults(asked)
+        defaults |= other.defaults(asked, typed)
     if asked.data == "sample":
         defaults |= REHEARSAL
     if asked.steps:
@@ -139,23 +136,6 @@ def resolve_settings(
     return with_defaults(given, defaults, folder)
 
 
-def check_rates(name: str, objectives: Sequence[Objective], typed: dict[str, Any]) -> None:
-    max_rate = min(objective.max_rate for objective in objectives)
-    for key in sorted(typed.keys() & {"rate", "final_rate"}):
-        if not any(map(takes_rate, objectives)):
-            raise UserError(f"{cli.flag(key)} does not go with {name}, which takes no rate")
-        if typed[key] > max_rate:
-            raise UserError(f"{cli.flag(key)} is at most {max_rate} for {name}")
-
-
-def takes_rate(objective: Objective) -> bool:
-    try:
-        inspect.signature(objective.corrupt).bind("ids", "vocab", "rng", "rate")
-    except TypeError:
-        return False
-    return True
-
-
 def with_defaults(given: dict[str, Any], defaults: dict[str, Any], folder: Callable[[str], str]) -> Settings:
     """The default name of the run's folder has a word for each unusual choice."""
     settings = Settings(**defaults | given)
@@ -167,12 +147,12 @@ def with_defaults(given: dict[str, Any], defaults: dict[str, Any], folder: Calla
         words.append(settings.arch)
     if settings.init:
         words.append("init")
-    return dataclasses.replace(settings, out=settings.out or folder("-".join(words)))
+    return replace(settings, out=settings.out or folder("-".join(words)))
 
 
 def has_begun(settings: Settings) -> bool:
     config = Path(settings.out, "config.json")
-    stored = read_json(config).get("settings") if config.is_file() else None
+    stored = files.read_json(config).get("settings") if config.is_file() else None
     if not isinstance(stored, dict):
         return False
     return all(stored.get(key) == getattr(settings, key) for key in ("arch", "lr", "dropout", "seq_len"))
@@ -193,5 +173,5 @@ def usual_name(size: str) -> str:
 
 def comparable(settings: dict[str, Any]) -> dict[str, Any]:
     """Stored or fresh settings in one form. A setting that an older run lacks had its default."""
-    whole = dataclasses.asdict(Settings()) | settings | {"objective": title(settings["objective"])}
+    whole = asdict(Settings()) | settings | {"objective": title(settings["objective"])}
     return {key: tuple(value) if isinstance(value, list) else value for key, value in whole.items()}

@@ -84,15 +84,12 @@ class Runtime:
 def choose_device(name: str, local_rank: int = 0, local_ranks: int = 1) -> torch.device:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     has_mps = local_ranks == 1 and torch.backends.mps.is_available()
-    if name == "auto":
-        if gpus:
-            name = "cuda"
-        elif has_mps:
-            name = "mps"
-        else:
-            name = "cpu"
-            if local_rank == 0 and (reason := why_gpu_is_unseen()):
-                note(f"RUNNING ON THE CPU: {reason}. If that is meant, say --device cpu")
+    if name == "auto" and gpus:
+        name = "cuda"
+    elif name == "auto":
+        name = "mps" if has_mps else "cpu"
+        if local_rank == 0 and (reason := why_gpu_is_unseen()):
+            note(f"RUNNING ON THE CPU: {reason}. If that is meant, say --device cpu")
     if name == "mps" and not has_mps:
         raise UserError("--device mps needs a Mac and a single process: use --device cpu")
     if not name.startswith("cuda"):
@@ -115,14 +112,11 @@ def why_gpu_is_unseen() -> str | None:
     """For when PyTorch finds no GPU. None if there is none, or if the user has hidden them."""
     if not has_nvidia_card() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
+    cause = "cannot start it, most often since the driver is older than its CUDA"
     if torch.version.cuda is None:
         cause = "is a build for CPUs"
-    else:
-        cause = "cannot start it, most often since the driver is older than its CUDA"
-    return (
-        f"this machine has an NVIDIA GPU, but torch {torch.__version__} {cause}. "
-        f"For cards up to the H100: {install_command('cu126')} (cu130 for later ones)"
-    )
+    advice = f"For cards up to the H100: {install_command('cu126')} (cu130 for later ones)"
+    return f"this machine has an NVIDIA GPU, but torch {torch.__version__} {cause}. {advice}"
 
 
 def install_command(cuda: str) -> str:
@@ -139,11 +133,9 @@ def start_gpu(device: torch.device) -> None:
     except RuntimeError as error:
         if "no kernel image" not in str(error):
             raise UserError(f"{device} cannot be used ({first_line(error)}): choose another --device") from None
-        is_old = torch.cuda.get_device_capability(device) < (10, 0)
-        raise UserError(
-            f"torch {torch.__version__} has no kernels for this {torch.cuda.get_device_name(device)}: "
-            f"{install_command('cu126' if is_old else 'cu130')}"
-        ) from None
+        card = torch.cuda.get_device_name(device)
+        advice = install_command("cu126" if torch.cuda.get_device_capability(device) < (10, 0) else "cu130")
+        raise UserError(f"torch {torch.__version__} has no kernels for this {card}: {advice}") from None
 
 
 def choose_precision(name: str, device: torch.device) -> str:
@@ -210,7 +202,7 @@ def find_flash_fault(head_size: int, dtype: torch.dtype, device: torch.device) -
     # For a rate of a half, in a sequence of T tokens, that has a mean of 1 and a variance of 1 / T.
     even = torch.zeros_like(qkv)
     even[:, 2 * HEADS * head_size :] = 1
-    output, gradient = attend(even.to(device), packing, weights, dropout=0.5)
+    output, gradient = attend(even.to(device), packing, weights, dropout=0.5, reach=None)
     kept = output[: LENGTHS[0]]
     if not (0.95 < kept.mean() < 1.05 and 0.5 < kept.var() * LENGTHS[0] < 2):
         return "its dropout has another rate"
@@ -221,16 +213,14 @@ def find_flash_fault(head_size: int, dtype: torch.dtype, device: torch.device) -
     return None
 
 
-def attend(
-    qkv: Tensor, packing: Packing, weights: Tensor, dropout: float, reach: int | None = None
-) -> tuple[Tensor, Tensor]:
+def attend(qkv: Tensor, packing: Packing, weights: Tensor, dropout: float, reach: int | None) -> list[Tensor]:
     """The output, and the gradient of its weighted sum. The random stream is left as it was."""
     qkv = qkv.clone().requires_grad_()
     with torch.random.fork_rng([qkv.device] if qkv.is_cuda else []):
         torch.manual_seed(0)
         output = self_attention(qkv, packing, HEADS, Dropout(dropout), reach)
     (gradient,) = torch.autograd.grad(output, qkv, weights.to(output))
-    return output.detach().float().cpu(), gradient.float().cpu()
+    return [output.detach().float().cpu(), gradient.float().cpu()]
 
 
 def is_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:

@@ -11,7 +11,6 @@ from typing import Any, ClassVar, NamedTuple
 
 from support import hub, tables
 from support.cli import UserError, note
-from support.tables import SURROGATE
 
 PASSAGE = 16_000  # characters; however long a document or a line is, it is handled this much at a time
 END_MATTER = {"see also", "references", "notes", "footnotes", "further reading", "external links", "bibliography"}
@@ -124,7 +123,7 @@ class Reader:
             elif not isinstance(value, str):
                 kind = type(value).__name__
                 raise UserError(f"{where}: {self.text_column!r} holds {kind}, not text; see --text-column")
-            elif SURROGATE.search(value):
+            elif tables.SURROGATE.search(value):
                 self.skipped["a lone surrogate (half a character)"] += 1
             else:
                 yield value.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,8 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
-from support import extra, hub
+from support import extra, files, hub
 from support.cli import Item, UserError, first_line
-from support.files import digest
 
 ROBERTA = "FacebookAI/roberta-base"
 HUB_ADVICE = "Use --tokenizer train, or --tokenizer FILE"
@@ -26,7 +25,6 @@ ROLES = {  # RoBERTa's name and BERT's
 # Rows of published vocabularies that ordinary text never reaches.
 UNUSED = re.compile(r"\[unused\d+\]|madeupword\d{4}|<\|(endoftext|padding)\|>|</?s>NOTUSED")
 SPACE = "\u2581"  # as SentencePiece writes it
-MIN_VOCAB_SIZE = 256 + len(ROLES)
 LONGEST_TOKEN = 100  # characters, on average over the start of a text
 # RoBERTa's words, but that combining marks and joiners belong to them: Hindi, for one, writes its vowels as marks.
 LETTER = r"\p{L}\p{M}\x{200C}\x{200D}"
@@ -72,7 +70,7 @@ class Tokenizer:
 
     def fingerprint(self) -> str:
         """Equal for tokenizers whose ids mean the same."""
-        return digest(self.backend.get_vocab())
+        return files.digest(self.backend.get_vocab())
 
     def special_names(self) -> set[str]:
         return {token.content for token in self.backend.get_added_tokens_decoder().values() if token.special}
@@ -88,12 +86,10 @@ class Tokenizer:
     def encode_with_offsets(self, texts: Sequence[str]) -> list[tuple[list[int], np.ndarray]]:
         """With each token's first character and its end, (tokens, 2). White space at its start is left out."""
         encoded = []
-        encodings = (
-            one for batch in in_batches(texts) for one in self.backend.encode_batch(batch, add_special_tokens=False)
-        )
-        for text, one in zip(texts, encodings, strict=True):
-            offsets = [(end - len(text[start:end].lstrip()), end) for start, end in one.offsets]
-            encoded.append((one.ids, np.array(offsets, np.int32).reshape(-1, 2)))
+        for batch in in_batches(texts):
+            for text, one in zip(batch, self.backend.encode_batch(batch, add_special_tokens=False), strict=True):
+                offsets = [(end - len(text[start:end].lstrip()), end) for start, end in one.offsets]
+                encoded.append((one.ids, np.array(offsets, np.int32).reshape(-1, 2)))
         return encoded
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -143,12 +139,11 @@ def pad(sequences: Sequence[Any], pad_id: int) -> tuple[np.ndarray, np.ndarray]:
     return ids, mask
 
 
-def without_special_pieces(backend: tokenizers.Tokenizer, names: Iterable[str]) -> tokenizers.Tokenizer:
+def without_special_pieces(backend: tokenizers.Tokenizer, names: Collection[str]) -> tokenizers.Tokenizer:
     """A unigram model lists special tokens as ordinary pieces. Make them too unlikely ever to be picked."""
     definition = json.loads(backend.to_str())
-    special = set(names)
     for piece in definition["model"]["vocab"]:
-        if piece[0] in special:
+        if piece[0] in names:
             piece[1] = -1e6
     return tokenizers.Tokenizer.from_str(json.dumps(definition))
 

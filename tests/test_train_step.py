@@ -41,7 +41,7 @@ def watched(step, optimizer):
     return watch
 
 
-def watched_pretraining(corpus, gpu, optimiser_of, precision="bf16", **given):
+def watched_pretraining(corpus, gpu, optimizer_of, precision="bf16", **given):
     settings = resolved({"data": str(corpus), "batch_size": 4, "seq_len": 32, "size": "L2-H32-A2"} | given)
     with torch.device("meta") if settings.size in ("small", "base") else contextlib.nullcontext():
         encoder = ENCODERS[settings.arch](
@@ -52,7 +52,7 @@ def watched_pretraining(corpus, gpu, optimiser_of, precision="bf16", **given):
     if settings.teacher:
         run.task.teacher_network.to("meta")
     gpu.precision = precision
-    optimizer = train.optimizer_for(network, optimiser_of, gpu)
+    optimizer = train.optimizer_for(network, optimizer_of, gpu)
     loss_of, flat = train.Loss(network, run.task), feed.flatten(train.build_step(run, gpu, 0))
     return watched(lambda: train.train_step(loss_of, optimizer, feed.unflatten(flat, gpu).parts, 1e-3, gpu), optimizer)
 

@@ -14,17 +14,15 @@ from pathlib import Path
 import data
 import finetune
 import train
-from support import cli
-from support.cli import option
-from support.files import make_folder, read_json
+from support import cli, files
 
 __all__ = ["main"]
 
 
 @dataclass(frozen=True)
 class Settings:
-    out: str = option("demo", "the folder for all that it writes", cli.path)
-    steps: int = option(300, "of pretraining", cli.count)
+    out: str = cli.option("demo", "the folder for all that it writes", cli.path)
+    steps: int = cli.option(300, "of pretraining", cli.count)
 
 
 def write_word_order_task(corpus: data.Corpus, folder: Path) -> None:
@@ -34,7 +32,7 @@ def write_word_order_task(corpus: data.Corpus, folder: Path) -> None:
     sentences = [words for words in map(str.split, bare) if 8 <= len(words) <= 24]
     rng = random.Random(0)
     rng.shuffle(sentences)
-    make_folder(folder)
+    files.make_folder(folder)
     for split, part in {"dev": sentences[:200], "train": sentences[200:]}.items():
         with open(folder / f"{split}.csv", "w", newline="", encoding="utf-8") as file:
             table = csv.writer(file)
@@ -56,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         out = Path(settings.out, name.replace(" ", "-"))
         recipe = "--task custom --seeds 1 --epochs 2 --lr 5e-4 --max-train 4000 --max-eval 400 --eval-every 50"
         finetune.main([*recipe.split(), *extra, "--ckpt", str(run / "day5.pt"), "--data", str(task), "--out", str(out)])
-        scores[name] = read_json(out / "results.json")["tasks"]["custom"]["mean"]
+        scores[name] = files.read_json(out / "results.json")["tasks"]["custom"]["mean"]
 
     print("\nWord order, a toy task derived by rule from the built-in sample (accuracy; chance is 50):")
     for name, score in scores.items():

@@ -6,17 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from finetune import TASKS
-from support import benchmarks, cli
-from support.cli import option
-from support.files import make_folder, replacing
+from support import benchmarks, cli, files
 
 __all__ = ["main"]
 
 
 @dataclass(frozen=True)
 class Settings:
-    folder: str = option(cli.REQUIRED, "to give to finetune.py as --data", cli.path, positional=True)
-    tasks: tuple[str, ...] = option(tuple(TASKS), "which to fetch", tuple(TASKS), nargs="+")
+    folder: str = cli.option(cli.REQUIRED, "to give to finetune.py as --data", cli.path, positional=True)
+    tasks: tuple[str, ...] = cli.option(tuple(TASKS), "which to fetch", tuple(TASKS), nargs="+")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -24,10 +22,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     for task in settings.tasks:
         cached = benchmarks.download(TASKS[task], "Run this on a machine that reaches it, and copy the folder")
         folder = Path(settings.folder, task)
-        make_folder(folder)
+        files.make_folder(folder)
         for source in sorted(cached.glob("*.parquet")):
             if not (folder / source.name).exists():
-                with source.open("rb") as original, replacing(folder / source.name) as copy:
+                with source.open("rb") as original, files.replacing(folder / source.name) as copy:
                     shutil.copyfileobj(original, copy)
         print(f"{task}: {folder}")
     print(f"fine-tune with --data {settings.folder}")

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 import data
 import train
@@ -28,25 +29,21 @@ from extras.systems.pairs import PairBatch
 from extras.systems.sums import Sum
 from model import Config, Encoder, MaskedLM
 from objectives import IGNORE, OBJECTIVES, STOP_WORDS, Vocabulary, predict
-from support import checkpoint, cli, sources
+from support import checkpoint, cli, sources, tables
 from support import tokenizer as tokenizers
 from support.checkpoint import Checkpoint
 from support.cli import UserError, option
 from support.run_settings import CORRUPTIONS, objective_name
-from support.runtime import Runtime
-from support.tables import SURROGATE
 from support.tokenizer import Tokenizer
 
-YELLOW = "33"
-GREEN = "32"
-RED = "31"
-Cell = tuple[str, str | None]  # text and colour
-Lines = dict[str, list[Cell]]
-MASK = re.compile(r"\s*(?:<mask>|\[MASK\])", re.IGNORECASE)  # it stands for a token together with its space
-GUESSES = 5
 __all__ = ["main"]
 
+RED, GREEN, YELLOW = "31", "32", "33"
+MASK = re.compile(r"\s*(?:<mask>|\[MASK\])", re.IGNORECASE)  # it stands for a token together with its space
+GUESSES = 5
 OTHER_DOCUMENT = "Rain fell on the hills all night. By morning the river was high."  # for mlm_nsp
+Cell = tuple[str, str | None]  # text and colour
+Lines = dict[str, list[Cell]]
 
 
 # One corrupted sequence as aligned lines of text, for each kind of batch.
@@ -57,7 +54,7 @@ class View:
     task: Any
     batch: Any  # of one sequence
     tokenizer: Tokenizer
-    source: checkpoint.Checkpoint | None
+    source: Checkpoint | None
 
     @cached_property
     def network(self) -> Any:
@@ -65,94 +62,66 @@ class View:
         torch.manual_seed(0)
         if not self.source:
             return self.task.network(Encoder(Config.of_size("tiny", self.tokenizer.size))).eval()
-        network = self.task.network(checkpoint.encoder_of(self.source)).eval()
-        checkpoint.load_weights(network, self.source.weights)
-        return network
+        network = self.task.network(checkpoint.encoder_of(self.source))
+        return checkpoint.load_weights(network, self.source.weights).eval()
 
     def token(self, index: int) -> str:
         return printable(self.tokenizer, index)
 
-    def tokens(self, ids: Sequence[int], beside: Sequence[int] | None = None) -> list[Cell]:
-        """Those that differ from `beside` are marked."""
-        return [(self.token(x), YELLOW if x != y else None) for x, y in zip(ids, beside or ids, strict=True)]
+    def tokens(self, ids: Tensor, original: Tensor) -> list[Cell]:
+        """Those that differ from the `original` are marked."""
+        pairs = zip(ids.tolist(), original.tolist(), strict=True)
+        return [(self.token(x), YELLOW if x != y else None) for x, y in pairs]
 
-    def labels(self, head: str, labels: Sequence[int], guesses: Sequence[int] | None = None) -> list[Cell]:
+    def labels(self, head: str, labels: Tensor, logits: Any, titles: Sequence[str] = ("labels", "predicted")) -> Lines:
+        """With a checkpoint, also what its `logits` for the scored tokens predict."""
         classes = [name.replace(" ", "-") for name in self.task.heads[head]]
-        cells: list[Cell] = []
-        for label, shown in zip(labels, guesses or labels, strict=True):
-            if label == IGNORE:
-                cells.append((".", None))
-                continue
-            verdict = GREEN if shown == label else RED
-            cells.append((classes[shown] if classes else self.token(shown), verdict if guesses else None))
-        return cells
+
+        def cell(label: int, colour: str | None = None) -> Cell:
+            return (".", None) if label == IGNORE else (classes[label] if classes else self.token(label), colour)
+
+        lines = {titles[0]: [cell(label) for label in labels.tolist()]}
+        if self.source:
+            guesses = labels.masked_scatter(labels != IGNORE, predict(logits))
+            pairs = zip(guesses.tolist(), labels.tolist(), strict=True)
+            lines[titles[1]] = [cell(guess, GREEN if guess == label else RED) for guess, label in pairs]
+        return lines
 
     @torch.no_grad()
-    def show(self, original: list[int], colour: bool) -> str:
-        if isinstance(self.batch, BartBatch):
-            return render(self.rebuilding(original), colour)
-        if isinstance(self.batch, PairBatch):
-            return "\n".join(render(lines, colour) for lines in self.pair())
-        if isinstance(self.batch, ElectraBatch):
-            lines = self.electra(original)
-        else:
-            lines = self.by_part(original) if isinstance(self.task, Sum) else self.plain(original)
-        return render({name: cells[1:-1] for name, cells in lines.items()}, colour)
-
-    def plain(self, original: list[int]) -> Lines:
-        ids = self.batch.ids[0].tolist()
-        labels = self.batch.labels[0].tolist()
-        lines = {"tokens": self.tokens(original), "corrupted": self.tokens(ids, original)}
-        lines["labels"] = self.labels("", labels)
-        if self.source:
-            guesses = predict(self.network(self.batch.ids, self.batch.mask))[0]
-            lines["predicted"] = self.labels("", labels, guesses.tolist())
-        return lines
-
-    def by_part(self, original: list[int]) -> Lines:
-        lines = {"tokens": self.tokens(original), "corrupted": self.tokens(self.batch.ids[0].tolist(), original)}
-        outputs = self.task.loss(self.network, self.batch, self.batch, Runtime("cpu"))[1]
-        for head, labels, (logits, _) in zip(self.task.heads, self.batch.labels[0].T, outputs, strict=True):
-            lines[f"{head}labels"] = self.labels(head, labels.tolist())
-            if self.source:
-                guesses = labels.masked_scatter(labels != IGNORE, predict(logits))
-                lines[f"{head}predicted"] = self.labels(head, labels.tolist(), guesses.tolist())
-        return lines
-
-    def pair(self) -> tuple[Lines, Lines]:
-        ids = self.batch.ids[0]
-        labels = self.batch.labels[0]
-        answer = self.batch.pair_labels[0, :1].tolist()
-        original = torch.where(labels == IGNORE, ids, labels).tolist()
-        lines = {"tokens": self.tokens(original), "corrupted": self.tokens(ids.tolist(), original)}
-        lines["labels"] = self.labels("", labels.tolist())
-        about_pair = {"pair": self.labels("pair_", answer)}
-        if self.source:
-            (tokens, _), (pair, _) = self.task.loss(self.network, self.batch, self.batch, Runtime("cpu"))[1]
-            guesses = labels.masked_scatter(labels != IGNORE, predict(tokens))
-            lines["predicted"] = self.labels("", labels.tolist(), guesses.tolist())
-            about_pair["guessed"] = self.labels("pair_", answer, predict(pair).tolist() or answer)
-        return lines, about_pair
-
-    def electra(self, original: list[int]) -> Lines:
-        """Without a checkpoint, the samples are those of an untrained generator."""
+    def blocks(self, original: Tensor) -> list[Lines]:
         batch = self.batch
-        _, filled, verdicts = self.network(self.task.pack(batch, batch))
-        labels = (filled != torch.tensor(original)).long().masked_fill(~batch.text, IGNORE)[0]
-        lines = {"tokens": self.tokens(original), "masked": self.tokens(batch.ids[0].tolist(), original)}
-        lines["corrupted"] = self.tokens(filled[0].tolist(), original)
-        lines["labels"] = self.labels("discriminator_", labels.tolist())
-        if self.source:
-            guesses = labels.masked_scatter(batch.text[0], predict(verdicts))
-            lines["predicted"] = self.labels("discriminator_", labels.tolist(), guesses.tolist())
-        return lines
+        ids = batch.ids[0]
+        labels = batch.labels[0]
+        if isinstance(batch, BartBatch):
+            return [self.rebuilding(original.tolist())]
+        if isinstance(batch, PairBatch):
+            original = torch.where(labels == IGNORE, ids, labels)
+        lines = {"tokens": self.tokens(original, original), "corrupted": self.tokens(ids, original)}
+
+        if isinstance(batch, PairBatch):
+            logits, pair_logits = self.network(self.task.pack(batch, batch))
+            about_pair = self.labels("pair_", batch.pair_labels[0, :1], pair_logits, ["pair", "guessed"])
+            return [lines | self.labels("", labels, logits), about_pair]
+        if isinstance(batch, ElectraBatch):  # without a checkpoint, the samples are those of an untrained generator
+            _, (filled,), logits = self.network(self.task.pack(batch, batch))
+            lines["masked"] = lines.pop("corrupted")
+            lines["corrupted"] = self.tokens(filled, original)
+            labels = (filled != original).long().masked_fill(~batch.text[0], IGNORE)
+            lines |= self.labels("discriminator_", labels, logits)
+        elif isinstance(self.task, Sum):
+            _, outputs = self.task.loss_sums(self.network, self.task.pack(batch, batch))
+            for head, own, (logits, _) in zip(self.task.heads, labels.T, outputs, strict=True):
+                lines |= self.labels(head, own, logits, [f"{head}labels", f"{head}predicted"])
+        else:
+            lines |= self.labels("", labels, self.source and self.network(batch.ids, batch.mask)[0, labels != IGNORE])
+        return [{name: cells[1:-1] for name, cells in lines.items()}]
 
     def rebuilding(self, original: list[int]) -> Lines:
         """The labels are the original tokens; the prediction is the decoder's greedy reconstruction."""
         ids = self.batch.ids[self.batch.ids != self.tokenizer.pad_id]
         end = self.tokenizer.sep_id
         corrupted = [(self.token(x), YELLOW if x == self.tokenizer.mask_id else None) for x in ids[1:-1].tolist()]
-        lines = {"tokens": self.tokens(original[1:-1]), "corrupted": corrupted}
+        lines: Lines = {"tokens": [(self.token(x), None) for x in original[1:-1]], "corrupted": corrupted}
         if self.source:
             limit = min(2 * len(original), self.network.encoder.config.max_length)
             written = self.network.rebuild(ids[None], end, limit)[0, 1:].tolist()
@@ -170,8 +139,9 @@ def width(text: str) -> int:
     return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
 
 
-def render(lines: Lines, colour: bool) -> str:
+def render(lines: Lines) -> str:
     """Aligned columns, continued below when they pass the terminal's width."""
+    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     room = shutil.get_terminal_size((100, 24)).columns
     margin = max(11, *(len(name) + 2 for name in lines))
     blocks = []
@@ -188,32 +158,21 @@ def render(lines: Lines, colour: bool) -> str:
     return "\n\n".join("\n".join(line.rstrip() for line in block) for block in blocks)
 
 
-# Filling the masks that a user types. Nowhere else does a text become the mask token.
-
-
 @torch.no_grad()
-def probabilities(sentence: str, source: Checkpoint, tokenizer: Tokenizer) -> torch.Tensor:
-    """(masks, vocabulary)"""
+def fill_masks(sentence: str, source: Checkpoint) -> None:
+    """Print the likeliest tokens for each mask that a user typed. Nowhere else does a text become the mask token."""
+    tokenizer = Tokenizer(source.tokenizer)
     first, *others = tokenizer.encode(MASK.split(sentence))
     for piece in others:
         first += [tokenizer.mask_id, *piece]
     if len(first) > (most := source.config.max_length - 2):
         raise UserError(f"the sentence has {len(first)} tokens; give one of at most {most}")
-    network = MaskedLM(checkpoint.encoder_of(source)).eval()
-    checkpoint.load_weights(network, source.weights)
     ids = torch.tensor([tokenizer.join(first)[0]])
-    logits = network(ids, torch.ones_like(ids, dtype=torch.bool), scored=ids == tokenizer.mask_id)
-    return logits[:, : tokenizer.size].softmax(1)
-
-
-def filled_masks(sentence: str, source: Checkpoint) -> str:
-    tokenizer = Tokenizer(source.tokenizer)
-    lines = []
-    for number, row in enumerate(probabilities(sentence, source, tokenizer), 1):
-        shares, ids = row.topk(GUESSES)
-        guesses = [f"{printable(tokenizer, int(id))} {share:.1%}" for id, share in zip(ids, shares, strict=True)]
-        lines.append(f"mask {number}:  {'   '.join(guesses)}")
-    return "\n".join(lines)
+    network = checkpoint.load_weights(MaskedLM(checkpoint.encoder_of(source)), source.weights).eval()
+    logits = network(ids, torch.ones_like(ids), scored=ids == tokenizer.mask_id)
+    for number, probabilities in enumerate(logits[:, : tokenizer.size].softmax(1), 1):
+        best = zip(*probabilities.topk(GUESSES), strict=True)
+        print(f"mask {number}:  " + "   ".join(f"{printable(tokenizer, int(id))} {share:.1%}" for share, id in best))
 
 
 # The command.
@@ -230,7 +189,7 @@ class Settings:
     seed: int = option(1, "of the corruption", cli.at_least(0))
 
 
-def default_tokenizer() -> tokenizers.Tokenizer:
+def default_tokenizer() -> Tokenizer:
     try:
         return tokenizers.load(tokenizers.ROBERTA)
     except UserError:
@@ -238,7 +197,7 @@ def default_tokenizer() -> tokenizers.Tokenizer:
         return tokenizers.train(filter(None, sources.sample()), 8192)
 
 
-def rows_of(sentence: str, tokenizer: tokenizers.Tokenizer, folder: Path) -> data.Rows:
+def sequences_of(sentence: str, tokenizer: Tokenizer, folder: Path) -> data.Rows:
     """The sentence, prepared as any corpus is, as sequence 0; and another document as sequence 1."""
     if not tokenizer.encode([sentence.strip()])[0]:
         raise UserError("the sentence is empty")
@@ -284,9 +243,7 @@ def described(name: str, task: Task) -> str:
     return (about or "").strip().partition("\n")[0]
 
 
-def tasks_to_show(
-    names: Sequence[str], settings: Settings, source: Checkpoint | None, tokenizer: tokenizers.Tokenizer
-) -> list[Task]:
+def tasks_to_show(names: list[str], settings: Settings, source: Checkpoint | None, tokenizer: Tokenizer) -> list[Task]:
     """As the checkpoint was trained, where no flag says otherwise."""
     trained = train.Settings(**source.settings) if source else train.Settings()
     length = source.config.max_length if source else trained.seq_len
@@ -307,36 +264,33 @@ def tasks_to_show(
 def main(argv: Sequence[str] | None = None) -> None:
     settings = Settings(**cli.parse(Settings, __doc__, argv))
     source = checkpoint.load(settings.ckpt) if settings.ckpt else None
-    if SURROGATE.search(settings.sentence):
+    if tables.SURROGATE.search(settings.sentence):
         raise UserError("the sentence is not valid in this terminal's encoding")
     if source and settings.tokenizer:
         raise UserError("a checkpoint brings its own tokenizer: leave --tokenizer out")
     if MASK.search(settings.sentence):
         if source and checkpoint.has_mlm_head(source):
-            return print(filled_masks(settings.sentence, source))
+            return fill_masks(settings.sentence, source)
         cli.note("only a --ckpt with a masked-LM head can fill a mask, so here it is text")
     names = objectives_to_show(settings, source)
     if settings.corruptions and names != ["bart"]:
         raise UserError("--corruptions goes with --objective bart")
     if source:
-        tokenizer = tokenizers.Tokenizer(source.tokenizer)
+        tokenizer = Tokenizer(source.tokenizer)
     else:
         tokenizer = tokenizers.load(settings.tokenizer) if settings.tokenizer else default_tokenizer()
     tasks = tasks_to_show(names, settings, source, tokenizer)
-    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
 
     with tempfile.TemporaryDirectory() as folder:
-        rows = rows_of(settings.sentence, tokenizer, Path(folder))
-        count = int(rows.index[0, 1])
-        most = tasks[0].settings.seq_len - 4
-        if count > most:
+        rows = sequences_of(settings.sentence, tokenizer, Path(folder))
+        if (count := int(rows.index[0, 1])) > (most := tasks[0].settings.seq_len - 4):
             raise UserError(f"the sentence has {count} tokens; give one of at most {most}")
         for name, task in zip(names, tasks, strict=True):
             if isinstance(task, Sum):
                 task.check_rules(torch.from_numpy(rows.batch([0, 1])))
             print(f"{name}: {described(name, task)}")
             view = View(task, visible_corruption(task, rows, settings.seed), tokenizer, source)
-            print(view.show(rows.row(0).tolist(), colour), end="\n\n")
+            print(*map(render, view.blocks(torch.from_numpy(rows.row(0)))), sep="\n", end="\n\n")
     print("A dot is not scored. Draws that change nothing are passed over; --seed shows others.")
 
 

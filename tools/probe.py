@@ -7,9 +7,10 @@ scored by their accuracy on its dev words.
 import random
 import re
 import unicodedata
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,23 +18,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from extras.conll import PLACE, ConllFile
+from extras.conll import PLACE, ConllFile, fitting_runs
 from extras.tables import Layout
 from extras.text import read_lines
 from model import Encoder
-from support import checkpoint, cli
+from support import checkpoint, cli, runtime
 from support.checkpoint import Checkpoint, encoder_of
 from support.cli import UserError, note, option
 from support.files import code_hash, digest, make_folder, read_json, write_json
-from support.runtime import choose_device, device_name, seed_of
 from support.tokenizer import Tokenizer, pad
+
+__all__ = ["main"]
 
 PROBES = {"pos": "Part of speech", "deprel": "Dependency relation"}
 COLUMNS = 10
 PENALTY = 1.0
 BATCH_TOKENS = 4096
-__all__ = ["main"]
-
 FORMAT = 1
 STORED = "probe-{}.json"  # in a results folder, with a hash of the model and the data
 Hits = dict[str, list[int]]  # for each probe, the words of each dev sentence that it got right
@@ -58,12 +58,15 @@ class Treebank(NamedTuple):
     hash: str
 
 
+def column(sentences: Sequence[Sentence], field: str) -> list[Any]:
+    """That field of every word."""
+    return [getattr(word, field) for sentence in sentences for word in sentence]
+
+
 def read_treebank(folder: Path, max_train: int, encoding: str | None = None) -> Treebank:
     """Files count by train, dev or test in their names. Test stands in for a missing dev, and a fifth for both."""
     if not folder.exists():
-        raise UserError(
-            f"{folder} does not exist: give a folder of CoNLL-U files, such as a Universal Dependencies one"
-        )
+        raise UserError(f"{folder} does not exist: give a folder of CoNLL-U files, as in Universal Dependencies")
     paths = sorted(folder.iterdir()) if folder.is_dir() else [folder]
     paths = [path for path in paths if re.fullmatch(r"[^.].*\.conllu(\.gz)?", path.name.lower()) or path == folder]
     if not paths:
@@ -89,11 +92,10 @@ def read_treebank(folder: Path, max_train: int, encoding: str | None = None) -> 
         train = [train[number] for number in sorted(random.Random(0).sample(range(len(train)), max_train))]
 
     for name, part in {"fit on": train, "score": dev}.items():
-        words = [word for sentence in part for word in sentence]
-        if all(word.form == "_" for word in words):
+        if set(column(part, "form")) <= {"_"}:
             raise UserError(f"{folder} has no words to {name}; some treebanks are published without their text")
         for probe, title in PROBES.items():
-            if not any(getattr(word, probe) for word in words):
+            if not any(column(part, probe)):
                 raise UserError(f"{folder} has no {title.lower()} to {name}: that column holds only _")
     return Treebank(train, dev, digest(train, dev))
 
@@ -131,47 +133,29 @@ def word_lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
 # and no setting to tune. Shapes: W words, H hidden, C classes.
 
 
-class Pieces(NamedTuple):
-    pieces: list[int]
-    words: list[int]  # each piece's, counted over all sentences
-
-
-def pieces_of_all(sentences: Sequence[Sentence], tokenizer: Tokenizer, length: int) -> list[Pieces]:
-    """Words are tokenized one by one, so no piece belongs to two. A long sentence goes on in another sequence."""
-    texts = [[f" {word.form}" if word.is_after_space else word.form for word in sentence] for sentence in sentences]
-    distinct = list({text for sentence in texts for text in sentence})
-    pieces_of = dict(zip(distinct, tokenizer.encode(distinct), strict=True))
-    room = length - 2
-    sequences = []
-    number = 0
-    for sentence in texts:
-        sequences.append(Pieces([], []))
-        for text in sentence:
-            pieces = pieces_of[text][:room]
-            if len(sequences[-1].pieces) + len(pieces) > room:
-                sequences.append(Pieces([], []))
-            sequences[-1].pieces.extend(pieces)
-            sequences[-1].words.extend(number for _ in pieces)
-            number += 1
-    return sequences
-
-
 @torch.no_grad()
 def features(encoder: Encoder, tokenizer: Tokenizer, sentences: Sequence[Sentence], length: int) -> Tensor:
-    """(W, H): the mean of each word's pieces, or zeros if it has none."""
-    device = encoder.tokens.weight.device
-    count = sum(map(len, sentences))
-    sums = torch.zeros(count, encoder.config.hidden)
-    pieces = torch.zeros(count)
-    sequences = sorted(pieces_of_all(sentences, tokenizer, length), key=lambda one: len(one.pieces))
+    """(W, H): the mean of each word's pieces, or zeros if it has none. Each word is tokenized by itself."""
+    texts = [f" {word.form}" if word.is_after_space else word.form for sentence in sentences for word in sentence]
+    encoded = tokenizer.encode_starts(texts, length)
+    numbers = count()
+    sequences = []  # each one's ids, and the number of the word that each piece belongs to
+    for sentence in sentences:
+        for words in fitting_runs(islice(encoded, len(sentence)), length - 2):
+            owners = [number for word, number in zip(words, numbers, strict=False) for _ in word]
+            sequences.append((tokenizer.join([piece for word in words for piece in word])[0], owners))
+    sequences.sort(key=lambda sequence: len(sequence[0]))
+
+    sums = torch.zeros(len(texts), encoder.config.hidden)
+    pieces = torch.zeros(len(texts))
     while sequences:
-        size = max(1, BATCH_TOKENS // (len(sequences[-1].pieces) + 2))
+        size = max(1, BATCH_TOKENS // len(sequences[-1][0]))
         batch = [sequences.pop() for _ in range(min(size, len(sequences)))]
-        ids, mask = map(torch.from_numpy, pad([tokenizer.join(one.pieces)[0] for one in batch], tokenizer.pad_id))
-        hidden = encoder(ids.to(device), mask).cpu()[:, 1:-1][mask[:, 2:]]  # without the two special tokens
-        words = torch.tensor([word for one in batch for word in one.words], dtype=torch.int64)
-        sums.index_add_(0, words, hidden)
-        pieces.index_add_(0, words, torch.ones(len(words)))
+        ids, mask = map(torch.from_numpy, pad([ids for ids, _ in batch], tokenizer.pad_id))
+        hidden = encoder(ids.to(encoder.tokens.weight.device), mask).cpu()
+        index = torch.tensor([number for _, owners in batch for number in owners], dtype=torch.int64)
+        sums.index_add_(0, index, hidden[:, 1:-1][mask[:, 2:]])  # without the two special tokens
+        pieces.index_add_(0, index, torch.ones(len(index)))
     return sums / pieces.clamp(min=1)[:, None]
 
 
@@ -186,10 +170,6 @@ def ridge(x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     return weights, targets.mean(0) - mean @ weights
 
 
-def words_of(sentences: Sequence[Sentence]) -> list[Word]:
-    return [word for sentence in sentences for word in sentence]
-
-
 def probed_tags(train: Tensor, tags: Sequence[str | None], dev: Tensor) -> list[str]:
     classes = sorted(set(filter(None, tags)))
     labels = torch.tensor([classes.index(tag) for tag in tags if tag])
@@ -197,22 +177,17 @@ def probed_tags(train: Tensor, tags: Sequence[str | None], dev: Tensor) -> list[
     return [classes[number] for number in (dev.double() @ weights + bias).argmax(1).tolist()]
 
 
-# What needs no encoder.
-
-
-def majority_tag(treebank: Treebank, probe: str) -> str:
-    ((tag, _),) = Counter(filter(None, (getattr(word, probe) for word in words_of(treebank.train)))).most_common(1)
-    return tag
-
-
-def frequent_tags(treebank: Treebank, probe: str) -> list[str]:
-    """For each dev word, the tag that it has most often in training; for a new word, the most frequent of all."""
-    seen: dict[str, Counter[str]] = defaultdict(Counter)
-    for word in words_of(treebank.train):
-        if tag := getattr(word, probe):
-            seen[word.form][tag] += 1
-    usual = majority_tag(treebank, probe)
-    return [seen[word.form].most_common(1)[0][0] if word.form in seen else usual for word in words_of(treebank.dev)]
+def floors(bank: Treebank) -> dict[str, Hits]:
+    """With no encoder: the commonest tag for all words; and for each word, the tag that it has most often."""
+    found: dict[str, Hits] = {"majority": {}, "frequent": {}}
+    forms = column(bank.dev, "form")
+    for probe in PROBES:
+        ((usual, _),) = Counter(filter(None, column(bank.train, probe))).most_common(1)
+        seen = Counter(zip(column(bank.train, "form"), column(bank.train, probe), strict=True))
+        frequent = {form: tag for (form, tag), _ in reversed(seen.most_common()) if tag}
+        found["majority"][probe] = hits_of(bank.dev, probe, [usual for _ in forms])
+        found["frequent"][probe] = hits_of(bank.dev, probe, [frequent.get(form, usual) for form in forms])
+    return found
 
 
 # The command.
@@ -227,7 +202,7 @@ class Settings:
     from_scratch: bool = option(False, "the checkpoint's architecture and tokenizer, with fresh weights", bool)
     max_train: int = option(4000, "fit on a fixed random sample of this many sentences", cli.count)
     encoding: str | None = option(None, "of the files that are not Unicode, such as cp1252", cli.encoding)
-    device: str = option("auto", "cpu, mps, cuda or cuda:N", device_name)
+    device: str = option("auto", "cpu, mps, cuda or cuda:N", runtime.device_name)
 
 
 def hits_of(sentences: Sequence[Sentence], probe: str, guesses: Sequence[str]) -> list[int]:
@@ -236,11 +211,11 @@ def hits_of(sentences: Sequence[Sentence], probe: str, guesses: Sequence[str]) -
 
 
 def tagged_words(bank: Treebank) -> Hits:
-    return {probe: [sum(getattr(word, probe) is not None for word in one) for one in bank.dev] for probe in PROBES}
+    return {probe: [sum(map(bool, column([one], probe))) for one in bank.dev] for probe in PROBES}
 
 
 def probe_hits(source: Checkpoint, bank: Treebank, fresh: bool, device: torch.device) -> Hits:
-    torch.manual_seed(seed_of(source.settings.get("seed", 1), "weights"))
+    torch.manual_seed(runtime.seed_of(source.settings.get("seed", 1), "weights"))
     encoder = encoder_of(source, fresh).to(device).eval()
     tokenizer = Tokenizer(source.tokenizer)
     length = min(source.settings.get("seq_len", 512), source.config.max_length)  # it has learnt no later position
@@ -248,19 +223,7 @@ def probe_hits(source: Checkpoint, bank: Treebank, fresh: bool, device: torch.de
     dev = features(encoder, tokenizer, bank.dev, length)
     if not (train.isfinite().all() and dev.isfinite().all()):
         raise UserError(f"the outputs of {source.path or 'the model'} are not numbers, so it cannot be probed")
-    hits = {}
-    for probe in PROBES:
-        tags = [getattr(word, probe) for word in words_of(bank.train)]
-        hits[probe] = hits_of(bank.dev, probe, probed_tags(train, tags, dev))
-    return hits
-
-
-def floors(bank: Treebank) -> dict[str, Hits]:
-    count = sum(map(len, bank.dev))
-    return {
-        "majority": {probe: hits_of(bank.dev, probe, count * [majority_tag(bank, probe)]) for probe in PROBES},
-        "frequent": {probe: hits_of(bank.dev, probe, frequent_tags(bank, probe)) for probe in PROBES},
-    }
+    return {probe: hits_of(bank.dev, probe, probed_tags(train, column(bank.train, probe), dev)) for probe in PROBES}
 
 
 def accuracies(hits: Hits, bank: Treebank) -> dict[str, float]:
@@ -291,7 +254,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     settings = Settings(**cli.parse(Settings, __doc__, argv))
     if settings.out and len(settings.ckpt) > 1:
         raise UserError("--out keeps the scores of one checkpoint: for several, use --json")
-    device = choose_device(settings.device)
+    device = runtime.choose_device(settings.device)
     bank = read_treebank(Path(settings.data), settings.max_train, settings.encoding)
     for name in settings.ckpt:  # so that a mistake shows before any work
         checkpoint.find(name)

@@ -2,18 +2,15 @@
 
 from torch import Tensor
 
-from extras.encoders.convbert import ConvEncoder
-from extras.encoders.electra import ElectraEncoder
-from extras.encoders.modern import ModernEncoder
-from extras.encoders.modernbert import ModernBertEncoder
+from extras.encoders import convbert, electra, modern, modernbert
 from model import Encoder, Mask, Packing
 from support.checkpoint import ENCODERS
 
 ENCODERS |= {
-    "modernbert": ModernBertEncoder,
-    "modern": ModernEncoder,
-    "convbert": ConvEncoder,
-    "electra": ElectraEncoder,
+    "modernbert": modernbert.ModernBertEncoder,
+    "modern": modern.ModernEncoder,
+    "convbert": convbert.ConvEncoder,
+    "electra": electra.ElectraEncoder,
 }
 
 

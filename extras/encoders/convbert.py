@@ -20,11 +20,12 @@ class RowConvolution(nn.Conv2d):
     def __init__(self, hidden: int, width: int) -> None:
         super().__init__(hidden, hidden, (1, width), padding=(0, width // 2), groups=hidden, bias=False)
 
-    def forward(self, x: Tensor, rows: Packing) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, packing: Packing) -> Tensor:  # type: ignore[override]
         """From (N, H) to (N, H). As an image with its channels last in memory, it needs no transposed copy."""
-        image = rows.pad(x)[:, None].permute(0, 3, 1, 2)  # (B, H, 1, T)
+        image = packing.pad(x)[:, None].permute(0, 3, 1, 2)  # (B, H, 1, T)
         weight = self.weight.flatten().view_as(self.weight)  # so that its gradient has the strides that DDP expects
-        return rows.pack(F.conv2d(image, weight, None, 1, self.padding, 1, self.groups).permute(0, 2, 3, 1).squeeze(1))
+        mixed = F.conv2d(image, weight, padding=self.padding, groups=self.groups)
+        return packing.pack(mixed.permute(0, 2, 3, 1).squeeze(1))
 
 
 class Layer(model.Layer):
@@ -41,17 +42,17 @@ class Layer(model.Layer):
         self.kernel = nn.Linear(half, self.heads * SPAN)
         self.attention_out = nn.Linear(2 * half, hidden)
 
-    def attend(self, x: Tensor, rows: Packing) -> Tensor:
+    def attend(self, x: Tensor, packing: Packing) -> Tensor:
         qkv = self.qkv(x)
-        key = self.span_key(self.span_mix(x, rows))
+        key = self.span_key(self.span_mix(x, packing))
         weights = self.kernel(qkv.chunk(3, dim=1)[0] * key).unflatten(1, (self.heads, SPAN)).softmax(-1)  # (N, A, K)
 
-        values = F.pad(rows.pad(self.span_value(x)), (0, 0, SPAN // 2, SPAN // 2))  # (B, T + K - 1, A D)
-        place = rows.real + rows.real // rows.mask.size(1) * (SPAN - 1)  # where each token's span starts in that
+        values = F.pad(packing.pad(self.span_value(x)), (0, 0, SPAN // 2, SPAN // 2))  # (B, T + K - 1, A D)
+        place = packing.real + packing.real // packing.mask.size(1) * (SPAN - 1)  # where each span starts in that
         spans = (place[:, None] + torch.arange(SPAN, device=x.device)).flatten()
         near = values.flatten(0, 1).index_select(0, spans).unflatten(0, (-1, SPAN)).unflatten(2, (self.heads, -1))
         convolved = (weights.transpose(1, 2)[..., None] * near).sum(1).flatten(1)  # from (N, K, A, D) to (N, A D)
-        return torch.cat([self_attention(qkv, rows, self.heads, self.dropout), convolved], dim=1)
+        return torch.cat([self_attention(qkv, packing, self.heads, self.dropout), convolved], dim=1)
 
 
 class ConvEncoder(Encoder):

@@ -3,8 +3,7 @@
 It is there for published ELECTRA models. The objective of that name goes with any encoder.
 """
 
-import dataclasses
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from torch import Tensor, nn
 
@@ -20,7 +19,7 @@ class ElectraEncoder(Encoder):
     config_type = ElectraConfig
 
     def __init__(self, config: Config) -> None:
-        config = ElectraConfig(**dataclasses.asdict(config))
+        config = ElectraConfig(**asdict(config))
         super().__init__(config)
         self.project: nn.Module = nn.Identity()
         if width := config.embedding:

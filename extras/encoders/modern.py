@@ -56,10 +56,10 @@ class Layer(nn.Module):
         self.down = nn.Linear(config.feed_forward, hidden)
         self.dropout = Dropout(config.dropout)
 
-    def forward(self, x: Tensor, rows: Packing, angles: Angles, keep: Tensor | None = None) -> Tensor:
-        x = x + self.dropout(self.mix(self.mix_norm(x), rows))
+    def forward(self, x: Tensor, packing: Packing, angles: Angles, keep: Tensor | None = None) -> Tensor:
+        x = x + self.dropout(self.mix(self.mix_norm(x), packing))
         qkv = self.qkv(self.attention_norm(x)).unflatten(1, (3, self.heads, -1))  # (N, 3, A, D)
-        context = self_attention(Rotation.apply(qkv, *angles).flatten(1), rows, self.heads, self.dropout)
+        context = self_attention(Rotation.apply(qkv, *angles).flatten(1), packing, self.heads, self.dropout)
         if keep is not None:
             x, context = x.index_select(0, keep), context.index_select(0, keep)
         x = x + self.dropout(self.attention_out(context))

@@ -16,8 +16,7 @@ Rotary positions turn each pair of a head's dimensions by its frequency w for ev
 Shapes are as in model.py.
 """
 
-import dataclasses
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -53,10 +52,8 @@ class ModernBertConfig(Config):
     def fresh(cls, config: Config) -> "ModernBertConfig":
         """With ModernBERT-base's ratio of widths. At 512 tokens local layers would save little, so all are global."""
         width = 3 * config.hidden // 2
-        config = dataclasses.replace(
-            config, feed_forward=width, positions=config.max_length, first_position=0, segments=0
-        )
-        return cls(**dataclasses.asdict(config))
+        config = replace(config, feed_forward=width, positions=config.max_length, first_position=0, segments=0)
+        return cls(**asdict(config))
 
 
 class ModernBertEncoder(Encoder):
@@ -119,9 +116,9 @@ class Layer(nn.Module):
         self.down = nn.Linear(config.feed_forward, config.hidden, config.feed_forward_bias)
         self.dropout = Dropout(config.dropout)
 
-    def forward(self, x: Tensor, rows: Packing, angles: Angles, reach: int | None, keep: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, packing: Packing, angles: Angles, reach: int | None, keep: Tensor | None) -> Tensor:
         qkv = self.qkv(self.attention_norm(x)).unflatten(1, (3, self.heads, -1))  # (N, 3, A, D)
-        context = self_attention(Rotation.apply(qkv, *angles).flatten(1), rows, self.heads, self.dropout, reach)
+        context = self_attention(Rotation.apply(qkv, *angles).flatten(1), packing, self.heads, self.dropout, reach)
         if keep is not None:
             x, context = x.index_select(0, keep), context.index_select(0, keep)
         x = x + self.dropout(self.attention_out(context))
@@ -130,7 +127,7 @@ class Layer(nn.Module):
 
 
 class Classifier(nn.Module):
-    """Of each row; or, with no pooling, of each token. Its first two layers are those of the masked-LM head."""
+    """Of each sequence; or, with no pooling, of each token. Its first two layers are those of the masked-LM head."""
 
     def __init__(self, encoder: ModernBertEncoder, outputs: int, pooling: str | None) -> None:
         super().__init__()

@@ -8,21 +8,12 @@ from tokenizers import processors
 from torch import Tensor
 
 from extras.encoders.modernbert import ModernBertConfig
-from extras.huggingface.families import (
-    CONVBERT,
-    ELECTRA,
-    FAMILIES,
-    HEAD_CLASSES,
-    MODERNBERT,
-    ROBERTA,
-    Family,
-    safetensors,
-)
+from extras.huggingface import families
+from extras.huggingface.families import FAMILIES, HEAD_CLASSES, Family
 from model import Config
-from support import checkpoint
+from support import checkpoint, files
 from support.checkpoint import Checkpoint
 from support.cli import UserError, note
-from support.files import make_folder, replacing, write_json, write_text
 from support.tokenizer import Tokenizer
 
 
@@ -31,16 +22,14 @@ def why_not(source: Checkpoint, head: str | None, pooling: str | None) -> str | 
     config = source.config
     family = FAMILIES.get(source.arch)
     if family is None or family.arch != source.arch:
-        return (
-            f"no stock transformers class has the layers of --arch {source.arch}; --arch modernbert and bert have one"
-        )
-    has_odd_heads = family is MODERNBERT and config.hidden // config.heads % 2
-    has_uneven_halves = family is CONVBERT and config.hidden % (2 * max(1, config.heads // 2))
+        return f"no stock transformers class has the layers of --arch {source.arch}; modernbert and bert have one"
+    has_odd_heads = family is families.MODERNBERT and config.hidden // config.heads % 2
+    has_uneven_halves = family is families.CONVBERT and config.hidden % (2 * max(1, config.heads // 2))
     if has_odd_heads or has_uneven_halves:
         return f"transformers' {family.title} cannot split a width of {config.hidden} into {config.heads} heads"
     if head and head not in family.heads:
         return f"transformers' {family.title} has another classifier than ours: export with --encoder-only"
-    if head == "sequence" and pooling == "mean" and family is not MODERNBERT:
+    if head == "sequence" and pooling == "mean" and family is not families.MODERNBERT:
         return "only ModernBERT's stock classifier pools by the mean: export with --encoder-only, or use --pooling cls"
     return None
 
@@ -63,22 +52,22 @@ def write(source: Checkpoint, folder: Path, with_head: bool = True) -> str:
     elif model_type == "bert" and not config.segments:
         model_type = "distilbert"
     family = FAMILIES[model_type]
-    if config.first_position and family is not ROBERTA:
+    if config.first_position and family is not families.ROBERTA:
         weights["encoder.positions.weight"] = weights["encoder.positions.weight"][config.first_position :]
         config = dataclasses.replace(config, positions=config.max_length, first_position=0)
-    if family is CONVBERT:
+    if family is families.CONVBERT:
         note("transformers' ConvBERT convolves over padding, so it gives our outputs only on sequences that have none")
 
     stored = their_weights(weights, family, head)
-    make_folder(folder)
-    with replacing(folder / "model.safetensors") as file:
-        file.write(safetensors().save(stored, metadata={"format": "pt"}))
+    files.make_folder(folder)
+    with files.replacing(folder / "model.safetensors") as file:
+        file.write(families.safetensors().save(stored, metadata={"format": "pt"}))
     trained_length = source.head.max_length if head else None
     write_tokenizer(tokenizer, config.segments, trained_length or config.max_length, folder)
 
     model_class = family.title + (HEAD_CLASSES[head] if head else "Model")
     theirs = {"model_type": model_type, "architectures": [model_class], **their_config(config, family, tokenizer)}
-    if family is MODERNBERT:
+    if family is families.MODERNBERT:
         theirs["classifier_pooling"] = source.head.pooling or "mean"
     if head in ("sequence", "token"):
         labels = source.head.labels or []
@@ -87,7 +76,7 @@ def write(source: Checkpoint, folder: Path, with_head: bool = True) -> str:
             theirs["problem_type"] = "multi_label_classification"
         elif len(labels) == 1 and source.head.task:
             theirs["problem_type"] = "regression"  # or a pipeline would squash the score
-    write_json(folder / "config.json", theirs)
+    files.write_json(folder / "config.json", theirs)
     return model_class
 
 
@@ -114,7 +103,7 @@ def their_config(config: Config, family: Family, tokenizer: Tokenizer) -> dict[s
     theirs |= {key: value for key, value in family.fixed.items() if value is not None}
     theirs |= dict.fromkeys(family.dropouts, config.dropout)
     theirs |= {"pad_token_id": tokenizer.pad_id, "bos_token_id": tokenizer.cls_id, "eos_token_id": tokenizer.sep_id}
-    if family in (ELECTRA, CONVBERT):
+    if family in (families.ELECTRA, families.CONVBERT):
         theirs["embedding_size"] = getattr(config, "embedding", 0) or config.hidden
     if isinstance(config, ModernBertConfig):  # in the keys of transformers 4, which version 5 reads too
         layers = range(config.layers)
@@ -140,11 +129,11 @@ def write_tokenizer(tokenizer: Tokenizer, segments: int, max_length: int, folder
             special_tokens=[(cls, tokenizer.cls_id), (sep, tokenizer.sep_id)],
         )
         input_names.insert(1, "token_type_ids")
-    write_text(folder / "tokenizer.json", tokenizer.definition())
+    files.write_text(folder / "tokenizer.json", tokenizer.definition())
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",  # takes tokenizer.json as it is
         "model_max_length": max_length,
         "model_input_names": input_names,
         **{f"{role}_token": name for role, name in tokenizer.specials.items()},
     }
-    write_json(folder / "tokenizer_config.json", settings)
+    files.write_json(folder / "tokenizer_config.json", settings)

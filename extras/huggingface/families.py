@@ -1,8 +1,7 @@
 """What transformers calls our settings and weights, for each family of encoders. Import and export both read this."""
 
-import dataclasses
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from support.cli import UserError
@@ -64,7 +63,6 @@ SHAPE = {
     "positions": "max_position_embeddings",
 }
 TOKEN_HEADS = {"span": {"output": "qa_outputs"}, "token": {"output": "classifier"}}
-DENSE_CLASSIFIER = {"pooler": "classifier.dense", "output": "classifier.out_proj"}
 GENERATOR_HEAD = {
     "transform": "generator_predictions.dense",
     "norm": "generator_predictions.LayerNorm",
@@ -103,24 +101,11 @@ BERT = Family(
         **TOKEN_HEADS,
     },
 )
-ROBERTA = dataclasses.replace(
-    BERT,
-    title="Roberta",
-    prefix="roberta",
-    heads={
-        "mlm": {"transform": "lm_head.dense", "norm": "lm_head.layer_norm", "bias": "lm_head.bias"},
-        "sequence": DENSE_CLASSIFIER,
-        **TOKEN_HEADS,
-    },
-)
-ELECTRA = dataclasses.replace(
-    BERT,
-    title="Electra",
-    arch="electra",
-    prefix="electra",
-    heads={"mlm": GENERATOR_HEAD, "sequence": DENSE_CLASSIFIER, **TOKEN_HEADS},
-)
-CONVBERT = dataclasses.replace(
+LM_HEAD = {"transform": "lm_head.dense", "norm": "lm_head.layer_norm", "bias": "lm_head.bias"}
+DENSE_HEADS = {"sequence": {"pooler": "classifier.dense", "output": "classifier.out_proj"}, **TOKEN_HEADS}
+ROBERTA = replace(BERT, title="Roberta", prefix="roberta", heads={"mlm": LM_HEAD, **DENSE_HEADS})
+ELECTRA = replace(BERT, title="Electra", arch="electra", prefix="electra", heads={"mlm": GENERATOR_HEAD, **DENSE_HEADS})
+CONVBERT = replace(
     BERT,
     title="ConvBert",
     arch="convbert",
@@ -136,7 +121,7 @@ CONVBERT = dataclasses.replace(
     },
     heads={"mlm": GENERATOR_HEAD, **TOKEN_HEADS},  # their classifier has GELU where ours has tanh
 )
-DISTILBERT = dataclasses.replace(
+DISTILBERT = replace(
     BERT,
     title="DistilBert",
     prefix="distilbert",
@@ -193,19 +178,9 @@ MODERNBERT = Family(
     },
     heads={
         "mlm": MODERNBERT_HEAD | {"bias": "decoder.bias"},
-        "sequence": MODERNBERT_HEAD | {"output": "classifier"},
-        "span": MODERNBERT_HEAD | {"output": "classifier"},
-        "token": MODERNBERT_HEAD | {"output": "classifier"},
+        **dict.fromkeys(["sequence", "span", "token"], MODERNBERT_HEAD | {"output": "classifier"}),
     },
 )
 
-FAMILIES = {  # by model_type
-    "bert": BERT,
-    "roberta": ROBERTA,
-    "xlm-roberta": ROBERTA,
-    "camembert": ROBERTA,
-    "distilbert": DISTILBERT,
-    "electra": ELECTRA,
-    "convbert": CONVBERT,
-    "modernbert": MODERNBERT,
-}
+FAMILIES = {family.title.lower(): family for family in (BERT, ROBERTA, DISTILBERT, ELECTRA, CONVBERT, MODERNBERT)}
+FAMILIES |= {"xlm-roberta": ROBERTA, "camembert": ROBERTA}  # all by model_type

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from extras import conll, predicting
-from extras.own_task.kinds import NEXT_WORD
-from extras.own_task.labels import as_list
+from extras.own_task import kinds, labels
 from extras.tables import read_records
 from support.benchmarks import Example, GlueTable, as_text, tidy
 from support.cli import UserError, counted
@@ -87,17 +86,13 @@ class OwnFiles:
 
     def example(self, where: str, text: Any, label: Any, second: Any) -> Example:
         if self.kind != "tags":
-            return Example(
-                where, tidy(as_text(text, where)), None if second is None else tidy(as_text(second, where)), label
-            )
-        words = as_list(text)
+            return Example(where, tidy(text, where), None if second is None else tidy(second, where), label)
+        words = labels.as_list(text)
         if words is None:
             words = as_text(text, where).split()
         if not words:
             raise UserError(f"{where}: a sentence has no words")
-        return Example(
-            where, NEXT_WORD.join(" ".join(tidy(as_text(word, where)).split()) for word in words), None, label
-        )
+        return Example(where, kinds.NEXT_WORD.join(" ".join(tidy(word, where).split()) for word in words), None, label)
 
     def predicted_rows(self, folder: Path, job: Job, split: str) -> Iterator[dict[str, Any]]:
         paths = job.paths.get(split) or job.paths["train"]

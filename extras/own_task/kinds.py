@@ -6,12 +6,14 @@ from array import array
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from extras.conll import fitting_runs
 from finetune import ACCURACY, CORRELATIONS, Classes, Examples, Kind, Logits, Scores, f1, likeliest_share
 from model import Encoder, initialise
 from objectives import IGNORE
@@ -151,20 +153,15 @@ class Tags(Kind):
         encoded = tokenizer.encode_starts(spaced, length)
         features = []
         for sentence, example in enumerate(counted(examples, "encoding")):
-            parts: list[tuple[list[int], list[int]]] = [([], [])]  # each one's pieces, and its firsts
-            for _ in example.text.split(NEXT_WORD):
-                word = next(encoded)[: length - 2] or [tokenizer.unk_id]  # WordPiece drops invisible characters
-                if len(parts[-1][0]) + len(word) > length - 2:
-                    parts.append(([], []))
-                pieces, firsts = parts[-1]
-                firsts.append(1 + len(pieces))
-                pieces += word
+            # WordPiece drops invisible characters.
+            words = [next(encoded) or [tokenizer.unk_id] for _ in example.text.split(NEXT_WORD)]
             tags = iter(example.label if for_training else ())
-            for pieces, firsts in parts:
+            for run in fitting_runs(words, length - 2):
+                firsts = list(accumulate(map(len, run[:-1]), initial=1))
                 target = array("i", [IGNORE]) * length
                 for first, tag in zip(firsts, tags, strict=False):
                     target[first] = number_of[tag]
-                ids, second = tokenizer.join(pieces)
+                ids, second = tokenizer.join([piece for word in run for piece in word])
                 features.append(Words(array("i", ids), second, target, sentence, firsts))
         return features
 

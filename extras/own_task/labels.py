@@ -58,9 +58,8 @@ def read_classes(splits: Splits, classes: Sequence[str] | None, is_asked: bool) 
         if all(map(NUMBER.fullmatch, words)):
             classes = words
         elif len(words) < len(classes):
-            note(
-                f"{min(set(classes) - set(words))!r} is taken as a class. If it means no label, leave those cells empty"
-            )
+            name = min(set(classes) - set(words))
+            note(f"{name!r} is taken as a class. If it means no label, leave those cells empty")
         if len(classes) < 2:
             raise UserError(f"the training file needs at least two different labels, and has {list(classes)}")
         if doubt := "" if is_asked else doubt_about(classes):
@@ -88,9 +87,7 @@ def read_scores(splits: Splits, classes: Sequence[str] | None, is_asked: bool) -
     may_be_decimals = all(re.fullmatch(decimal_comma, text) for text in written if NUMBER.fullmatch(text))
     if with_commas and may_be_thousands == may_be_decimals:
         text = with_commas[0]
-        raise UserError(
-            f"{written[text]}: the comma in {text!r} may mark decimals or thousands: write scores as 1234.5"
-        )
+        raise UserError(f"{written[text]}: the comma in {text!r} may mark decimals or thousands: write it as 1234.5")
 
     def convert(example: Example) -> float | None:
         text = "" if example.label is None else str(example.label).strip().replace("\u2212", "-")
@@ -123,9 +120,7 @@ def as_list(cell: Any) -> list[Any] | None:
         return None
     with contextlib.suppress(ValueError, SyntaxError):
         texts = [ast.literal_eval(text) for text in re.findall(item, cell)]
-        return [
-            one.encode("utf-16", "surrogatepass").decode("utf-16") if isinstance(one, str) else one for one in texts
-        ]
+        return [x.encode("utf-16", "surrogatepass").decode("utf-16") if isinstance(x, str) else x for x in texts]
     return None
 
 

@@ -1,31 +1,26 @@
 """What --objective can name beside objectives.OBJECTIVES, and the flags that go with those. Each is a system.Task."""
 
 from argparse import ArgumentTypeError
+from collections.abc import Collection
 from typing import Any
 
 from extras.system import OwnLoss, Task
-from extras.systems import parts
-from extras.systems.bart import Bart
-from extras.systems.distill import Distillation
-from extras.systems.electra import Electra
-from extras.systems.pairs import NextSentence, SentenceOrder
-from extras.systems.sums import Sum
-from extras.systems.words import SpanMasking, WholeWordMasking
+from extras.systems import bart, distill, electra, pairs, parts, sums, words
 from objectives import OBJECTIVES, Objective, Vocabulary, mlm
 from support import checkpoint
-from support.cli import UserError, note
-from support.run_settings import Settings, takes_rate
+from support.cli import UserError, flag, note
+from support.run_settings import Settings
 from support.runtime import Runtime
 from support.tokenizer import Tokenizer
 
 SYSTEMS: dict[str, type[Task]] = {
-    "mlm_nsp": NextSentence,
-    "mlm_sop": SentenceOrder,
-    "mlm_whole_word": WholeWordMasking,
-    "mlm_span": SpanMasking,
-    "electra": Electra,
-    "bart": Bart,
-    "distill": Distillation,
+    "mlm_nsp": pairs.NextSentence,
+    "mlm_sop": pairs.SentenceOrder,
+    "mlm_whole_word": words.WholeWordMasking,
+    "mlm_span": words.SpanMasking,
+    "electra": electra.Electra,
+    "bart": bart.Bart,
+    "distill": distill.Distillation,
 }
 LEFT_BEHIND = {  # of the objectives that train a second network
     "bart": "only its encoder is fine-tuned, not its decoder",
@@ -61,12 +56,15 @@ def members(objective: str) -> list[Objective]:
     return [OBJECTIVES[objective]] if objective in OBJECTIVES else [parts.load(part) for part in parts.split(objective)]
 
 
-def defaults(asked: Settings) -> dict[str, Any]:
-    """Check --final-rate and --loss-weights, and give the rate from which one of the paper's objectives moves."""
+def defaults(asked: Settings, typed: Collection[str]) -> dict[str, Any]:
+    """Check the flags that were `typed`, and give the rate from which one of the paper's objectives moves."""
     name = asked.objective
     found = members(name)
+    for key in ("final_rate", "rate"):
+        if key in typed and not any(map(parts.takes_rate, found)):
+            raise UserError(f"{flag(key)} does not go with {name}, which takes no rate")
     if asked.final_rate and not asked.rate:
-        if any(takes_rate(part) and parts.default_rate(part) is None for part in found):
+        if any(parts.takes_rate(part) and parts.default_rate(part) is None for part in found):
             raise UserError(f"--final-rate needs --rate to start from, since {name} has no default rate")
     if asked.loss_weights and len(asked.loss_weights) != len(found):
         raise UserError(f"--loss-weights takes a number for each part of a sum, and {name} has {len(found)}")
@@ -76,7 +74,7 @@ def defaults(asked: Settings) -> dict[str, Any]:
 
 
 def task_type(objective: str) -> type[Task]:
-    return SYSTEMS.get(objective, Task if objective in OBJECTIVES else Sum)
+    return SYSTEMS.get(objective, Task if objective in OBJECTIVES else sums.Sum)
 
 
 def task_for(tokenizer: Tokenizer, vocab: Vocabulary, settings: Settings, runtime: Runtime) -> Any:

@@ -54,22 +54,22 @@ class BartNetwork(nn.Module):
         table = self.encoder.tokens.weight
         return vocabulary_logits(x.index_select(0, inputs.following.tokens), table, table.new_zeros(len(table)))
 
-    def decode(self, memory: Tensor, source: Packing, written: Tensor, rows: Packing) -> Tensor:
-        x = self.encoder.tokens(rows.pack(written)) + self.positions(rows.positions)
+    def decode(self, memory: Tensor, source: Packing, written: Tensor, packing: Packing) -> Tensor:
+        x = self.encoder.tokens(packing.pack(written)) + self.positions(packing.positions)
         x = self.dropout(self.norm(x))
         for layer in self.layers:
-            x = layer(x, rows, memory, source)
+            x = layer(x, packing, memory, source)
         return x
 
     @torch.no_grad()
     def rebuild(self, ids: Tensor, end_id: int, limit: int) -> Tensor:
-        """Greedy decoding of one unpadded row (1, T), until `end_id` or `limit` tokens."""
+        """Greedy decoding of one unpadded sequence (1, T), until `end_id` or `limit` tokens."""
         source = Packing.of(torch.ones(ids.shape, dtype=torch.bool), ids.device)
         memory = self.encoder(ids, source.mask, scored=source.mask)
         written = ids[:, :1]
         while written.size(1) < limit and written[0, -1] != end_id:
-            rows = Packing.of(torch.ones(written.shape, dtype=torch.bool), ids.device)
-            logits = F.linear(self.decode(memory, source, written, rows)[-1], self.encoder.tokens.weight)
+            packing = Packing.of(torch.ones(written.shape, dtype=torch.bool), ids.device)
+            logits = F.linear(self.decode(memory, source, written, packing)[-1], self.encoder.tokens.weight)
             written = torch.cat([written, logits.argmax().view(1, 1)], dim=1)
         return written
 
@@ -86,9 +86,9 @@ class DecoderLayer(nn.Module):
         self.output_norm = nn.LayerNorm(config.hidden, config.norm_eps)
         self.dropout = Dropout(config.dropout)
 
-    def forward(self, x: Tensor, rows: Packing, memory: Tensor, source: Packing) -> Tensor:
-        x = self.own(x, rows, x, rows, causal=True)
-        x = self.cross(x, rows, memory, source, causal=False)
+    def forward(self, x: Tensor, packing: Packing, memory: Tensor, source: Packing) -> Tensor:
+        x = self.own(x, packing, x, packing, causal=True)
+        x = self.cross(x, packing, memory, source, causal=False)
         return self.output_norm(x + self.dropout(self.down(F.gelu(self.up(x)))))
 
 
@@ -102,12 +102,12 @@ class Attention(nn.Module):
         self.norm = nn.LayerNorm(config.hidden, config.norm_eps)
         self.dropout = Dropout(config.dropout)
 
-    def forward(self, x: Tensor, rows: Packing, seen: Tensor, seen_rows: Packing, causal: bool) -> Tensor:
-        parts = rows.pad(self.query(x)), *seen_rows.pad(self.key_value(seen)).chunk(2, dim=2)
+    def forward(self, x: Tensor, packing: Packing, seen: Tensor, source: Packing, causal: bool) -> Tensor:
+        parts = packing.pad(self.query(x)), *source.pad(self.key_value(seen)).chunk(2, dim=2)
         q, k, v = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in parts)  # (B, A, T, D)
-        keys = None if causal else seen_rows.mask[:, None, None, :]  # padding comes last, so causal attention skips it
+        keys = None if causal else source.mask[:, None, None, :]  # padding comes last, so causal attention skips it
         context = F.scaled_dot_product_attention(q, k, v, keys, self.dropout.rate, is_causal=causal)
-        return self.norm(x + self.dropout(self.out(rows.pack(context.transpose(1, 2).flatten(2)))))
+        return self.norm(x + self.dropout(self.out(packing.pack(context.transpose(1, 2).flatten(2)))))
 
 
 class Bart(Task):
@@ -184,7 +184,7 @@ def infill(ids: Tensor, vocab: Vocabulary, pad_id: int, rng: Generator, rate: fl
 
 
 def permute_sentences(ids: Tensor, starts: Tensor, vocab: Vocabulary, rng: Generator) -> Tensor:
-    """A B . C D . -> C D . A B . `starts` is true on the first token of each sentence but a row's first."""
+    """A B . C D . -> C D . A B . `starts` is true on the first token of each sentence but the first."""
     text = vocab.is_text[ids]
     sentence = starts.cumsum(1)
     draws = uniform(torch.arange(ids.size(1)) <= sentence[:, -1:], rng)
@@ -201,7 +201,7 @@ def rotate(ids: Tensor, vocab: Vocabulary, rng: Generator) -> Tensor:
 
 
 def reorder(ids: Tensor, text: Tensor, keys: Tensor) -> Tensor:
-    """Sort each row's `text` by its keys (0 to T - 1), within the places that text has."""
+    """Sort each sequence's `text` by its keys (0 to T - 1), within the places that text has."""
     order = keys.masked_fill(~text, ids.size(1)).argsort(dim=1, stable=True)
     return ids.masked_scatter(text, ids.gather(1, order)[text.gather(1, order)])
 

@@ -40,8 +40,7 @@ class Distillation(MaskedTask):
         """Kept outside the student, so that it is neither trained nor saved."""
         assert self.teacher
         network = MaskedLM(checkpoint.encoder_of(self.teacher))
-        checkpoint.load_weights(network, self.teacher.weights)
-        return network.eval().requires_grad_(False)
+        return checkpoint.load_weights(network, self.teacher.weights).eval().requires_grad_(False)
 
     def loss_sums(self, network: nn.Module, inputs: Inputs) -> tuple[list[Tensor], Outputs]:
         ids, rows, scored = inputs

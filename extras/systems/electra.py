@@ -60,8 +60,8 @@ class SmallGenerator(nn.Module):
         self.norm = nn.LayerNorm(encoder.tokens.embedding_dim, config.norm_eps)
         self.bias = nn.Parameter(torch.zeros(config.vocab_size))
 
-    def forward(self, encoder: Encoder, ids: Tensor, rows: Packing, scored: Tensor) -> Tensor:
-        x = self.body.encode(self.project(encoder.embed(ids, rows)), rows, scored)
+    def forward(self, encoder: Encoder, ids: Tensor, packing: Packing, scored: Tensor) -> Tensor:
+        x = self.body.encode(self.project(encoder.embed(ids, packing)), packing, scored)
         return vocabulary_logits(self.norm(F.gelu(self.transform(x))), encoder.tokens.weight, self.bias)
 
 
@@ -77,13 +77,13 @@ class ElectraNetwork(nn.Module):
         self.register_buffer("text_ids", text_ids.clone(), persistent=False)
 
     def forward(self, inputs: ElectraInputs) -> tuple[Tensor, Tensor, Tensor]:
-        """The generator's logits on masked tokens, the rows with its samples, and the discriminator's on the text."""
-        ids, draws, rows, masked, text = inputs
-        guesses = self.generator(self.encoder, ids, rows, masked.tokens)
-        places = rows.real[masked.tokens]  # in the flattened batch
+        """The generator's logits on masked tokens, the ids with its samples, and the discriminator's on the text."""
+        ids, draws, packing, masked, text = inputs
+        guesses = self.generator(self.encoder, ids, packing, masked.tokens)
+        places = packing.real[masked.tokens]  # in the flattened batch
         samples = sample(guesses, draws.flatten()[places], self.text_ids)
         filled = ids.flatten().index_copy(0, places, samples).view_as(ids)
-        return guesses, filled, self.output(F.gelu(self.dense(self.encoder(filled, rows, scored=text.tokens))))
+        return guesses, filled, self.output(F.gelu(self.dense(self.encoder(filled, packing, scored=text.tokens))))
 
 
 class Electra(Task):

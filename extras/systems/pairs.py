@@ -1,6 +1,6 @@
 """--objective mlm_nsp and mlm_sop: MLM on a pair of segments, plus a binary question about the pair.
 
-A row is cut in two at a random sentence boundary, or at a random token if it holds one sentence.
+A sequence is cut in two at a random sentence boundary, or at a random token if it holds one sentence.
 """
 
 import random
@@ -26,7 +26,7 @@ class PairBatch(NamedTuple):
     mask: Tensor
     labels: Tensor
     segments: Tensor
-    pair_labels: Tensor  # at each row's first token
+    pair_labels: Tensor  # at each sequence's first token
 
 
 class PairInputs(NamedTuple):
@@ -55,14 +55,14 @@ def sentence_order(rows: Rows, number: int, rng: random.Random) -> Pair:
 
 
 def next_sentence(rows: Rows, number: int, pool: Rows, room: int, rng: random.Random) -> Pair:
-    """A B, or half the time A and the end of a row of `pool` from another document. Together they fit `room`.
+    """A B, or half the time A and the end of a sequence of `pool` from another document. Together they fit `room`.
 
     That end is cut as B was, and about as long, so that its shape does not give the label away.
     """
     first, second = cut_in_two(rows, number, rng)
     if rng.random() < 0.5 or not second:
         return first, second, 0
-    own = rows_of_document(pool, int(rows.index[number, 0]))
+    own = document_range(pool, int(rows.index[number, 0]))
     for _ in range(10):
         other = rng.randrange(len(pool) - len(own))
         if other >= own.start:
@@ -78,15 +78,15 @@ def next_sentence(rows: Rows, number: int, pool: Rows, room: int, rng: random.Ra
     return first, text[-len(second) :], 1
 
 
-def rows_of_document(rows: Rows, offset: int) -> range:
-    """The numbers of the rows from the document that holds the store's token `offset`."""
+def document_range(rows: Rows, offset: int) -> range:
+    """The numbers of the sequences from the document that holds the store's token `offset`."""
     documents = rows.corpus.documents
     after = documents.searchsorted(offset, "right")
     return range(*(bisect_left(rows.index, edge, key=lambda row: row[0]) for edge in documents[after - 1 : after + 1]))
 
 
 def is_one_document(rows: Rows) -> bool:
-    return len(rows_of_document(rows, int(rows.index[0, 0]))) == len(rows)
+    return len(document_range(rows, int(rows.index[0, 0]))) == len(rows)
 
 
 class PairNetwork(MaskedLM):

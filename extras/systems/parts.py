@@ -90,9 +90,7 @@ def load(part: Part) -> Objective:
     if not callable(objective.corrupt):
         raise UserError(f"{path}: the first argument of {part.name} is its function")
     if not isinstance(objective.classes, tuple | list) or len(objective.classes) == 1:
-        raise UserError(
-            f"{path}: the classes of {part.name} are a tuple of two or more names, or () for the vocabulary"
-        )
+        raise UserError(f"{path}: {part.name}'s classes are a tuple of two or more names, or () for the vocabulary")
     return objective
 
 
@@ -116,6 +114,14 @@ def describe(error: Exception, path: Path) -> str:
     lines = [frame.lineno for frame in frames if Path(frame.filename) == path.expanduser().resolve()]
     place = f" (line {lines[-1]})" if lines else ""
     return f"{type(error).__name__}: {first_line(error)}{place}"
+
+
+def takes_rate(objective: Objective) -> bool:
+    try:
+        inspect.signature(objective.corrupt).bind("ids", "vocab", "rng", "rate")
+    except TypeError:
+        return False
+    return True
 
 
 def default_rate(objective: Objective) -> float | None:

@@ -1,10 +1,10 @@
-"""--objective a+b+c: one pass over one row, a head for each part, and the weighted sum of their mean losses.
+"""--objective a+b+c: one pass over one sequence, a head for each part, and the weighted sum of their mean losses.
 
-`repeated` or a user's objective on its own is a sum of one. Every label is true of the row that the model sees:
+`repeated` or a user's objective on its own is a sum of one. Every label is true of the sequence that the model sees:
 
 - The parts corrupt in turn. Each is shown a mask wherever an earlier one changed a token, so it leaves that alone.
 - A label is dropped where a later part changes the token.
-- Parts that corrupt nothing come last, and are shown the finished row.
+- Parts that corrupt nothing come last, and are shown the finished sequence.
 
 Shapes are as in model.py, with P for the parts.
 """
@@ -21,7 +21,6 @@ from extras.systems import parts
 from model import Encoder, MaskedLM, Packing, true_positions
 from objectives import IGNORE, Objective, Vocabulary, loss_sum
 from support.cli import UserError
-from support.run_settings import takes_rate
 from train import with_head
 
 
@@ -76,13 +75,13 @@ class Sum(Task):
     def apply(self, name: str, ids: Tensor, vocab: Vocabulary, rng: Generator) -> tuple[Tensor, Tensor]:
         objective = self.objectives[name]
         rate = self.rate_from(parts.default_rate(objective))
-        if rate is None or not takes_rate(objective):
+        if rate is None or not parts.takes_rate(objective):
             return objective.corrupt(ids, vocab, rng)
         return objective.corrupt(ids, vocab, rng, rate)
 
     @cached_property
     def corrupting(self) -> list[str]:
-        """The parts that change something in made-up rows, whose ids are as unevenly frequent as words are."""
+        """The parts that change something in made-up sequences, whose ids are as unevenly frequent as words are."""
         if len(self.objectives) == 1:  # it makes no difference
             return []
         rng = Generator().manual_seed(0)
@@ -145,6 +144,6 @@ class Sum(Task):
 
 def changes(objective: Objective, ids: Tensor, vocab: Vocabulary, rng: Generator) -> bool:
     """At a fixed rate, so that the answer does not depend on --rate."""
-    rate = [min(0.3, objective.max_rate)] if takes_rate(objective) else []
+    rate = [min(0.3, objective.max_rate)] if parts.takes_rate(objective) else []
     corrupted, _ = objective.corrupt(ids, vocab, rng, *rate)
     return not corrupted.equal(ids)

@@ -16,6 +16,7 @@ from objectives import IGNORE, Vocabulary, choose, random_order, replace, round_
 
 SPAN_P = 0.2  # SpanBERT's geometric distribution, whose mean is 3.8 words
 LONGEST_SPAN = 10
+Corrupted = tuple[Tensor, Tensor]  # the ids and the labels
 
 
 @dataclass(frozen=True)
@@ -41,16 +42,14 @@ class Words:
         return vocab.is_text[ids] & ~(self.joins_left[ids] & self.joins_right[previous] | self.is_space[previous])
 
 
-def whole_word(
-    ids: Tensor, vocab: Vocabulary, words: Words, rng: Generator, rate: float = 0.15
-) -> tuple[Tensor, Tensor]:
+def whole_word(ids: Tensor, vocab: Vocabulary, words: Words, rng: Generator, rate: float = 0.15) -> Corrupted:
     """the kit ten sat -> the <mask> <mask> sat"""
     starts = words.starts(ids, vocab)
     chosen = choose(starts, rate, rng)
     return mask_together(ids, spread(chosen, starts) & vocab.is_text[ids], chosen, vocab, rng)
 
 
-def span(ids: Tensor, vocab: Vocabulary, words: Words, rng: Generator, rate: float = 0.15) -> tuple[Tensor, Tensor]:
+def span(ids: Tensor, vocab: Vocabulary, words: Words, rng: Generator, rate: float = 0.15) -> Corrupted:
     """the kit ten sat down -> the <mask> <mask> <mask> down"""
     starts = words.starts(ids, vocab)
     weights = (1 - SPAN_P) ** torch.arange(LONGEST_SPAN)
@@ -59,9 +58,7 @@ def span(ids: Tensor, vocab: Vocabulary, words: Words, rng: Generator, rate: flo
     return mask_together(ids, spread(inside, starts) & vocab.is_text[ids], opens, vocab, rng)
 
 
-def mask_together(
-    ids: Tensor, chosen: Tensor, opens: Tensor, vocab: Vocabulary, rng: Generator
-) -> tuple[Tensor, Tensor]:
+def mask_together(ids: Tensor, chosen: Tensor, opens: Tensor, vocab: Vocabulary, rng: Generator) -> Corrupted:
     """MLM's 80% masked, 10% random and 10% kept, drawn once for each group of tokens that `opens`."""
     fate = spread(uniform(opens, rng), opens)
     corrupted = ids.masked_fill(chosen & (fate < 0.8), vocab.mask_id)
@@ -74,7 +71,7 @@ def spread(values: Tensor, starts: Tensor) -> Tensor:
 
 
 def place_spans(units: Tensor, lengths: Tensor, rate: float, rng: Generator) -> tuple[Tensor, Tensor, Tensor]:
-    """Cover `rate` (at most a half) of each row's `units` with spans that do not touch.
+    """Cover `rate` (at most a half) of each sequence's `units` with spans that do not touch.
 
     `lengths` holds a draw at each unit. They are used in order, and the last one needed is cut to fit. Returns masks
     of the units inside a span, of those that open one, and of those that have a span of length 0 before them.
@@ -109,7 +106,7 @@ class WholeWordMasking(MaskedTask):
     def words(self) -> Words:
         return Words.from_texts(self.tokenizer.texts())
 
-    def corrupt(self, ids: Tensor, rng: Generator) -> tuple[Tensor, Tensor]:
+    def corrupt(self, ids: Tensor, rng: Generator) -> Corrupted:
         return whole_word(ids, self.vocab, self.words, rng, self.rate)
 
 
@@ -118,5 +115,5 @@ class SpanMasking(WholeWordMasking):
 
     max_rate = 0.5
 
-    def corrupt(self, ids: Tensor, rng: Generator) -> tuple[Tensor, Tensor]:
+    def corrupt(self, ids: Tensor, rng: Generator) -> Corrupted:
         return span(ids, self.vocab, self.words, rng, self.rate)

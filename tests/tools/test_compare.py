@@ -151,7 +151,8 @@ def test_a_drifting_machine_is_named_when_the_budget_is_time(tokens, day_length,
         Pretraining(facts["inputs"], [], "", "", day, 3 * day, 0, n, 10 * day) for day, n in enumerate(tokens, 1)
     ]
     days = {one.day: Day(one, None, {}, {}) for one in reached}
-    row = Arm("", "tiny", runs=[StoredRun(Path(), facts | {"settings": settings}, days)])
+    row = Arm("", "tiny", runs=[StoredRun(Path(), facts | {"settings": settings | {"device": "cpu"}})])
+    row.runs[0].days = days
     said = " ".join(verdict.cautions([row]))
     assert ("not steady" in said) == ("1.5 times as fast" in said) == is_cautioned
 

@@ -104,7 +104,7 @@ def test_a_words_features_are_the_mean_of_its_pieces_in_its_own_sentence(encodin
 def test_the_fit_equals_scikit_learns(encoding, bank, name):
     train, dev, _ = probe.read_treebank(bank, 4000)
     x, unseen = (probe.features(*encoding, sentences, 32) for sentences in (train, dev))
-    tags = [getattr(word, name) for word in probe.words_of(train)]
+    tags = probe.column(train, name)
     theirs = RidgeClassifier(alpha=1.0).fit(x.double().numpy(), tags)
     weights, bias = probe.ridge(x, torch.tensor([list(theirs.classes_).index(tag) for tag in tags]))
     torch.testing.assert_close(weights.T, torch.from_numpy(theirs.coef_))
@@ -116,9 +116,9 @@ def test_the_floors_need_no_encoder():
     def sentence(text):
         return [Word(word[0], True, word[1:], "root") for word in text.split()]
 
-    bank = probe.Treebank([sentence("aX aX aY bY bY bY")], [sentence("aX aY bY cY cX")], "")
+    bank = probe.Treebank([sentence("aX aX aY bY bY bY")], [sentence(word) for word in "aX aY bY cY cX".split()], "")
     floors = probe.floors(bank)
-    assert probe.frequent_tags(bank, "pos") == list("XXYYY") and probe.majority_tag(bank, "pos") == "Y"
+    assert floors["frequent"]["pos"] == [1, 0, 1, 1, 0] and floors["majority"]["pos"] == [0, 1, 1, 1, 0]
     assert probe.accuracies(floors["frequent"], bank) == {"pos": 60, "deprel": 100}
 
 

@@ -26,14 +26,12 @@ import train
 from extras.own_text import OwnReader
 from model import Config
 from objectives import IGNORE, OBJECTIVES
-from support import benchmarks, cli, sentences
+from support import benchmarks, cli, files, run_settings, sentences
 from support import tokenizer as tokenizers
 from support.cli import UserError, option
-from support.files import write_json
-from support.run_settings import size_name
 from support.runtime import PRECISIONS, Runtime, device_name
 from tools.bench import contenders
-from tools.bench.race import Work, compared, rates_of, started, take_turns
+from tools.bench.race import Work, compared, started, take_turns
 
 __all__ = ["main"]
 
@@ -51,7 +49,7 @@ SLOWED_TO = 0.8  # of a step
 @dataclass(frozen=True)
 class Settings:
     cases: tuple[str, ...] = option(USUAL_CASES, "what to time", CASES, nargs="+")
-    size: str = option("small", "of the encoder", size_name)
+    size: str = option("small", "of the encoder", run_settings.size_name)
     batch_size: int | None = option(None, "sequences a pretraining step (default: 32 on a GPU, else 8)", cli.count)
     rounds: int | None = option(None, "timed turns of each contender (default: 10 on a GPU, else 4)", cli.count)
     task_data: str | None = option(None, "a GLUE root, for the mrpc case (default: the Hub)", cli.path)
@@ -102,9 +100,8 @@ def pretraining(case: str, settings: Settings, runtime: Runtime, rounds: int, pe
     config = Config.of_size(settings.size, contenders.VOCAB_SIZE)
     ids = contenders.random_sequences(settings.batch_size or (32 if is_gpu else 8), fill)
     repeats = 5 if is_gpu else 1  # a GPU runs behind the program, so its turns are longer
-    is_real = ids != contenders.PAD
-    all_tokens = int(is_real.sum())
-    first_tokens = int(is_real[contenders.MixedRows(ids).for_step(0)].sum())
+    all_tokens = int((ids != contenders.PAD).sum())
+    first_tokens = int((ids[:: contenders.BATCHES] != contenders.PAD).sum())
     sides = {  # the slowest takes only the first of the batches
         "plainbert": (contenders.our_pretraining, contenders.BATCHES, all_tokens),
         "transformers": (contenders.papers_pretraining, 1, first_tokens),
@@ -139,42 +136,29 @@ def fine_tuning(settings: Settings, runtime: Runtime, rounds: int) -> list[dict[
     return take_turns(entrants, runtime, rounds, "examples/s")
 
 
-def tiny_flags(settings: Settings) -> list[str]:
+def whole_commands(settings: Settings, rounds: int, slowed: bool) -> list[dict[str, Any]]:
+    """train.py itself on real text, where a step is so small that all around it counts.
+
+    If `slowed`, it leaves a core free, as a GPU leaves some, and runs beside itself with a corruption that is slow.
+    """
     if not settings.data:
         raise UserError("it needs --data CORPUS")
-    return [*TINY.split(), "--data", settings.data, "--device", settings.device, "--precision", settings.precision]
-
-
-def checkouts(settings: Settings) -> dict[str, Path]:
-    folders = {"plainbert": Path(train.__file__).parent}
+    checkouts = {"plainbert": Path(train.__file__).parent}
     if settings.against:
         if not Path(settings.against, "train.py").exists():
             raise UserError(f"--against {settings.against} has no train.py")
-        folders["the other checkout"] = Path(settings.against)
-    return folders
+        checkouts["the other checkout"] = Path(settings.against)
+    flags = [*TINY.split(), "--data", settings.data, "--device", settings.device, "--precision", settings.precision]
+    threads = max(1, torch.get_num_threads() - 1) if slowed else torch.get_num_threads()
 
-
-def fast_recipe(settings: Settings, rounds: int) -> list[dict[str, Any]]:
-    """train.py itself on real text, where a step is so small that all around it counts."""
-    with contextlib.ExitStack() as closing:
-        runs = {
-            name: closing.enter_context(started(folder, tiny_flags(settings), torch.get_num_threads()))
-            for name, folder in checkouts(settings).items()
-        }
-        return compared(rates_of(runs, rounds), "tokens/s")
-
-
-def slow_corruption(settings: Settings, rounds: int) -> list[dict[str, Any]]:
-    """The same with a core left free, as a GPU leaves some, beside itself with a corruption that is slow."""
-    flags = tiny_flags(settings)
-    threads = max(1, torch.get_num_threads() - 1)
     runs = {}
     with contextlib.ExitStack() as closing:
-        for name, folder in checkouts(settings).items():
+        for name, folder in checkouts.items():
             runs[name] = closing.enter_context(started(folder, flags, threads))
-            delay = SLOWED_TO * statistics.median(runs[name].turn()[1] for _ in range(rounds))
-            runs[f"{name}, slowed"] = closing.enter_context(started(folder, flags, threads, delay))
-        return compared(rates_of(runs, rounds), "tokens/s")
+            if slowed:
+                delay = SLOWED_TO * statistics.median(runs[name].turn()[1] for _ in range(rounds))
+                runs[f"{name}, slowed"] = closing.enter_context(started(folder, flags, threads, delay))
+        return compared([{name: run.turn()[0] for name, run in runs.items()} for _ in range(rounds)], "tokens/s")
 
 
 def corruption() -> list[dict[str, Any]]:
@@ -227,17 +211,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     runtime = Runtime(settings.device, settings.precision)
     rounds = settings.rounds or (10 if runtime.device.type == "cuda" else 4)
     peak = matrix_rate(runtime)
-    print(
-        f"{runtime.hardware()}, torch {torch.__version__}, size {settings.size}; matrix rate {peak / 1e9:,.0f} GFLOP/s"
-    )
+    machine = f"{runtime.hardware()}, torch {torch.__version__}"
+    print(f"{machine}, size {settings.size}; matrix rate {peak / 1e9:,.0f} GFLOP/s")
 
     cases: dict[str, Callable[[], list[dict[str, Any]]]] = {
         **{case: partial(pretraining, case, settings, runtime, rounds, peak) for case in PRETRAINING},
         "mrpc": partial(fine_tuning, settings, runtime, rounds),
         "corruption": corruption,
         "prepare": partial(preparation, settings),
-        "fast_recipe": partial(fast_recipe, settings, rounds),
-        "slow_corruption": partial(slow_corruption, settings, rounds),
+        "fast_recipe": partial(whole_commands, settings, rounds, slowed=False),
+        "slow_corruption": partial(whole_commands, settings, rounds, slowed=True),
     }
     figures = {}
     for case in settings.cases:
@@ -251,4 +234,4 @@ def main(argv: Sequence[str] | None = None) -> None:
             print(show(case, row))
     if settings.json:
         about = {"hardware": runtime.hardware(), "torch": str(torch.__version__), "settings": asdict(settings)}
-        write_json(Path(settings.json), {**about, "matrix_flops_per_second": peak, "cases": figures})
+        files.write_json(Path(settings.json), {**about, "matrix_flops_per_second": peak, "cases": figures})

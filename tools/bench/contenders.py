@@ -39,7 +39,7 @@ def random_sequences(batch_size: int, fill: float) -> Tensor:
     return ids.masked_fill(torch.arange(LENGTH) >= lengths[:, None], PAD)
 
 
-class MixedRows:
+class MixedSequences:
     """In place of data.Rows: each step gets sequences of every length."""
 
     def __init__(self, ids: Tensor) -> None:
@@ -71,8 +71,8 @@ def our_pretraining(config: Config, objective: str, ids: Tensor, compiled: bool,
     network = task.network(Encoder(config)).to(runtime.device)
     optimizer = train.optimizer_for(network, "paper", runtime)
     size = len(ids) // BATCHES
-    rows: Any = MixedRows(ids)
-    run = Run(train.Settings(objective, batch_size=size, micro_batch_size=size), task, network, rows, None, {})
+    sequences: Any = MixedSequences(ids)
+    run = Run(train.Settings(objective, batch_size=size, micro_batch_size=size), task, network, sequences, None, {})
 
     loss_of: nn.Module = train.Loss(network, task)
     build: Build = partial(train.build_step, run, runtime)
@@ -104,10 +104,10 @@ def papers_pretraining(config: Config, objective: str, ids: Tensor, compiled: bo
     network = stock_pretrainer(config, task, runtime)
     step = their_step(network, partial(stock_loss, network), train.WEIGHT_DECAY, compiled, runtime)
     rng = torch.Generator()
-    rows = ids[MixedRows(ids).for_step(0)]
+    sequences = ids[::BATCHES]
     while True:
-        corrupted, labels = task.corrupt(rows, rng)
-        yield step(corrupted, rows != PAD, labels)
+        corrupted, labels = task.corrupt(sequences, rng)
+        yield step(corrupted, sequences != PAD, labels)
 
 
 def experts_pretraining(config: Config, objective: str, ids: Tensor, compiled: bool, runtime: Runtime) -> Steps:
@@ -124,8 +124,8 @@ def experts_pretraining(config: Config, objective: str, ids: Tensor, compiled: b
 
     step = their_step(network, loss_of, train.WEIGHT_DECAY, compiled, runtime)
     batches = []
-    for rows in ids.chunk(BATCHES):
-        corrupted, labels = task.corrupt(rows[:, rows[0] != PAD], torch.Generator())
+    for sequences in ids.chunk(BATCHES):
+        corrupted, labels = task.corrupt(sequences[:, sequences[0] != PAD], torch.Generator())
         batches.append((corrupted, labels, true_positions(labels != IGNORE)))
     for batch in itertools.cycle(batches):
         yield step(*batch)
@@ -135,15 +135,15 @@ def their_fine_tuning(config: Config, batches: Sequence[list[finetune.Feature]],
     """`way` is padded (to 128), dynamic (to the longest) or expert (with sequences regrouped by length too)."""
     if way == "expert":
         keep_freed_memory()
-        by_length = sorted(itertools.chain(*batches), key=lambda row: len(row.ids))
+        by_length = sorted(itertools.chain(*batches), key=lambda one: len(one.ids))
         size = len(batches[0])
         batches = [by_length[start : start + size] for start in range(0, len(by_length), size)]
     network = stock_network("SequenceClassification", config, 2, runtime)
     step = their_step(network, partial(stock_loss, network), 0.0, False, runtime)
-    for rows in itertools.cycle(batches):
-        longest = 128 if way == "padded" else max(len(row.ids) for row in rows)
-        ids = torch.tensor([list(row.ids) + [PAD] * (longest - len(row.ids)) for row in rows])
-        yield step(ids, ids != PAD, torch.tensor([row.target for row in rows]))
+    for sequences in itertools.cycle(batches):
+        longest = 128 if way == "padded" else max(len(one.ids) for one in sequences)
+        ids = torch.tensor([list(one.ids) + [PAD] * (longest - len(one.ids)) for one in sequences])
+        yield step(ids, ids != PAD, torch.tensor([one.target for one in sequences]))
 
 
 def stock_pretrainer(config: Config, task: train.PaperTask, runtime: Runtime) -> Any:

@@ -11,13 +11,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.autograd import DeviceType
 
 from support.cli import UserError
 from support.run_folder import read_log
@@ -28,8 +26,7 @@ WARM_UP_STEPS = 10
 TURN_STEPS = 15
 
 
-@dataclass(frozen=True)
-class Work:
+class Work(NamedTuple):
     start: Callable[[Runtime], Steps]
     steps: int  # in a turn
     amount: float  # the tokens or examples in those
@@ -42,29 +39,25 @@ def take_turns(entrants: dict[str, Work], runtime: Runtime, rounds: int, unit: s
         try:
             for pipe in pipes.values():
                 pipe.recv()
-            seconds: dict[str, list[float]] = {name: [] for name in pipes}
-            for _ in range(rounds):
-                for name, pipe in pipes.items():
-                    seconds[name].append(ask(pipe, another_turn=True))
+            turns = [{name: ask(pipe, another_turn=True) for name, pipe in pipes.items()} for _ in range(rounds)]
             reports = {name: ask(pipe, another_turn=False) for name, pipe in pipes.items()}
         except (EOFError, ConnectionError):
             raise UserError("a contender died; if memory ran out, lower --batch-size") from None
 
-    rows = compared({name: [work.amount / turn for turn in seconds[name]] for name, work in entrants.items()}, unit)
+    rows = compared([{name: entrants[name].amount / turn[name] for name in turn} for turn in turns], unit)
     for row, (name, (peak_bytes, kernel_seconds)) in zip(rows, reports.items(), strict=True):
-        row["seconds"] = statistics.median(seconds[name])
-        row["peak_mb"] = peak_bytes / 2**20
+        row |= {"seconds": statistics.median(turn[name] for turn in turns), "peak_mb": peak_bytes / 2**20}
         if kernel_seconds:
             row["gpu_idle"] = max(0.0, 1 - kernel_seconds / row["seconds"])
     return rows
 
 
-def compared(rates: dict[str, list[float]], unit: str) -> list[dict[str, Any]]:
+def compared(rounds: Sequence[dict[str, float]], unit: str) -> list[dict[str, Any]]:
     """From each contender's rate in each round. A ratio is the median over the rounds of plainbert's rate to its."""
     rows = []
-    for name, own in rates.items():
-        ratios = [ours / theirs for ours, theirs in zip(rates["plainbert"], own, strict=True)]
-        row = {"contender": name, "rate": statistics.median(own), "unit": unit}
+    for name in rounds[0]:
+        ratios = [rates["plainbert"] / rates[name] for rates in rounds]
+        row = {"contender": name, "rate": statistics.median(rates[name] for rates in rounds), "unit": unit}
         rows.append(row | {"ratio": statistics.median(ratios), "ratio_range": [min(ratios), max(ratios)]})
     return rows
 
@@ -102,17 +95,13 @@ def serve(work: Work, device: str, precision: str, pipe: Connection) -> None:
     pipe.send(turn())
     while pipe.recv():
         pipe.send(turn())
-    if runtime.device.type == "cuda":
-        pipe.send((torch.cuda.max_memory_allocated(), kernel_seconds_of(turn)))
-    else:
-        pipe.send((peak_resident_bytes(), None))
-
-
-def kernel_seconds_of(action: Callable[[], object]) -> float:
+    if runtime.device.type != "cuda":
+        return pipe.send((peak_resident_bytes(), None))
+    peak_bytes = torch.cuda.max_memory_allocated()
     with torch.profiler.profile() as profile:
-        action()
-    on_gpu = [event for event in profile.key_averages() if event.device_type == DeviceType.CUDA]
-    return sum(event.self_device_time_total for event in on_gpu if not event.is_user_annotation) / 1e6
+        turn()
+    on_gpu = [event for event in profile.key_averages() if event.device_type == torch.autograd.DeviceType.CUDA]
+    pipe.send((peak_bytes, sum(event.self_device_time_total for event in on_gpu if not event.is_user_annotation) / 1e6))
 
 
 def peak_resident_bytes() -> int:
@@ -187,11 +176,3 @@ def started(checkout: Path, flags: Sequence[str], threads: int, delay: float = 0
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-
-
-def rates_of(commands: dict[str, SuspendedRun], rounds: int) -> dict[str, list[float]]:
-    rates: dict[str, list[float]] = {name: [] for name in commands}
-    for _ in range(rounds):
-        for name, command in commands.items():
-            rates[name].append(command.turn()[0])
-    return rates

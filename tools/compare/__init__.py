@@ -9,15 +9,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from support import cli
+from support import cli, files, runtime
 from support.cli import UserError
-from support.files import make_folder
-from support.runtime import choose_device
 from tools import probe
-from tools.compare import plan, report
+from tools.compare import plan, report, study
 from tools.compare.commands import Command, execute
 from tools.compare.plan import PAPER, Settings
-from tools.compare.study import holds_results
 
 __all__ = ["main"]
 
@@ -52,7 +49,7 @@ def probe_all(models: Sequence[plan.Model], bank: probe.Treebank) -> None:
     print(f"\n# probing {len(models)} model(s)")
     print(*probe.PROBES.values(), sep="  ")
     for model in models:
-        hits = probe.keep(model.out, model.ckpt, bank, bool(model.fresh_as), choose_device("auto"))
+        hits = probe.keep(model.out, model.ckpt, bank, bool(model.fresh_as), runtime.choose_device("auto"))
         probe.show(str(model.out), probe.accuracies(hits, bank))
 
 
@@ -68,7 +65,7 @@ def conduct(settings: Settings) -> None:
     pretraining = [run.job(settings.ranks) for run in runs]
     models = plan.models_to_score(settings, runs)
     del runs  # they hold their first weights
-    make_folder(Path(settings.out))
+    files.make_folder(Path(settings.out))
     pretrain(pretraining, settings.turns, settings.pretrain_jobs)
     if bank:
         probe_all(models, bank)
@@ -103,7 +100,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     out = Path(settings.out)
     more = [Path(folder) for folder in settings.runs]
     for folder in more:
-        if not (folder / "config.json").exists() and not holds_results(folder):
+        if not (folder / "config.json").exists() and not study.holds_results(folder):
             raise UserError(f"--runs {folder} holds neither a run's config.json nor results")
     if not settings.report_only:
         if settings.dry_run:

@@ -1,27 +1,18 @@
 """A study's pictures: each seed's score, scores by epoch and day (the paper's Figures 2 and 6), and losses (3 to 5)."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from finetune import GLUE_NAMES
+from support import results, run_folder
 from support.files import replacing
-from support.results import deviation
-from support.run_folder import read_log
 from tools.compare import evidence
-from tools.compare.study import Arm, StoredRun, scores
+from tools.compare.study import Arm, scores
 from tools.compare.verdict import Columns
-
-
-class Point(NamedTuple):
-    """A day that was fine-tuned."""
-
-    epoch: float
-    day: int
-    mean: float
-    deviation: float
 
 
 def draw(out: Path, arms: Sequence[Arm], columns: Columns, headlines: Columns) -> list[str]:
@@ -38,13 +29,9 @@ def draw(out: Path, arms: Sequence[Arm], columns: Columns, headlines: Columns) -
             pictures[f"scores-{name}"] = score_curves(arms, sizes, heading, tasks)
     if columns:
         pictures["seeds"] = seed_dots(arms, columns)
-    for name, figure in pictures.items():
-        for kind in ("png", "pdf"):
-            with (
-                replacing(out / f"{name}.{kind}") as file,
-                rc_context({"pdf.fonttype": 42}),
-            ):  # publishers refuse Type 3
-                figure.savefig(file, format=kind, dpi=110)
+    for name, kind in itertools.product(pictures, ["png", "pdf"]):
+        with replacing(out / f"{name}.{kind}") as file, rc_context({"pdf.fonttype": 42}):  # publishers refuse Type 3
+            pictures[name].savefig(file, format=kind, dpi=110)
     return list(pictures)
 
 
@@ -76,7 +63,6 @@ def seed_dots(arms: Sequence[Arm], columns: Columns) -> Any:
     figure.suptitle("Best dev scores: a dot for each seed, a bar for their mean", fontsize="medium")
     for panel, (heading, tasks) in zip(grid.flat, columns.items(), strict=False):
         draw_dots(panel, arms, tasks)
-        draw_floor(panel, arms, tasks)
         panel.set_title(heading)
     has_several_sizes = len({arm.size for arm in arms if arm.runs}) > 1
     names = [f"{arm.size}: {label(arm)}" if has_several_sizes and arm.size != "other" else label(arm) for arm in arms]
@@ -93,10 +79,7 @@ def draw_dots(panel: Any, arms: Sequence[Arm], tasks: Sequence[str]) -> None:
             panel.plot(values, [place for _ in values], "o", color=colour, alpha=0.55, markersize=5)
             panel.plot(statistics.fmean(values), place, "|", color="black", markersize=11)
     panel.grid(alpha=0.25)
-
-
-def draw_floor(panel: Any, arms: Sequence[Arm], tasks: Sequence[str]) -> None:
-    """The highest score that needs no model. A correlation's is 0, which would only squeeze the dots together."""
+    # The highest score that needs no model. A correlation's is 0, which would only squeeze the dots together.
     name, score = max(evidence.floors(arms, tasks).items(), key=lambda floor: floor[1], default=("", 0))
     if score > 0:
         panel.axvline(score, color="0.3", ls="--", linewidth=1)
@@ -108,7 +91,7 @@ def draw_floor(panel: Any, arms: Sequence[Arm], tasks: Sequence[str]) -> None:
 
 def score_curves(arms: Sequence[Arm], sizes: Sequence[str], heading: str, tasks: Sequence[str]) -> Any:
     """A column for each size: scores by epoch, and below them by day if several were fine-tuned."""
-    has_days = any(len(points_of(arm, tasks)) > 1 for arm in arms)
+    has_days = any(len(curve(arm, tasks, "day")) > 1 for arm in arms)
     figure, grid = panels(2 * len(sizes) if has_days else len(sizes), most_across=len(sizes), sharey=True)
     figure.set_figheight(figure.get_figheight() + 1.2)  # for the legend
     entries: dict[str, Any] = {}
@@ -126,30 +109,29 @@ def score_curves(arms: Sequence[Arm], sizes: Sequence[str], heading: str, tasks:
 
 
 def draw_scores(panel: Any, arms: Sequence[Arm], size: str, tasks: Sequence[str], along: str) -> None:
-    """Rows that we did not pretrain are level lines. A name has one style in all panels."""
+    """Arms that we did not pretrain are level lines. A name has one style in all panels."""
     pretrained = list(dict.fromkeys(arm.name for arm in arms if arm.runs))
     level = list(dict.fromkeys(arm.name for arm in arms if not arm.runs))
     for arm in arms:
         if arm.size not in (size, "other"):
             continue
-        if points := points_of(arm, tasks):
+        if points := curve(arm, tasks, along):
             number = pretrained.index(arm.name)
             style = {"color": f"C{number % 10}", "marker": "os^D"[number // 10 % 4], "capsize": 3}
-            places = [getattr(point, along) for point in points]
-            means = [point.mean for point in points]
-            panel.errorbar(places, means, [point.deviation for point in points], label=label(arm), **style)
+            panel.errorbar(*zip(*points, strict=True), label=label(arm), **style)
         elif values := scores(arm.jobs, tasks):
             dashes = ("--", ":", "-.", "-")[level.index(arm.name) % 4]
             panel.axhline(statistics.fmean(values), color="0.3", ls=dashes, linewidth=1, label=label(arm))
 
 
-def points_of(arm: Arm, tasks: Sequence[str]) -> list[Point]:
+def curve(arm: Arm, tasks: Sequence[str], along: str) -> list[tuple[float, float, float]]:
+    """For each day that was fine-tuned: that day or its epoch, the mean score and its deviation."""
     points = []
     for number in sorted({number for run in arm.runs for number in run.days}):
         days = [run.days[number] for run in arm.runs if number in run.days]
         if values := scores([day.jobs for day in days], tasks):
-            epoch = statistics.fmean(day.reached.epoch for day in days)
-            points.append(Point(epoch, number, statistics.fmean(values), deviation(values) or 0))
+            place = number if along == "day" else statistics.fmean(day.reached.epoch for day in days)
+            points.append((place, statistics.fmean(values), results.deviation(values) or 0))
     return points
 
 
@@ -158,13 +140,11 @@ def points_of(arm: Arm, tasks: Sequence[str]) -> list[Point]:
 
 def loss_curves(arms: Sequence[Arm]) -> Any:
     """A panel for each objective, since their losses are on different scales."""
-    by_objective: dict[str, list[Arm]] = {}
-    for arm in arms:
-        by_objective.setdefault(arm.runs[0].title, []).append(arm)
-    figure, grid = panels(len(by_objective), most_across=3)
+    objectives = dict.fromkeys(arm.runs[0].title for arm in arms)
+    figure, grid = panels(len(objectives), most_across=3)
     figure.suptitle(f"Size {arms[0].size}: training loss (faint) and held-out loss; x marks a day", fontsize="medium")
-    for panel, (objective, own_arms) in zip(grid.flat, by_objective.items(), strict=False):
-        for number, arm in enumerate(own_arms):
+    for panel, objective in zip(grid.flat, objectives, strict=False):
+        for number, arm in enumerate(arm for arm in arms if arm.runs[0].title == objective):
             draw_losses(panel, arm, colour=f"C{number % 10}")
         panel.set(title=objective.replace("$", r"\$"), xlabel="step", ylabel="loss", xlim=(0, None))
         panel.legend(fontsize="small", frameon=False)
@@ -173,15 +153,12 @@ def loss_curves(arms: Sequence[Arm]) -> Any:
 
 def draw_losses(panel: Any, arm: Arm, colour: str) -> None:
     for run in arm.runs:
-        training = logged(run, "loss")
-        held_out = logged(run, "val_loss")
+        log = run_folder.read_log(run.folder)
+        training = {line["step"]: line["loss"] for line in log if line.get("loss") is not None}
+        held_out = {line["step"]: line["val_loss"] for line in log if line.get("val_loss") is not None}
         name = label(arm) if run is arm.runs[0] else None
         panel.plot(list(training), list(training.values()), color=colour, alpha=0.3, linewidth=1)
         panel.plot(list(held_out), list(held_out.values()), color=colour, label=name)
         known = training | held_out
         nearest = [min((abs(step - day.reached.step), step) for step in known)[1] for day in run.days.values()]
         panel.plot(nearest, [known[step] for step in nearest], "x", color=colour)
-
-
-def logged(run: StoredRun, key: str) -> dict[int, float]:
-    return {line["step"]: line[key] for line in read_log(run.folder) if line.get(key) is not None}

@@ -1,13 +1,12 @@
 """A study's flags, the commands that they stand for, and checking those before any is run."""
 
-import dataclasses
 import functools
 import itertools
 import re
 import shlex
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,15 +14,15 @@ import data
 import finetune
 import train
 from extras.systems import choices, parts
-from support import checkpoint, cli
+from support import checkpoint, cli, files
 from support.cli import UserError, note, option
-from support.files import digest, read_json
 from support.jobs import read_jobs
+from support.results import results_folder
 from support.run_folder import read_last
 from support.run_settings import WIKIBOOKS, objective_name, resolve_settings, size_name, starting_point, usual_name
 from support.runtime import Runtime, choose_device
 from tools.compare.commands import Command
-from tools.compare.study import StoredRun, holds_results, results_folder, traits
+from tools.compare.study import StoredRun, holds_results, traits
 
 PAPER: dict[str, Any] = {
     "objectives": ("mlm", "shuffle", "random", "shuffle_random", "token_type", "first_char"),
@@ -34,16 +33,14 @@ PAPER: dict[str, Any] = {
 }
 
 arguments = cli.checked(shlex.split, lambda words: True, "flags in quotes")
-row = cli.checked(shlex.split, lambda words: objective_name(words[0]), "an objective and flags, in quotes")
+arm = cli.checked(shlex.split, lambda words: objective_name(words[0]), "an objective and flags, in quotes")
 
 
 @dataclass(frozen=True)
 class Settings:
     out: str = option(cli.REQUIRED, "the study's folder", cli.path)
-    objectives: tuple[str, ...] = option(
-        ("mlm", "shuffle_random"), f"to compare: {choices()}", objective_name, nargs="+"
-    )
-    also: tuple[list[str], ...] = option((), 'rows with flags of their own, as "mlm --recipe paper"', row, nargs="+")
+    objectives: tuple[str, ...] = option(("mlm", "shuffle_random"), f"from {choices()}", objective_name, nargs="+")
+    also: tuple[list[str], ...] = option((), 'arms with flags of their own, as "mlm --recipe paper"', arm, nargs="+")
     sizes: tuple[str, ...] = option(("small",), "to pretrain each at", size_name, nargs="+")
     data: str = option(WIKIBOOKS, "a prepared corpus, or sample", cli.path)
     prepare: tuple[str, ...] = option((), 'make --data if it is missing: "my_text/ --tokenizer train"', arguments)
@@ -52,7 +49,7 @@ class Settings:
     epochs: float | None = option(None, "as for train.py", cli.positive)
     steps: int | None = option(None, "as for train.py", cli.count)
     pretrain_seeds: tuple[int, ...] = option((1,), "repeat each pretraining with these", cli.at_least(0), nargs="+")
-    lrs: tuple[float, ...] = option((), "peak pretraining rates to try, a row each", cli.positive, nargs="+")
+    lrs: tuple[float, ...] = option((), "peak pretraining rates to try, an arm each", cli.positive, nargs="+")
     ranks: int = option(1, "processes for each pretraining, through torchrun", cli.count)
     pretrain_jobs: int = option(1, "pretrainings at a time, which share out the cores or GPUs", cli.count)
     turns: float | None = option(None, "pretrainings take turns this long, to share a machine's drift", cli.duration)
@@ -153,39 +150,39 @@ def plan_pretraining(settings: Settings) -> list[PlannedRun]:
 
     load_once = functools.cache(checkpoint.load)
     planned: dict[str, PlannedRun] = {}
-    for flags, ending in continued_rows(settings, shared) if settings.continue_from else fresh_rows(settings, shared):
+    for flags, ending in continued_arms(settings, shared) if settings.continue_from else fresh_arms(settings, shared):
         given = cli.parse(train.Settings, None, flags)
         start = starting_point(given, load_once)
         run = resolve_settings(given, train.paper_settings, start, functools.partial(run_folder, settings.out, ending))
         if run.out in planned and planned[run.out].settings.objective != run.objective:
             raise UserError(f"two objectives are called {parts.title(run.objective)}: rename one of the files")
-        run = dataclasses.replace(run, out=twin_of(run) or run.out)
+        run = replace(run, out=twin_of(run) or run.out)
         planned[run.out] = PlannedRun(flags, run, start)
     return list(planned.values())
 
 
-def fresh_rows(settings: Settings, shared: list[str]) -> Iterator[tuple[list[str], str]]:
-    """Each run's flags, and what its row's own flags add to the name of its folder."""
+def fresh_arms(settings: Settings, shared: list[str]) -> Iterator[tuple[list[str], str]]:
+    """Each run's flags, and what its arm's own flags add to the name of its folder."""
     rates = [(["--lr", str(lr)], f"-lr{lr:g}") for lr in settings.lrs] or [([], "")]
-    rows = [(objective, *rate) for objective in settings.objectives for rate in rates]
-    rows += [(objective, own, folder_ending(own)) for objective, *own in settings.also]
-    for size, (objective, own, ending), seed in itertools.product(settings.sizes, rows, settings.pretrain_seeds):
+    arms = [(objective, *rate) for objective in settings.objectives for rate in rates]
+    arms += [(objective, own, folder_ending(own)) for objective, *own in settings.also]
+    for size, (objective, own, ending), seed in itertools.product(settings.sizes, arms, settings.pretrain_seeds):
         flags = ["--objective", objective, "--size", size, "--seed", str(seed), *for_objective(objective, shared), *own]
         yield flags, ending
 
 
-def continued_rows(settings: Settings, shared: list[str]) -> Iterator[tuple[list[str], str]]:
+def continued_arms(settings: Settings, shared: list[str]) -> Iterator[tuple[list[str], str]]:
     """The runs of the earlier study, or those of them that --objectives, --sizes and --pretrain-seeds pick."""
     earlier = Path(settings.continue_from or "")
     if earlier.resolve() == Path(settings.out).resolve():
         raise UserError("a continued study is a new one: give --out another folder than --continue-from")
     if settings.also or settings.lrs:
-        raise UserError("--continue-from takes its rows from that study: leave --also and --lrs out")
+        raise UserError("--continue-from takes its arms from that study: leave --also and --lrs out")
     named = {parts.title(objective): objective for objective in settings.objectives}
     sizes = [usual_name(size) for size in settings.sizes]
     is_found = False
     for config in sorted(earlier.glob("runs/*/config.json")):
-        was = read_json(config)["settings"]
+        was = files.read_json(config)["settings"]
         title = parts.title(was["objective"])
         picks = [(title, named), (was["size"], sizes), (was["seed"], settings.pretrain_seeds)]
         if any(wanted and value not in wanted for value, wanted in picks):
@@ -206,11 +203,11 @@ def twin_of(run: train.Settings) -> str | None:
     meta = Path(run.data, "meta.json")
     if Path(run.out).exists() or run.continue_from or not meta.exists():
         return None
-    ours = traits(dataclasses.asdict(run), read_json(meta)["fingerprint"])
+    ours = traits(asdict(run), files.read_json(meta)["fingerprint"])
     for path in sorted(Path(run.out).parent.glob("*/config.json")):
-        stored = StoredRun(path.parent, read_json(path), days={})
-        is_same_row = stored.traits == ours and stored.title == parts.title(run.objective) and not stored.lineage
-        if is_same_row and stored.settings["seed"] == run.seed:
+        stored = StoredRun(path.parent, files.read_json(path))
+        is_same_arm = stored.traits == ours and stored.title == parts.title(run.objective) and not stored.lineage
+        if is_same_arm and stored.settings["seed"] == run.seed:
             return str(path.parent)
     return None
 
@@ -222,7 +219,7 @@ def run_folder(study: str, ending: str, name: str) -> str:
 def folder_ending(flags: Sequence[str]) -> str:
     """The flags' words, kept short. The digest tells apart what reads alike, such as 1e-3 and 1e+3."""
     words = re.findall(r"[\w.]+", " ".join(flags), re.ASCII)
-    return f"-{'-'.join(words)[:60]}-{digest(list(flags))[:6]}" if flags else ""
+    return f"-{'-'.join(words)[:60]}-{files.digest(list(flags))[:6]}" if flags else ""
 
 
 def models_to_score(settings: Settings, runs: Sequence[PlannedRun]) -> list[Model]:
@@ -263,16 +260,13 @@ def plan_fine_tuning(settings: Settings, models: Sequence[Model]) -> list[Comman
     groups = [settings.tasks] if settings.tasks else []
     if settings.jobs > 1:  # a job for each task keeps every slot busy to the end
         groups = [(task.name,) for task in finetune.tasks_named(settings.tasks)]
-    distinct: dict[Any, Model] = {}
-    for model in models:
-        distinct.setdefault(model.fresh_as or model, model)
-    jobs = []
-    for model, tasks in itertools.product(distinct.values(), groups):
+    jobs: dict[Any, Command] = {}
+    for model, tasks in itertools.product(models, groups):
         flags = ["--task", *tasks, *shared, *model.flags]
         if model.fresh_as and 0 < len(settings.seeds) < len(settings.pretrain_seeds):  # as many replicates as the rest
             flags += ["--seeds", *map(str, settings.pretrain_seeds)]
-        jobs.append(Command(finetune.__file__, flags))
-    return jobs
+        jobs.setdefault((model.fresh_as or model, tasks), Command(finetune.__file__, flags))
+    return list(jobs.values())
 
 
 def check(settings: Settings, pretrainings: Sequence[PlannedRun]) -> None:

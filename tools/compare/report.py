@@ -1,6 +1,7 @@
 """A study's report: the verdict, the paper's Table 1, and what a reader needs to trust them."""
 
 import importlib.util
+import operator
 import statistics
 import time
 from collections.abc import Sequence
@@ -8,14 +9,13 @@ from pathlib import Path
 
 import torch
 
-from support.checkpoint import Checkpoint, encoder_of
+from extras.tables import as_csv
+from support.checkpoint import Checkpoint, new_encoder
 from support.cli import UserError, note
 from support.files import make_folder, write_text
 from support.runtime import Runtime
 from tools.compare import figures, tables, verdict
 from tools.compare.study import Arm, gather, scores
-from tools.compare.tables import as_booktabs, as_csv, as_latex, as_markdown
-from tools.compare.verdict import cautions, other_code
 
 LEGEND = (
     "Best dev scores: the mean (and standard deviation) over all seeds, which are counted as pretraining x "
@@ -37,10 +37,6 @@ LATENCY_LENGTH = 128
 ROUNDS = 15
 
 
-def bullets(lines: Sequence[str]) -> str:
-    return "\n".join(f"- {line}" for line in dict.fromkeys(lines))
-
-
 def write(out: Path, folders: Sequence[Path], objectives: Sequence[str] = ()) -> str:
     """Write the report's files into `out`, and return its text. `objectives` say where users' files are now."""
     arms, left_out = gather(folders, objectives)
@@ -52,11 +48,11 @@ def write(out: Path, folders: Sequence[Path], objectives: Sequence[str] = ()) ->
     lines = tables.table(arms, columns)
     caption = CAPTION + ONE_SEED_CAPTION if any(len(arm.runs) == 1 for arm in arms) else CAPTION
     files = {
-        "table1.csv": as_csv(tables.unrounded(arms, columns)),
-        "table1.tex": as_latex(lines),
-        "scores.tex": as_booktabs([line[: 2 + len(columns)] for line in lines], caption),
-        "leads.csv": as_csv(tables.every_pair(arms, columns)),
-        "seeds.csv": as_csv(tables.every_seed(arms)),
+        "table1.csv": as_csv(tables.unrounded(arms, columns), lineterminator="\n"),
+        "table1.tex": tables.as_latex(lines),
+        "scores.tex": tables.as_booktabs([line[: 2 + len(columns)] for line in lines], caption),
+        "leads.csv": as_csv(tables.every_pair(arms, columns), lineterminator="\n"),
+        "seeds.csv": as_csv(tables.every_seed(arms), lineterminator="\n"),
     }
     for name, text in files.items():
         write_text(out / name, text)
@@ -67,15 +63,14 @@ def write(out: Path, folders: Sequence[Path], objectives: Sequence[str] = ()) ->
     else:
         note("the figures need an extra: pip install matplotlib, then repeat with --report-only")
 
-    sections = ["# Results", verdict.write(arms, headlines), *other_code(arms), as_markdown(lines).rstrip(), LEGEND]
-    if notes := [*cautions(arms), *left_out]:
-        sections.append(bullets(notes))
+    sections = ["# Results", verdict.write(arms, headlines), *verdict.other_code(arms)]
+    sections.append(f"{tables.as_markdown(lines)}\n{LEGEND}")
+    if notes := dict.fromkeys([*verdict.cautions(arms), *left_out]):
+        sections.append("\n".join(f"- {line}" for line in notes))
     if leads := tables.gains(arms, columns):
-        sections.append(f"## Gain from pretraining\n\n{as_markdown(leads)}\n{GAINS_LEGEND}")
-    if headlines:
-        sizes, about_sizes = pareto_table(arms, *next(iter(headlines.items())))
-        if sizes:
-            sections.append(f"## Sizes\n\n{as_markdown(sizes)}\n{about_sizes}")
+        sections.append(f"## Gain from pretraining\n\n{tables.as_markdown(leads)}\n{GAINS_LEGEND}")
+    if headlines and (sizes := pareto_section(arms, *next(iter(headlines.items())))):
+        sections.append(sizes)
     text = "\n\n".join(sections)
     images = "\n".join(f"![{name}]({name}.png)" for name in pictures)
     write_text(out / "report.md", f"{text}\n\n{images}\n")
@@ -90,20 +85,14 @@ def write(out: Path, folders: Sequence[Path], objectives: Sequence[str] = ()) ->
 
 def on_front(points: Sequence[Sequence[float]]) -> list[bool]:
     """For each point of costs, whether no other is as low in all of them and lower in one."""
-    return [
-        not any(other != point and all(a <= b for a, b in zip(other, point, strict=True)) for other in points)
-        for point in points
-    ]
+    return [not any(other != point and all(map(operator.le, other, point)) for other in points) for point in points]
 
 
 @torch.no_grad()
 def measure(sources: Sequence[Checkpoint], runtime: Runtime) -> list[tuple[int, float]]:
     """Each encoder's parameters, and its median milliseconds for one sequence. Equal shapes are timed once."""
     shapes = [(source.arch, source.config) for source in sources]
-    encoders = {
-        shape: encoder_of(source, fresh=True).to(runtime.device).eval()
-        for shape, source in dict(zip(shapes, sources, strict=True)).items()
-    }
+    encoders = {shape: new_encoder(*shape).to(runtime.device).eval() for shape in dict.fromkeys(shapes)}
     length = min(LATENCY_LENGTH, *(source.config.max_length for source in sources))
     ids = torch.arange(length, device=runtime.device)[None] % 5
     mask = torch.ones(1, length, dtype=torch.bool)
@@ -118,11 +107,11 @@ def measure(sources: Sequence[Checkpoint], runtime: Runtime) -> list[tuple[int, 
     return [(sum(p.numel() for p in encoders[s].parameters()), statistics.median(times[s])) for s in shapes]
 
 
-def pareto_table(arms: Sequence[Arm], heading: str, tasks: Sequence[str]) -> tuple[list[list[str]], str]:
-    """Its lines and its caption, or nothing if all pretrained arms are of one size."""
+def pareto_section(arms: Sequence[Arm], heading: str, tasks: Sequence[str]) -> str:
+    """Empty if all pretrained arms are of one size."""
     arms = [arm for arm in arms if arm.runs and arm.runs[0].final.shape and scores(arm.jobs, tasks)]
     if len({arm.size for arm in arms}) < 2:
-        return [], ""
+        return ""
     runtime = Runtime()
     costs = measure([shape for arm in arms if (shape := arm.runs[0].final.shape)], runtime)
     means = [statistics.fmean(scores(arm.jobs, tasks)) for arm in arms]
@@ -130,7 +119,7 @@ def pareto_table(arms: Sequence[Arm], heading: str, tasks: Sequence[str]) -> tup
     lines = [["Size", "Pretraining", heading, "Parameters", "Latency (ms)", "Pareto front"]]
     for arm, mean, (parameters, latency), is_on in zip(arms, means, costs, front, strict=True):
         lines.append([arm.size, arm.name, f"{mean:.1f}", f"{parameters:,}", f"{latency:.2f}", "yes" if is_on else ""])
-    return lines, (
+    return f"## Sizes\n\n{tables.as_markdown(lines)}\n" + (
         "A row is on the Pareto front if no other matches it in score, parameters and latency and beats it in one. "
         f"Latency is the encoder's on one sequence of {LATENCY_LENGTH} tokens, the median of {ROUNDS} interleaved "
         f"turns, measured for this report on {runtime.hardware()}."

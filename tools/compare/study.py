@@ -1,6 +1,5 @@
 """What a study's folders hold, gathered into its arms, which are the rows of its report."""
 
-import itertools
 import math
 import statistics
 from collections.abc import Sequence
@@ -9,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from extras.systems import SYSTEMS, parts
 from model import Config
 from objectives import OBJECTIVES
@@ -16,10 +17,9 @@ from support import checkpoint, cli, results, run_folder
 from support.checkpoint import Checkpoint, Pretraining
 from support.cli import Role, UserError, flag
 from support.files import code_hash, digest, read_json
-from support.run_folder import CORPUS
+from support.results import results_folder
 from support.run_settings import Settings, comparable
 from tools import probe
-from tools.probe import PROBES
 
 DAY = 86400
 # By task, as in a results.json, with each one's `path` and the time that it was `written`. A probe counts as a task.
@@ -40,32 +40,17 @@ class Day(NamedTuple):
     untrained_jobs: Jobs
 
 
-@dataclass
 class StoredRun:
-    folder: Path
-    config: dict[str, Any]
-    days: dict[int, Day]
-    renamed: str | None = None  # its objective, with the path that the user's file has now
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return self.config["settings"]
-
-    @property
-    def objective(self) -> str:
-        return self.renamed or self.settings["objective"]
-
-    @property
-    def title(self) -> str:
-        return parts.title(self.objective)
-
-    @cached_property
-    def traits(self) -> dict[str, Any]:
-        return traits(self.settings, self.config["inputs"][CORPUS])
-
-    @property
-    def lineage(self) -> str | None:
-        return self.config["inputs"].get("lineage")
+    def __init__(self, folder: Path, config: dict[str, Any], objectives: Sequence[str] = ()) -> None:
+        """`objectives` may say where a user's file is now."""
+        self.folder = folder
+        self.config = config
+        self.settings = config["settings"]
+        self.title = parts.title(self.settings["objective"])
+        self.objective = next((one for one in objectives if parts.title(one) == self.title), self.settings["objective"])
+        self.traits = traits(self.settings, config["inputs"][run_folder.CORPUS])
+        self.lineage = config["inputs"].get("lineage")
+        self.days: dict[int, Day] = {}
 
     @property
     def records(self) -> list[dict[str, Any]]:
@@ -86,8 +71,7 @@ class StoredRun:
 
     @property
     def ended_by(self) -> str:
-        day_length = self.settings["day_length"]
-        if day_length and self.final.reached.seconds >= self.settings["days"] * day_length:
+        if self.final.reached.seconds >= self.settings["days"] * (self.settings["day_length"] or math.inf):
             return "time"
         return "steps" if self.final.reached.step == self.settings["steps"] else "epochs"
 
@@ -95,10 +79,7 @@ class StoredRun:
     def drift(self) -> float:
         """Tokens a second on its fastest day, over those on its slowest. The work a token is the same on all."""
         marks = [(0, 0.0), *((day.reached.tokens, day.reached.seconds) for day in self.days.values())]
-        speeds = []
-        for (tokens_before, start), (tokens, end) in itertools.pairwise(marks):
-            if end > start:
-                speeds.append((tokens - tokens_before) / (end - start))
+        speeds = [tokens / seconds for tokens, seconds in np.diff(marks, axis=0) if seconds > 0]
         return max(speeds) / min(speeds)
 
 
@@ -129,33 +110,26 @@ def scored_seeds(jobs: Jobs, tasks: Sequence[str]) -> list[Any]:
 
 def scores(all_jobs: Sequence[Jobs], tasks: Sequence[str]) -> list[float]:
     """For each pretraining and fine-tuning seed that has all `tasks`, the mean of their scores."""
-    values = []
-    for jobs in all_jobs:
-        for seed in scored_seeds(jobs, tasks):
-            own = [run["best"] for task in tasks for run in jobs[task]["runs"] if run["seed"] == seed]
-            values.append(statistics.fmean(own))
-    return values
+    return [
+        statistics.fmean(run["best"] for task in tasks for run in jobs[task]["runs"] if run["seed"] == seed)
+        for jobs in all_jobs
+        for seed in scored_seeds(jobs, tasks)
+    ]
 
 
 # Reading a run.
 
 
-def results_folder(day_file: Path, from_scratch: bool = False) -> Path:
-    return results.default_folder("", day_file, from_scratch)
-
-
 def read_run(folder: Path, objectives: Sequence[str], warnings: list[str]) -> StoredRun:
-    run = StoredRun(folder, read_json(folder / "config.json", run_folder.FORMAT), days={})
-    run.renamed = next((name for name in objectives if parts.title(name) == run.title), None)
+    run = StoredRun(folder, read_json(folder / "config.json", run_folder.FORMAT), objectives)
     for day in range(1, run.settings["days"] + 1):
         path = folder / f"day{day}.pt"
         if path.exists():
-            saved = checkpoint.read(path)
-            reached = saved.pretraining
-            shape = replace(saved, weights={}, tokenizer="", resume=None)
+            shape = replace(checkpoint.read(path), weights={}, tokenizer="", resume=None)
+            reached = shape.pretraining
         elif holds_results(results_folder(path)) and not is_behind(folder, day):  # only the weights were deleted
-            reached = reached_by_log(run, day)
             shape = None
+            reached = reached_by_log(run, day)
         else:
             continue
         if reached is None:
@@ -234,7 +208,7 @@ def untrained_arms(runs: Sequence[StoredRun]) -> list[Arm]:
     jobs = [(job, run) for run in runs for day in run.days.values() for job in day.untrained_jobs.values()]
     for job, run in sorted(jobs, key=lambda pair: pair[0]["written"]):
         # A fine-tuning draws its fresh weights from its own seeds, and a probe from the run's.
-        draw = run.settings["seed"] if job["task"] in PROBES else -1
+        draw = run.settings["seed"] if job["task"] in probe.PROBES else -1
         found.setdefault((run.settings["size"], run.settings["arch"]), {}).setdefault(draw, {})[job["task"]] = job
     archs = list(dict.fromkeys(run.settings["arch"] for run in runs))
     arms = []
@@ -309,7 +283,7 @@ def probes(folder: Path) -> list[dict[str, Any]]:
         stored = read_json(path, probe.FORMAT)
         about = {key: stored[key] for key in ("checkpoint", "model", "data")}
         about |= {"path": path, "written": path.stat().st_mtime, "stored": stored, "settings": {}}
-        for name in PROBES:
+        for name in probe.PROBES:
             only_run = {"seed": None, "best": stored[name], "last": stored[name], "code": stored["code"]}
             jobs.append(about | {"task": name, "mean": stored[name], "runs": [only_run]})
     return jobs

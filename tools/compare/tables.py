@@ -1,21 +1,18 @@
 """A study's tables, as lines of cells: the paper's Table 1, the gains from pretraining, every pair, and every seed."""
 
 import csv
-import io
 import itertools
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from extras import own_task
-from extras.predicting import inert
 from finetune import GLUE, SQUAD
 from support.cli import show_duration
 from support.results import deviation
 from tools.compare import evidence
-from tools.compare.evidence import lead
 from tools.compare.study import Arm, scores
 from tools.compare.verdict import BEST, NOT_SIGNIFICANT, Columns, ranked, standing
 from tools.probe import PROBES
@@ -82,7 +79,7 @@ def gain(arm: Arm, control: Arm, tasks: Sequence[str]) -> str:
     untrained = evidence.replicates(control, tasks)
     if not len(own) or not len(untrained):
         return ""
-    found = lead(own, untrained)
+    found = evidence.lead(own, untrained)
     if not found.is_clear:
         return f"{found.points:+z.1f} {NOT_SIGNIFICANT}"
     return f"{found.points:+z.1f} ?" if len(own) == 1 or len(untrained) == 1 else f"{found.points:+z.1f}"
@@ -94,8 +91,7 @@ def gains(arms: Sequence[Arm], columns: Columns) -> list[list[str]]:
     lines = []
     for arm in arms:
         if arm.runs and (control := controls.get((arm.size, arm.arch))):
-            leads = [gain(arm, control, tasks) for tasks in columns.values()]
-            lines.append([arm.size, arm.name, *leads])
+            lines.append([arm.size, arm.name, *(gain(arm, control, tasks) for tasks in columns.values())])
     return [["Size", "Pretraining", *columns], *lines] if lines else []
 
 
@@ -120,59 +116,42 @@ def table(arms: Sequence[Arm], columns: Columns) -> list[list[str]]:
     return lines + [[*line, *blank] for line in floors(arms, columns)]
 
 
-def unrounded(arms: Sequence[Arm], columns: Columns) -> list[list[Any]]:
+def unrounded(arms: Sequence[Arm], columns: Columns) -> Iterator[list[Any]]:
     """The table with the mean and the deviation in columns of their own."""
-    lines: list[list[Any]] = [
-        ["Size", "Pretraining", *(name + end for name in columns for end in ("", " std")), *ABOUT]
-    ]
+    yield ["Size", "Pretraining", *(name + end for name in columns for end in ("", " std")), *ABOUT]
     for arm in arms:
         values = [scores(arm.jobs, tasks) for tasks in columns.values()]
         numbers = [number for own in values for number in (statistics.fmean(own) if own else None, deviation(own))]
-        lines.append([arm.size, arm.name, *numbers, *(re.sub(r"(?<=\d),(?=\d)", "", fact) for fact in about(arm))])
-    return lines
+        yield [arm.size, arm.name, *numbers, *(re.sub(r"(?<=\d),(?=\d)", "", fact) for fact in about(arm))]
 
 
-def every_pair(arms: Sequence[Arm], columns: Columns) -> list[list[Any]]:
+def every_pair(arms: Sequence[Arm], columns: Columns) -> Iterator[list[Any]]:
     """In each column, the lead of each arm over each one below it, with its 95% interval."""
-    lines: list[list[Any]] = [["Score", "Size", "Pretraining", "Other size", "Other", "Lead", "Low", "High"]]
+    yield ["Score", "Size", "Pretraining", "Other size", "Other", "Lead", "Low", "High"]
     for heading, tasks in columns.items():
         for (arm, own), (other, theirs) in itertools.combinations(ranked(arms, tasks), 2):
-            points, margin = lead(own, theirs)
+            points, margin = evidence.lead(own, theirs)
             numbers = [round(number, 2) for number in (points, points - margin, points + margin)]
-            lines.append([heading, arm.size, arm.name, other.size, other.name, *numbers])
-    return lines
+            yield [heading, arm.size, arm.name, other.size, other.name, *numbers]
 
 
-def every_seed(arms: Sequence[Arm]) -> list[list[Any]]:
+def every_seed(arms: Sequence[Arm]) -> Iterator[list[Any]]:
     """The scores behind the table, each with the last dev score beside the best."""
-    lines: list[list[Any]] = [["Size", "Pretraining", "Pretraining seed", "Task", "Seed", "Best", "Last"]]
+    yield ["Size", "Pretraining", "Pretraining seed", "Task", "Seed", "Best", "Last"]
     for arm in arms:
-        for jobs, seed in zip(
-            arm.jobs, [run.settings["seed"] for run in arm.runs] or [None for _ in arm.jobs], strict=True
-        ):
+        for jobs, seed in itertools.zip_longest(arm.jobs, [run.settings["seed"] for run in arm.runs]):
             for task, job in sorted(jobs.items()):
-                lines += [
-                    [arm.size, arm.name, seed, task, run["seed"], run["best"], run["last"]] for run in job["runs"]
-                ]
-    return lines
+                for run in job["runs"]:
+                    yield [arm.size, arm.name, seed, task, run["seed"], run["best"], run["last"]]
 
 
-# Lines of cells as Markdown, LaTeX and CSV. A line starts with a size and a name, which stay text in each.
+# Lines of cells as Markdown and LaTeX. A line starts with a size and a name, which stay text in each.
 
 
 def as_markdown(lines: Sequence[Sequence[str]]) -> str:
-    header, *body = (
-        [re.sub(r"([\\|<\[`*~]|\b_|_\b)", r"\\\1", text) for text in line[:2]] + list(line[2:]) for line in lines
-    )
+    markup = re.compile(r"([\\|<\[`*~]|\b_|_\b)")
+    header, *body = ([markup.sub(r"\\\1", size), markup.sub(r"\\\1", name), *cells] for size, name, *cells in lines)
     return "".join(f"| {' | '.join(line)} |\n" for line in [header, ["---"] * len(header), *body])
-
-
-def as_csv(lines: Sequence[Sequence[Any]]) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    for line in lines:
-        writer.writerow([inert(cell) if isinstance(cell, str) else cell for cell in line])
-    return text.getvalue()
 
 
 def escaped(text: str) -> str:

@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from extras.systems import parts
-from support import cli
-from support.files import code_hash
-from support.run_folder import CORPUS
+from support import cli, files, run_folder
 from support.run_settings import Settings
 from tools.compare import evidence
 from tools.compare.evidence import Lead, lead
@@ -20,6 +18,7 @@ from tools.probe import PROBES
 Columns = dict[str, list[str]]  # a heading, and the tasks that it averages
 BEST = "*"
 NOT_SIGNIFICANT = "~"
+CLEARLY_BEST = "Every other row is clearly behind it."
 STEADY = 1.2  # the most that a run's speed may differ between days without a caution
 
 
@@ -81,9 +80,7 @@ def judgement(found: Standing) -> str:
         sentences = [
             f"{top} {'scores highest' if close else 'is best'} with {found.score:.1f}, {points:.1f} points ahead of "
             f"{named(second)} (95% interval {points - margin:z.1f} to {points + margin:.1f}).",
-            f"It is not significantly different from {listed(close)}."
-            if close
-            else "Every other row is clearly behind it.",
+            f"It is not significantly different from {listed(close)}." if close else CLEARLY_BEST,
         ]
     if found.over_majority and not found.over_majority.is_clear:
         sentences.append("It is not clearly above the majority class.")
@@ -139,7 +136,7 @@ def other_code(arms: Sequence[Arm]) -> list[str]:
                 unchecked.append(run.objective)
         for jobs in [*arm.jobs, *(day.jobs for run in arm.runs for day in run.days.values())]:
             for task, job in jobs.items():
-                todays = code_hash("probe" if task in PROBES else "fine-tuning")
+                todays = files.code_hash("probe" if task in PROBES else "fine-tuning")
                 is_redone_with_its_run = any(folder in job["path"].parents for _, folder in stale["pretrained"])
                 if not is_redone_with_its_run and any(one.get("code") != todays for one in job["runs"]):
                     stale["fine-tuned or probed"].append((arm, job["path"]))
@@ -170,7 +167,7 @@ def cautions(arms: Sequence[Arm]) -> list[str]:
     budget = ["days", *cli.named(Settings, cli.Role.LIMIT)]
     kinds = {
         "code": [record["code"] for run in runs if not parts.files(run.objective) for record in run.records],
-        "corpora": [record["inputs"][CORPUS] for record in records],
+        "corpora": [record["inputs"][run_folder.CORPUS] for record in records],
         "hardware": [record["hardware"] for record in records],
         "pooling": [job["model"]["pooling"] for job in jobs],
         "the probes' data": [job["data"] for job in everything if job["task"] in PROBES],
