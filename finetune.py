@@ -409,12 +409,12 @@ def finetune(network: nn.Module, job: Job, seed: int, runtime: Runtime) -> list[
     with (
         resumable(job.folder, title, network, optimizer, steps) as state,  # as it was left, if it was interrupted
         feed.ahead(map(training_batch, islice(order, state.step, None)), runtime) as batches,
-        tqdm(state.steps_left(), title, steps, initial=state.step, leave=False, disable=None) as bar,
+        tqdm(state.steps_left(batches), title, steps, initial=state.step, leave=False, disable=None) as bar,
     ):
-        for step in bar:
+        for step, batch in bar:
             rising = step / warm_up
             falling = (steps - step + 1) / (steps - warm_up + 1)
-            train_step(network, optimizer, task.kind, next(batches), settings.lr * min(rising, falling), runtime)
+            train_step(network, optimizer, task.kind, batch, settings.lr * min(rising, falling), runtime)
             if step % eval_every and step < steps:
                 continue
 

@@ -333,6 +333,8 @@ def pretrain(run: Run, folder: RunFolder, runtime: Runtime) -> None:
     optimizer = optimizer_for(network, settings.recipe, runtime)
     done = folder.resume(optimizer)  # steps, tokens and seconds so far
     monitor = Monitor(folder, optimizer, runtime, done)
+    if settings.init and not done.step:
+        monitor.write(done, evaluate(run, runtime, run.held_out))
 
     loss_of: nn.Module = Loss(network, run.task)
     build = partial(build_step, run, runtime)
@@ -346,10 +348,11 @@ def pretrain(run: Run, folder: RunFolder, runtime: Runtime) -> None:
         feed.steps(build, budget.steps_from(done, clock), runtime) as batches,  # build_step, called ahead
     ):
         while not budget.is_spent(done) and not clock.stop:
-            batch = next(batches)
-            lr = run.peak_lr * schedule(done, budget)
-            torch.manual_seed(seed_of(settings.seed, "dropout", done.step, runtime.rank))
-            loss, norm = train_step(loss_of, optimizer, batch.parts, lr, runtime)
+            with folder.saving_on_failure(optimizer, done):
+                batch = next(batches)
+                lr = run.peak_lr * schedule(done, budget)
+                torch.manual_seed(seed_of(settings.seed, "dropout", done.step, runtime.rank))
+                loss, norm = train_step(loss_of, optimizer, batch.parts, lr, runtime)
             done = done.after(batch, clock.tick())
 
             held_out = {}
@@ -359,7 +362,7 @@ def pretrain(run: Run, folder: RunFolder, runtime: Runtime) -> None:
             monitor.log(done, loss, lr, norm, held_out)
             if folder.save_due(done) or clock.stop:  # last.pt, and dayN.pt where a day has ended
                 with clock.paused():
-                    folder.save(optimizer, done, clock.stop, partial(evaluate, run, runtime))
+                    folder.save(optimizer, done, clock.stop, folder.trial_loss())
     monitor.close(done)
 
 
@@ -375,7 +378,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     announce(run, runtime, start)
     del start  # it holds a second copy of the weights
     runtime.tune(run.network.encoder.config)
-    folder = RunFolder(run, runtime)
+    folder = RunFolder(run, runtime, evaluate)
     with folder.locked(), process_group(runtime):
         pretrain(run, folder, runtime)
 

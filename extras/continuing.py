@@ -17,10 +17,11 @@ from support import checkpoint, cli, files
 from support.checkpoint import Checkpoint
 from support.cli import Role, UserError, flag, note
 from support.optimizer import Optimizer
-from support.run_folder import CORPUS, Run
-from support.run_settings import Settings
+from support.run_folder import CORPUS, FORMAT, Run
+from support.run_settings import Settings, comparable
 from support.tokenizer import Tokenizer
 
+COPY = "started-from-{}.pt"  # in a run's folder, with the hash of the file that it stands for
 IMPORTED_LR = 2e-5  # at most, for --init from a Hugging Face model
 
 
@@ -33,7 +34,8 @@ class Start:
     def of(cls, typed: dict[str, Any], load: Callable[[str], Checkpoint]) -> "Start":
         if "init" in typed and "continue_from" in typed:
             raise UserError("--init and --continue-from both name the first weights: give one")
-        return cls(load(typed.get("init") or typed["continue_from"]), typed)
+        key = "init" if "init" in typed else "continue_from"
+        return cls(first_weights_of_begun_run(typed, key) or load(typed[key]), typed)
 
     def flags(self, folder: Callable[[str], str]) -> dict[str, Any]:
         """The user's, and those that the checkpoint decides. `folder` makes a run's folder from its name."""
@@ -70,18 +72,23 @@ class Start:
         elif isinstance(network, MaskedLM) and checkpoint.has_mlm_head(init):
             reused = {name: weight for name, weight in init.weights.items() if not name.startswith("heads.")}  # a sum's
             checkpoint.load_weights(network, network.state_dict() | reused)
-        elif os.environ.get("RANK", "0") == "0":
-            note(f"--init has no head for {settings.objective}, so the head starts from fresh weights")
+        else:
+            checkpoint.load_pretrained_head(network, {n: w for n, w in init.weights.items() if n.startswith("pooler.")})
+            if os.environ.get("RANK", "0") == "0":
+                note(f"--init has no head for {settings.objective}, so the head starts from fresh weights")
         return network
 
     def continue_run(self, run: Run) -> Run:
-        """With --continue-from, from the sequence at which the earlier run stopped.
+        """With what only fine-tuning uses of the first weights. --continue-from goes on where the earlier run stopped.
 
         Warming up to the full learning rate undoes more than a short run can make good, so the rate that was taken
         over is lowered in proportion where the new budget is smaller than all that went before.
         """
         earlier = self.checkpoint
         settings = run.settings
+        classifier = run.network.encoder.sequence_classifier(1, "cls").state_dict()
+        names = [name for name in earlier.weights if name in classifier and not name.startswith(("encoder", "output"))]
+        run = replace(run, kept={name: earlier.weights[name] for name in names}, pooling=earlier.head.pooling)
         if settings.init:
             return replace(run, inputs=run.inputs | {"--init": earlier.hash})
         reached = earlier.pretraining
@@ -94,11 +101,18 @@ class Start:
         lr_share = min(1.0, steps * settings.batch_size / seen) if settings.lr == earlier.settings["lr"] else 1.0
         return replace(run, inputs=inputs, earlier=earlier.path, seen=seen, lr_share=lr_share)
 
-    def announce(self, run: Run) -> None:
-        """Where a continued run goes on, or what --init leaves behind of a run of ours."""
-        if run.seen:
+    def begin(self, run: Run) -> None:
+        """Keep a copy of first weights that may move, and say how the run follows from theirs."""
+        folder = Path(run.settings.out)
+        if may_move(run.settings.init or run.settings.continue_from or "") and not (folder / "last.pt").exists():
+            files.make_folder(folder)
+            checkpoint.write(folder / COPY.format(self.checkpoint.hash), replace(self.checkpoint, resume=None))
+        if not self.checkpoint.pretraining:
+            return
+        if run.earlier:
             cli.say(f"going on after {run.seen:,} sequences, at a peak learning rate of {run.peak_lr:.3g}")
-        if not (run.settings.init and self.checkpoint.pretraining):
+            if self.checkpoint.pretraining.code != files.code_hash("pretraining", run.task.files):
+                note(f"the code has changed since {run.earlier} was saved; the run goes on under the new code")
             return
         was = self.checkpoint.settings
         left = []
@@ -110,6 +124,30 @@ class Start:
         if left:
             advice = "To extend a run, use --continue-from"
             note(f"--init takes only the weights, so this run {', and '.join(left)}. {advice}")
+
+
+def may_move(name: str) -> bool:
+    """A last.pt moves on with its run, and a bare name means whichever such file under runs/ is the newest."""
+    return Path(name).name == "last.pt" or (Path(name).name == name and not Path(name).exists())
+
+
+def first_weights_of_begun_run(typed: dict[str, Any], key: str) -> Checkpoint | None:
+    """If this very command has begun a run, what the flag `key` named then. So the same command resumes that run."""
+    name = typed[key]
+    default_folders = Path("runs").glob("*-init" if key == "init" else "*-continued")
+    for folder in [Path(typed["out"])] if "out" in typed else sorted(default_folders):
+        if not (may_move(name) and (folder / "last.pt").exists() and (folder / "config.json").exists()):
+            continue
+        config = files.read_json(folder / "config.json", FORMAT)
+        was = comparable(config["settings"])
+        now = comparable(was | typed)
+        if all(was[setting] == now[setting] for setting in [key, *cli.named(Settings, *cli.CHANGES_RESULT)]):
+            hash = config["inputs"][flag(key)]
+            copy = folder / COPY.format(hash)
+            for path in [copy, *Path("runs").glob(f"*/{Path(name).name}")]:  # an earlier release kept no copy
+                if path.exists() and (path == copy or files.digest(path) == hash):
+                    return replace(checkpoint.read(path), path=path, hash=hash)
+    return None
 
 
 def inherited(given: dict[str, Any], earlier: Checkpoint) -> dict[str, Any]:

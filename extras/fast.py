@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from model import Config
+from support.checkpoint import Checkpoint
 from support.optimizer import Optimizer
 from support.run_settings import Settings
 
@@ -51,10 +52,10 @@ def peak_lr(size: str) -> float:
     return LR * 128 / max(128, Config.of_size(size, 1).hidden)
 
 
-def fine_tuning_defaults(asked: Any, pretraining: dict[str, Any]) -> dict[str, Any]:
-    """`asked` is a finetune.Settings, and `pretraining` has the settings of the checkpoint's run."""
-    found = {"pooling": "mean", "lr": max(asked.lr, FINE_TUNING_SHARE * pretraining["lr"])}
-    if "repeated" in pretraining["objective"].split("+") and not asked.from_scratch:
+def fine_tuning_defaults(asked: Any, source: Checkpoint) -> dict[str, Any]:
+    """`asked` is a finetune.Settings. A run that began from a published model keeps that model's pooling."""
+    found = {"pooling": source.head.pooling or "mean", "lr": max(asked.lr, FINE_TUNING_SHARE * source.settings["lr"])}
+    if "repeated" in source.settings["objective"].split("+") and not asked.from_scratch:
         found["dropout"] = 0.0  # it has learnt to match equal tokens, which dropout makes unequal
     return found
 

@@ -23,6 +23,9 @@ BERT_SETTINGS = {  # its normaliser's, and their names in tokenizer_config.json
     "strip_accents": "strip_accents",
     "handle_chinese_chars": "tokenize_chinese_chars",
 }
+# What an export puts before a tokenizer's own normaliser, since our readers tidy a text before the tokenizer sees it.
+COMPOSING = [{"type": "NFC"}, {"type": "Replace", "pattern": {"String": "\xa0"}, "content": " "}]
+STRIPPING = {"type": "Replace", "pattern": {"Regex": r"\A\s+(?=\S)|(?<=\S)\s+\z"}, "content": ""}
 
 
 def load(name: str | Path) -> Tokenizer:
@@ -115,6 +118,25 @@ def with_settings(tokenizer: Tokenizer, settings: dict[str, Any], added: dict[st
     definition = json.loads(tokenizer.definition())
     for token in definition["added_tokens"]:
         token["special"] = token["content"] in tokenizer.specials.values()
+    steps = (definition["normalizer"] or {}).get("normalizers", [])
+    if steps[:2] == COMPOSING:  # an export of ours, which gets its tokenizer back as it was
+        definition["normalizer"] = next((step for step in steps[2:] if step != STRIPPING), None)
+    return Tokenizer(json.dumps(definition))
+
+
+def needs_spaces(tokenizer: Tokenizer) -> bool:
+    """Whether a word by itself gets other pieces than after a space, as with a byte-level BPE."""
+    alone, spaced = tokenizer.encode(["a", " a"])
+    return alone != spaced
+
+
+def adding_spaces(tokenizer: Tokenizer) -> Tokenizer:
+    """The same, but that it puts a space before a text that has none. Words may then be given to it one by one."""
+    definition = json.loads(tokenizer.definition())
+    space = {"type": "Metaspace", "replacement": " ", "prepend_scheme": "always", "split": False}
+    definition["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [space, definition["pre_tokenizer"]]}
+    if "add_prefix_space" in (definition["post_processor"] or {}):  # or it would count that space in the offsets
+        definition["post_processor"]["add_prefix_space"] = True
     return Tokenizer(json.dumps(definition))
 
 

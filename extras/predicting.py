@@ -16,14 +16,18 @@ from torch import Tensor
 from extras.huggingface import exporting
 from extras.tables import as_csv, distinct, read_records
 from support import checkpoint
-from support.benchmarks import GlueTable, SquadFiles, label_key
+from support.benchmarks import SPLIT, GlueTable, SquadFiles, label_key
 from support.checkpoint import Checkpoint, Head
 from support.cli import UserError, note
-from support.files import make_folder, read_json, write_text
-from support.jobs import DownstreamTask, Job, Outcome
+from support.files import check_ours, code_hash, make_folder, read_json, write_text
+from support.jobs import RESUME_FILE, DownstreamTask, Job, Outcome
+from support.tables import unpacked_name
 
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
 JSON_LINES = (".jsonl", ".ndjson", ".json")
+# How the first line of a file of predictions ends: as a table's header, or as a JSON object.
+WITH_PROBABILITY = r'\A(?=.*prediction).*([,\t]probability(_\d+)?|"probability(_\d+)?": [^"]*\})\n'
+WITHOUT_PROBABILITY = r'\A.*([,\t]prediction(_\d+)?|"prediction(_\d+)?": ("(\\.|[^"\\])*"|[^"]*)\})\n'
 SUBMITTED_BY_NAME = ("mnli", "qnli", "rte")  # the leaderboard takes the other tasks' classes by number
 MNLI_ENDINGS = {"test": "-m", "test_mismatched": "-mm"}
 
@@ -39,12 +43,19 @@ def check(jobs: Sequence[Job]) -> None:
 
 
 def check_path(path: Path, jobs: Sequence[Job]) -> None:
+    """It may replace only earlier predictions, which end with our columns, and those only if they are no input."""
     if len(jobs) > 1:
         raise UserError("--predictions names one file, so it goes with one --task")
     if path.suffix.lower() not in (*SEPARATORS, *JSON_LINES) or path.is_dir():
         raise UserError(f"--predictions {path} must be a file that ends in .csv, .tsv or .jsonl")
-    if path.exists() and any(path.samefile(one) for files in jobs[0].paths.values() for one in files):
+    (job,) = jobs
+    inputs = [one for paths in job.paths.values() for one in paths]
+    if job.settings.data and Path(job.settings.data).is_dir():  # also the splits that this command does not read
+        inputs += [one for one in inputs[0].parent.iterdir() if SPLIT.fullmatch(unpacked_name(one).stem)]
+    if path.exists() and any(one.exists() and path.samefile(one) for one in inputs):
         raise UserError(f"--predictions {path} is one of the task's own files: choose another name")
+    mark = WITH_PROBABILITY if job.task.classes else f"{WITH_PROBABILITY}|{WITHOUT_PROBABILITY}"
+    check_ours(path, mark, "--predictions")
     make_folder(path.parent)
 
 
@@ -52,6 +63,16 @@ def lacks_a_file(folder: Path, job: Job) -> bool:
     """Of those that the flags ask of a seed."""
     lacks_model = job.settings.save_best and not (folder / "best.pt").exists()
     return lacks_model or bool(job.settings.predictions and not (folder / f"{predicted_split(job)}.jsonl").exists())
+
+
+def take_weights(folder: Path, job: Job) -> bool:
+    """Let the job's seed go on from the best.pt in `folder`, as if it had just been trained, if that is the same."""
+    result = read_json(folder / "result.json")
+    if hasattr(job.task.kind, "stored") or result.get("code") != code_hash("fine-tuning"):
+        return False
+    trained = {"history": result["history"], "best_weights": checkpoint.read(folder / "best.pt").weights}
+    checkpoint.write_tensors(job.folder / RESUME_FILE, trained)
+    return True
 
 
 def predicted_split(job: Job) -> str:
@@ -121,7 +142,10 @@ def write_best_predictions(job: Job, job_folder: Path) -> None:
     """Those of the seed with the best dev score."""
     seed = max(job.settings.seeds, key=lambda one: read_json(job_folder / f"seed{one}/result.json")["best"] or 0)
     path = Path(job.settings.predictions or job_folder / "predictions.csv")
-    write_table(path, list(predicted_rows(job_folder / f"seed{seed}", job, predicted_split(job))))
+    rows = list(predicted_rows(job_folder / f"seed{seed}", job, predicted_split(job)))
+    if job.settings.predictions:
+        check_path(path, [job])  # again, since a file may have been put there meanwhile
+    write_table(path, rows)
     files = job.paths.get(predicted_split(job))
     whose = f", by seed {seed}" if len(job.settings.seeds) > 1 else ""
     print(f"Predictions for {files[0] if files else 'the held-out rows'}{whose}: {path}")
@@ -155,7 +179,10 @@ def joined(records: Iterable[dict[str, Any]], path: Path, only_predicted: bool) 
 def write_table(path: Path, rows: Sequence[dict[str, Any]]) -> None:
     if path.suffix.lower() in JSON_LINES:
         return write_text(path, "".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows))
-    names = list(dict.fromkeys([*max(rows, key=len), *(name for row in rows for name in row)]))
+    widest = max(map(list, rows), key=len)
+    names = list(dict.fromkeys([*widest, *(name for row in rows for name in row)]))
+    ours = [name for name in widest[-2:] if name.startswith(("prediction", "probability"))]
+    names.sort(key=lambda name: name in ours)
     cells = ([as_cell(row.get(name), name) for name in names] for row in rows)
     text = as_csv(chain([names], cells), delimiter=SEPARATORS[path.suffix.lower()])
     write_text(path, text if text.isascii() else f"\ufeff{text}")  # without that mark, Excel garbles it

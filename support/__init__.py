@@ -1,11 +1,7 @@
 """What the five top-level files need beside the method, and the one table that leads from them to extras/."""
 
-import sys
 from importlib import import_module
-from importlib.abc import Loader
-from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
-from types import ModuleType
 from typing import Any
 
 from support.cli import UserError, flag
@@ -51,28 +47,3 @@ def extra(**flags: object) -> Any:
                 raise UserError(f"{asked} needs extras/{module}, which this copy of plainbert lacks")
             return import_module(f"extras.{module}")
     return None
-
-
-# Names that users' subclasses import, and the module that each now stands for. None is a package that held those.
-FORMER_NAMES: dict[str, str | None] = {
-    "support.corpus": None,
-    "support.corpus.tokenizer": "support.tokenizer",
-    "support.weights": None,
-    "support.weights.checkpoint": "support.checkpoint",
-    "support.seams": None,
-    "support.seams.task": "extras.system",
-}
-
-
-class FormerNames(Loader):
-    """Makes importing a former name give the very module that has today's name."""
-
-    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self, is_package=True) if name in FORMER_NAMES else None
-
-    def exec_module(self, module: ModuleType) -> None:
-        if name := FORMER_NAMES[module.__name__]:
-            sys.modules[module.__name__] = import_module(name)
-
-
-sys.meta_path.insert(0, FormerNames())

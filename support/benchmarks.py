@@ -242,7 +242,6 @@ def squad_rows(path: Path, encoding: str | None) -> Iterator[tuple[Any, Any, Any
 
 def download(task: Any, advice: str = "Give a local copy with --data DIR") -> Path:
     """The task's folder of Parquet files, from the Hub or its cache."""
-    assert task.files.repo
     root = hub.fetch(task.files.repo, "dataset", [f"{task.name}/*.parquet", f"{SOLE_CONFIG}/*.parquet"], advice)
     folder = subfolder(root, task.name) or subfolder(root, SOLE_CONFIG)
     if folder is None:  # the cache holds only other tasks

@@ -94,8 +94,12 @@ class Checkpoint:
 
 
 def write(path: Path, checkpoint: Checkpoint) -> None:
+    write_tensors(path, checkpoint.stored())
+
+
+def write_tensors(path: Path, stored: dict[str, Any]) -> None:
     with files.replacing(path) as file:
-        torch.save(checkpoint.stored(), file)
+        torch.save(stored, file)
 
 
 def load(name: str) -> Checkpoint:

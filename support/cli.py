@@ -6,10 +6,12 @@ import contextlib
 import dataclasses
 import enum
 import math
+import multiprocessing
 import os
 import re
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from types import ModuleType
@@ -20,6 +22,8 @@ from tqdm import tqdm
 Item = TypeVar("Item")
 REQUIRED = dataclasses.MISSING
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+ECHO = 0.5  # seconds within which one Ctrl-C may come twice: from the terminal, and passed on by a launcher
+stop_requests: dict[int, float] = {}  # each signal that `catching` holds back, and when it first came
 LINE_EVERY = 100_000  # items, where there is no terminal for a progress bar
 
 
@@ -166,25 +170,53 @@ def run(main: Callable[[], object], memory_advice: str = "use a smaller model or
 
 
 def fail(message: str, status: int = 1) -> NoReturn:
-    if int(os.environ.get("LOCAL_RANK", 0)) > 0:
+    if status == 1 and int(os.environ.get("LOCAL_RANK", 0)) > 0:
         time.sleep(3)  # if rank 0 has the same complaint, torchrun ends this rank first and it is printed once
     print(f"error: {message}", file=sys.stderr)
     sys.exit(status)
 
 
 @contextlib.contextmanager
-def catching(*numbers: int) -> Iterator[list[int]]:
-    """A list to which those signals are added as they arrive, in place of their usual effect."""
+def catching(*numbers: int, at_once: bool = False) -> Iterator[list[int]]:
+    """A list to which those signals are added as they arrive, so that the caller can save before it stops.
+
+    A second Ctrl-C, which torchrun passes on as SIGTERM, interrupts the caller. With `at_once` any signal does.
+    """
     caught: list[int] = []
-    before = {number: signal.getsignal(number) for number in numbers}
-    for number in numbers:
+
+    def handle(number: int, frame: object) -> None:
+        caught.append(number)
+        if number in STOP_SIGNALS:
+            stop_requests.setdefault(number, time.monotonic())
+        is_second = signal.SIGINT in stop_requests and time.monotonic() - min(stop_requests.values()) > ECHO
+        if at_once or (is_second and number in (signal.SIGINT, signal.SIGTERM)):
+            raise KeyboardInterrupt
+
+    is_main = threading.current_thread() is threading.main_thread()  # no other may handle signals
+    before = {number: signal.getsignal(number) for number in numbers if is_main}
+    for number in before:
         if number != signal.SIGHUP or before[number] != signal.SIG_IGN:  # nohup stays nohup
-            signal.signal(number, lambda number, frame: caught.append(number))
+            signal.signal(number, handle)
     try:
         yield caught
     finally:
+        stop_requests.clear()
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+def become_worker() -> None:
+    """For a worker process. Signals reach a whole process group and are the parent's to heed; its death ends this."""
+
+    def die_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=die_with_parent, daemon=True).start()
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 
 # Messages.

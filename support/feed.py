@@ -11,7 +11,6 @@ import itertools
 import multiprocessing
 import os
 import pickle
-import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -23,10 +22,11 @@ import torch
 from torch import Tensor
 
 from model import Packing
-from support.cli import STOP_SIGNALS, Item, UserError
+from support.cli import Item, UserError, become_worker, stop_requests
 from support.runtime import Runtime
 
 ALIGNMENT = 64  # bytes; compiled kernels assume 16
+PATIENCE = 2  # seconds for which a request to stop waits for a batch
 MOST_WORKERS = 4
 STEPS_AHEAD = 2 * MOST_WORKERS  # the same with any number of workers, since a step's arguments may read the clock
 
@@ -128,8 +128,12 @@ def received(step_arguments: Iterator[tuple[Any, ...]], pipes: Sequence[Connecti
         with contextlib.suppress(ConnectionError):  # that shows when the batch is due
             pipes[number % len(pipes)].send(arguments)
         if number >= STEPS_AHEAD:
+            due = pipes[(number - STEPS_AHEAD) % len(pipes)]
+            while not due.poll(PATIENCE):
+                if stop_requests:
+                    raise UserError("stopped while waiting for a batch: the objective is slow, or hangs")
             try:
-                message = pickle.loads(pipes[(number - STEPS_AHEAD) % len(pipes)].recv_bytes())
+                message = pickle.loads(due.recv_bytes())
             except (EOFError, OSError):
                 raise UserError("a process that builds batches has died, perhaps for lack of memory") from None
             if isinstance(message, BaseException):
@@ -139,13 +143,11 @@ def received(step_arguments: Iterator[tuple[Any, ...]], pipes: Sequence[Connecti
 
 def serve(build: Callable[..., Any], pipe: Connection, parents_ends: Sequence[Connection]) -> None:
     """A worker. A full pipe holds it back, and a closed one ends it."""
-    for number in STOP_SIGNALS:  # these reach a whole process group, and it is for the parent to stop
-        signal.signal(number, signal.SIG_IGN)
+    become_worker()
     for end in parents_ends:
         end.close()
     gc.freeze()  # what the parent left may be on a GPU, which a forked process must not touch
     torch.set_num_threads(1)  # the parent's threads do not exist here
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
     with contextlib.suppress(ConnectionError, EOFError):
         while True:
             arguments = pipe.recv()

@@ -1,7 +1,6 @@
 """Writing files so that a kill or a full disk loses nothing, reading them back, and hashing them."""
 
 import contextlib
-import functools
 import hashlib
 import json
 import os
@@ -15,15 +14,10 @@ import filelock
 
 from support.cli import UserError, first_line
 
-ROOT = Path(__file__).parents[1]
-SOURCES = "model.py objectives.py data.py train.py finetune.py support/*.py extras/**/*.py tools/probe.py"
-# The code that only some stages' results depend on. Any other file of the product counts for all of them.
-STAGES = {
-    "preparation": "data",
-    "pretraining": r"train|objectives|data|support/(run_|budget|monitor)|extras/(system|fast|compiling|continuing)",
-    "fine-tuning": r"finetune|support/(benchmarks|jobs|results)|extras/(own_task|predicting)",
-    "probe": r"tools/probe",
-}
+# A stage's version is raised whenever its results change: tests/promises/test_golden.py fails until it is.
+VERSIONS = {"preparation": 1, "pretraining": 1, "fine-tuning": 1, "probe": 1}
+# Version 1 was released under these hashes.
+FIRST_HASHES = {"pretraining": "7f8e40e1f3b50efd", "fine-tuning": "4fe2bab8055d2297", "probe": "181e48c16d9fa1e5"}
 
 
 @contextlib.contextmanager
@@ -96,6 +90,14 @@ def make_folder(path: Path) -> None:
         raise UserError(f"cannot write to {path} ({error.strerror}): choose another output folder") from None
 
 
+def check_ours(path: Path, mark: str, flag: str) -> None:
+    """Before an output is written: a file may be replaced only if it is empty, or has the `mark` of such an output."""
+    if path.exists() and path.stat().st_size:
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            if not re.search(mark, file.read(2**24)):
+                raise UserError(f"{path} is no earlier output of this command: move it or choose another {flag}")
+
+
 def lock(path: Path, busy: str | None = None) -> contextlib.AbstractContextManager[object]:
     """Take `path`, and hold it until the block ends or the process dies. Raises `busy` if it is held, or else waits."""
     try:
@@ -122,17 +124,6 @@ def digest(*parts: object) -> str:
     return state.hexdigest()[:16]
 
 
-@functools.cache
-def product_hash(stage: str) -> str:
-    files = []
-    for pattern in SOURCES.split():
-        for path in sorted(ROOT.glob(pattern)):
-            stages = [name for name, own in STAGES.items() if re.match(own, path.relative_to(ROOT).as_posix())]
-            if stage in stages or not stages:
-                files.append(path)
-    return digest(*files)
-
-
 def code_hash(stage: str, users_files: Iterable[Path] = ()) -> str:
-    """Stored with a result, to show later whether the code has changed since."""
-    return digest(product_hash(stage), *users_files)
+    """Stored with a result, to show later whether it would come out otherwise."""
+    return digest(FIRST_HASHES.get(stage) if VERSIONS[stage] == 1 else VERSIONS[stage], *users_files)

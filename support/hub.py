@@ -87,13 +87,9 @@ class DataSet:
         except Exception as error:
             raise failure(self.repo, error, LOCAL_ADVICE) from None
 
-    @property
-    def shards(self) -> int:
-        return self.opened.num_shards
-
     def rows(self, shard: int | None = None) -> Iterator[dict[str, Any]]:
         """Of one of its files, or of all."""
-        source = self.opened if shard is None else self.opened.shard(self.shards, shard)
+        source = self.opened if shard is None else self.opened.shard(self.opened.num_shards, shard)
         given = 0
         deadline = None
         while True:

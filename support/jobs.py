@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,9 +14,9 @@ from torch import Tensor, nn
 from objectives import OBJECTIVES
 from support import extra
 from support.benchmarks import Example, Paths, Splits, check_labelled, find_splits
-from support.checkpoint import Checkpoint, read_tensors
+from support.checkpoint import Checkpoint, read_tensors, write_tensors
 from support.cli import STOP_SIGNALS, UserError, catching, flag, note, refuse_stray
-from support.files import remove_drafts, replacing
+from support.files import remove_drafts
 from support.optimizer import Optimizer
 from support.tokenizer import Tokenizer
 
@@ -101,6 +100,8 @@ class Job:
     details: dict[str, Any] = field(default_factory=dict)  # more for its job.json
     features: dict[str, list[Any]] = field(default_factory=dict)  # by split, from `with_features`
     folder: Path = Path()  # of the seed that is running
+    variant: dict[str, Any] = field(default_factory=dict)  # what no flag sets, but changes the result
+    formers: Sequence["Job"] = ()  # what the same command meant in earlier releases, the latest first
 
     @property
     def scored_splits(self) -> list[str]:
@@ -141,7 +142,8 @@ def read_jobs(
                 job.examples[split] = sample(examples, settings.max_train)
             elif split.startswith("dev"):
                 job.examples[split] = sample(examples, settings.max_eval)
-        jobs.append(job)
+        first = replace(job.settings, lr=asked.lr, dropout=asked.dropout)  # the first release's, for any checkpoint
+        jobs.append(replace(job, formers=[*job.formers, replace(job, settings=first)]))
     return jobs
 
 
@@ -154,7 +156,7 @@ def resolve_settings(task: DownstreamTask, asked: Any, given: Collection[str], s
         "pooling": source.head.pooling or "cls",
     }
     if recipe := extra(recipe=source.settings.get("recipe")):
-        defaults |= recipe.fine_tuning_defaults(asked, source.settings)
+        defaults |= recipe.fine_tuning_defaults(asked, source)
     if source.rehearsal:
         defaults |= (small := task.rehearsal_settings(asked))
         if used := [f"{flag(key)} {1 if key == 'seeds' else small[key]}" for key in small if key not in given]:
@@ -209,21 +211,22 @@ class State:
     stale: int = 0  # dev scores since the best
     kept = ("step", "history", "best", "best_weights", "stale")
 
-    def steps_left(self) -> Iterator[int]:
-        """Counted from 1. Between two of them it saves, if that is due."""
+    def steps_left(self, batches: Iterator[Any]) -> Iterator[tuple[int, Any]]:
+        """Each step, counted from 1, with its batch. Between two of them it saves, if that is due."""
         saved_at = time.monotonic()
         while self.step < self.steps:
-            self.stop_if_asked()
             if time.monotonic() - saved_at > SAVE_EVERY:
                 self.save()
                 saved_at = time.monotonic()
+            try:
+                if self.signals:
+                    raise UserError(f"stopped at step {self.step:,}")
+                batch = next(batches)
+            except UserError:  # that, or a dead worker
+                self.save()
+                raise
             self.step += 1
-            yield self.step
-
-    def stop_if_asked(self) -> None:
-        if self.signals:
-            self.save()
-            raise UserError(f"stopped and saved at step {self.step:,}; the same command resumes")
+            yield self.step, batch
 
     def save(self) -> None:
         stored: dict[str, Any] = {name: getattr(self, name) for name in self.kept}
@@ -231,30 +234,30 @@ class State:
         stored["dropout"] = {"cpu": torch.get_rng_state()}
         if (device := self.optimizer.scale.device).type != "cpu":
             stored["dropout"][device.type] = torch.get_device_module(device).get_rng_state(device)
-        with replacing(self.path) as file:
-            torch.save(stored, file)
+        write_tensors(self.path, stored)
 
     def load(self) -> None:
-        stored = read_tensors(self.path)
-        for name in self.kept:
-            setattr(self, name, stored[name])
-        self.network.load_state_dict(stored["model"])
-        self.optimizer.load_state_dict(stored["optimizer"])
-        torch.set_rng_state(stored["dropout"].pop("cpu"))
-        if (device := self.optimizer.scale.device).type in stored["dropout"]:
-            torch.get_device_module(device).set_rng_state(stored["dropout"][device.type], device)
+        stored = {"step": self.steps} | read_tensors(self.path)
+        vars(self).update({name: stored[name] for name in self.kept if name in stored})
+        if "model" in stored:  # or else its training is over
+            self.network.load_state_dict(stored["model"])
+            self.optimizer.load_state_dict(stored["optimizer"])
+            torch.set_rng_state(stored["dropout"].pop("cpu"))
+            if (device := self.optimizer.scale.device).type in stored["dropout"]:
+                torch.get_device_module(device).set_rng_state(stored["dropout"][device.type], device)
 
 
 @contextlib.contextmanager
 def resumable(folder: Path, title: str, network: nn.Module, optimizer: Optimizer, steps: int) -> Iterator[State]:
-    """The caller holds the folder's lock."""
+    """The caller holds the folder's lock. What training ends with is saved too, since predicting may be stopped."""
     remove_drafts(folder)
-    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
-    with catching(*numbers) as signals:
+    with catching(*STOP_SIGNALS) as signals:
         state = State(folder / RESUME_FILE, network, optimizer, steps, signals)
         if state.path.exists():
             state.load()
-            print(f"{title}: resuming after step {state.step:,}")
+            print(f"{title}: {'trained before' if state.step == steps else f'resuming after step {state.step:,}'}")
         yield state
-        state.step = steps  # also if it stopped early
-        state.stop_if_asked()
+        with contextlib.suppress(UserError):  # a disk too full for this may still take the scores
+            write_tensors(state.path, {"history": state.history, "best_weights": state.best_weights})
+        if signals:
+            raise UserError("stopped after the last step")

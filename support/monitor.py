@@ -57,17 +57,14 @@ class Monitor:
             line["skipped_steps"] = int(self.optimizer.skipped)
             self.logged = done
         self.optimizer.watch()
-        line |= held_out
         if self.runtime.rank == 0:
-            self.show(done, line)
-            if line:
-                self.folder.log(done._asdict() | line)
-        if self.board:
-            self.board.add(done.step, line)
+            self.show_progress(done, line)
+        if line or held_out:
+            self.write(done, line | held_out)
         if done.step == self.start.step + FORECAST_AFTER and not self.budget.is_spent(done):
             cli.say(self.budget.forecast(done))
 
-    def show(self, done: Progress, line: dict[str, Any]) -> None:
+    def show_progress(self, done: Progress, line: dict[str, Any]) -> None:
         """A bar on a terminal, and plain lines elsewhere. The step's `line` may be empty."""
         share = self.budget.share(done.step, done.seconds)
         if "loss" in line:
@@ -80,6 +77,12 @@ class Monitor:
             self.bar.update(share - self.bar.n)
         elif "loss" in line:
             cli.say(f"{share:4.0%} {status}")
+
+    def write(self, done: Progress, line: dict[str, Any]) -> None:
+        if self.runtime.rank == 0:
+            self.folder.log(done._asdict() | line)
+        if self.board:
+            self.board.add(done.step, line)
         if "val_loss" in line:
             prior = f" (class frequencies alone: {line['val_prior_loss']:.4f})" if "val_prior_loss" in line else ""
             rates = [f"{key[4:].replace('_', ' ')} {line[key]:.1%}" for key in line if key.endswith("accuracy")]
@@ -104,7 +107,7 @@ def announce(run: Run, runtime: Runtime, start: Any) -> None:
     sizes = f"{parameters:,} parameters, {len(run.sequences):,} sequences"
     cli.say(f"{run.settings.objective}, {sizes}, on {runtime.hardware()}")
     if start:
-        start.announce(run)
+        start.begin(run)
 
 
 def note_lopsided_labels(run: Run) -> None:

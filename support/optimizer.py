@@ -25,6 +25,7 @@ class Optimizer:
         self.scale = torch.tensor(FIRST_SCALE if self.scaling else 1.0, device=device)
         # Counts of steps: good ones since the last bad one, bad ones in a row, and all that were skipped.
         self.good, self.bad, self.skipped = torch.zeros(3, dtype=torch.int64, device=device)
+        self.is_updating = False  # it stays true if an update fails half-way
         self.reports: deque[tuple[Tensor, torch.cuda.Event]] = deque()
 
     def backward(self, loss: Tensor) -> None:
@@ -37,7 +38,9 @@ class Optimizer:
     def step(self, lr: float, clip: Tensor) -> None:
         """Apply the gradients divided by `clip`, and clear them. If `clip` is not finite, the step is skipped."""
         finite = clip.isfinite()  # the same on all ranks, since DDP has averaged the gradients
+        self.is_updating = True
         self.update(lr, self.scale * clip, finite)
+        self.is_updating = False
         for parameter in self.parameters:
             parameter.grad = None
 

@@ -1,23 +1,26 @@
-"""Fine-tuning results on disk: a folder for each task, settings and seed, and the results.json that merges them."""
+"""Fine-tuning results on disk: a folder for each identity and seed, and the results.json that merges them."""
 
-import dataclasses
 import statistics
 import time
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from support.cli import Role, named, note
-from support.files import code_hash, digest, lock, make_folder, read_json, write_json
+from support import extra
+from support.checkpoint import read_tensors, write_tensors
+from support.cli import STOP_SIGNALS, Role, UserError, catching, flag, named, note
+from support.files import check_ours, code_hash, digest, lock, make_folder, read_json, write_json
 from support.jobs import RESUME_FILE, Job, Outcome, with_features
 from support.runtime import Runtime
 
 FORMAT = 1
+BASIS = ("metric", "data")  # of an identity, what two models must share for their scores to be compared
+Identity = dict[str, Any]  # as `identity` gives it; a job.json is one, with more keys
+RunSeed = Callable[[Job, int, Runtime], Outcome]
 
 
-def sweep(
-    jobs: Sequence[Job], glue: Collection[str], run_seed: Callable[[Job, int, Runtime], Outcome], runtime: Runtime
-) -> None:
+def sweep(jobs: Sequence[Job], glue: Collection[str], run_seed: RunSeed, runtime: Runtime) -> None:
     """Run every job and seed that is not finished yet, and print the table of scores. `glue` names GLUE's tasks."""
     asked = jobs[0].settings
     if jobs[0].predicting:
@@ -26,24 +29,28 @@ def sweep(
         out = Path(asked.out or results_folder(path, asked.from_scratch))
     else:  # a model on the Hub
         out = Path(asked.out or f"results/{asked.ckpt.replace('/', '--')}{'-scratch' if asked.from_scratch else ''}")
+    check_ours(out / "results.json", r'\A\{\s*"format": \d+,\s*"model":', "--out")
 
-    for job in map(with_features, jobs):
-        job_folder = open_job(out, job, runtime.precision)
+    training = [] if asked.eval_only else ["lr", "epochs", "batch_size", "dropout"]
+    rows = [["task", "metric", "mean (std)", "seeds", "train", "dev", "beside it"]]
+    is_former = False  # whether the first release began this command, which then goes on under its defaults
+    for asked_job in jobs:
+        job, job_folder = open_job(out, asked_job, asked_job.formers[-1] if is_former else asked_job, runtime.precision)
+        is_former = job.settings != asked_job.settings
+        chosen = " ".join(f"{flag(key)} {getattr(job.settings, key)}" for key in [*training, "max_length", "pooling"])
+        print(f"{job.task.name}: {chosen} --precision {runtime.precision}")
+        if job is not asked_job:
+            note(f"{job_folder} keeps the earlier release's defaults that it began with. For today's, change --out")
+        job = with_features(job)
         for seed in dict.fromkeys(job.settings.seeds):
-            folder = job_folder / f"seed{seed}"
-            make_folder(folder)
-            with lock(folder / ".lock"):  # the same job elsewhere is waited for, not repeated
-                if is_finished(folder, job):
-                    print(f"{job.task.name}, seed {seed}: finished before")
-                    if read_json(folder / "result.json").get("code") != code_hash("fine-tuning"):
-                        note(f"that score came from other code. To redo it, move {folder} away")
-                else:
-                    outcome = run_seed(dataclasses.replace(job, folder=folder), seed, runtime)
-                    write_seed(folder, job, seed, outcome, runtime)
-                    del outcome  # its network
+            finish_seed(replace(job, folder=job_folder / f"seed{seed}"), seed, run_seed, runtime)
             merged = merge(out, glue)
         job.task.finish(job, job_folder)
-    print(f"\n{table(merged, [job.task.name for job in jobs], glue)}\n")
+        rows.append(table_row(job, summarise(job_folder / "job.json")))
+    if "glue_average" in merged and any(job.task.name in glue for job in jobs):
+        rows.append(["GLUE", "average", show(merged["glue_average"]), "", "", "", ""])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    print("", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), "", sep="\n")
     print("Dev scores" if asked.eval_only else "Each seed counts with its best dev score", f"({out / 'results.json'})")
 
 
@@ -53,54 +60,123 @@ def results_folder(model: Path, from_scratch: bool = False) -> Path:
     return model.with_name(f"{model.name.removesuffix('.pt')}{'-scratch' if from_scratch else ''}-results")
 
 
-def open_job(out: Path, job: Job, precision: str) -> Path:
-    """The folder for all seeds of one task. Its name hashes the model, the settings and the data."""
-    flags = dataclasses.asdict(job.settings)
+# A result's identity. Whatever reuses, averages or compares results asks `differences`.
+
+
+def identity(job: Job, precision: str) -> Identity:
+    flags = asdict(job.settings)
     defaults = type(job.settings)
-    train = job.examples.get("train", [])
-    dev = job.examples["dev"]
-    model = {"hash": job.source.hash} | {key: flags[key] for key in named(defaults, Role.MODEL)}
-    settings = {key: flags[key] for key in named(defaults, Role.RESULT)} | {"precision": precision}
+    settings = {key: flags[key] for key in named(defaults, Role.RESULT)} | {"precision": precision} | job.variant
     settings |= {key: flags[key] for key in named(defaults, Role.ADDED) if flags[key] != getattr(defaults, key)}
-    data = digest(job.task.classes, train, dev)
-    description = {
-        "format": FORMAT,
-        "task": job.task.name,
-        "used": time.time(),
-        "metric": job.task.metric.name,
-        "train_rows": len(train),
-        "dev_rows": sum(example.label is not None for example in dev),
-        "checkpoint": job.settings.ckpt,
-        "model": model,
+    return {
+        "model": {"hash": job.source.hash} | {key: flags[key] for key in named(defaults, Role.MODEL)},
         "settings": settings,
-        "data": data,
+        "metric": job.task.metric.name,
+        "data": digest(job.task.classes, job.examples.get("train", []), job.examples["dev"]),
+        "splits": {split: digest(job.examples[split]) for split in job.scored_splits},
     }
-    folder = out / job.task.name / digest(model, settings, data)[:12]
+
+
+def differences(one: Identity, other: Identity) -> list[str]:
+    """What keeps two results from being the same. A split that only one of them has does not."""
+    ours, theirs = (each["model"] | each["settings"] for each in (one, other))
+    keys = ["ckpt" if key == "hash" else key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+    found = [flag(key) if key.isidentifier() else key for key in keys]
+    found += [key for key in BASIS if one[key] != other[key]]
+    return found + [f"{name} set" for name, hash in one["splits"].items() if other["splits"].get(name, hash) != hash]
+
+
+def stored_identity(folder: Path) -> Identity:
+    """Earlier releases recorded the splits only in each seed's result. The latest of those counts."""
+    job = read_json(folder / "job.json", FORMAT)
+    runs = [read_json(path) for path in sorted(folder.glob("seed*/result.json"), key=lambda path: path.stat().st_mtime)]
+    splits = {name: hash for run in runs for name, hash in run["splits"].items()} | job.get("splits", {})
+    return job | {"splits": splits, "first_release": job.get("first_release") or any("code" not in run for run in runs)}
+
+
+def open_job(out: Path, asked: Job, fresh: Job, precision: str) -> tuple[Job, Path]:
+    """The job and its folder: the `asked` one if it has begun, else what an earlier release began, else `fresh`."""
+    parent = out / asked.task.name
+    make_folder(parent)
+    with lock(out / ".lock"):
+        stored = {path.parent: stored_identity(path.parent) for path in sorted(parent.glob("*/job.json"))}
+        for job in [asked, *asked.formers]:
+            now = identity(job, precision)
+            begun = [one for one in stored if not differences(stored[one], now) and any(one.glob("seed*"))]
+            if begun := [one for one in begun if job.settings == asked.settings or stored[one]["first_release"]]:
+                folder = max(begun, key=lambda one: sum((one / f"seed{n}").exists() for n in asked.settings.seeds))
+                break
+        else:
+            job, now = fresh, identity(fresh, precision)
+            folder = parent / digest(now["model"], now["settings"], now["data"])[:12]
+            if folder in stored and differences(stored[folder], now):
+                folder = parent / digest(now)[:12]
+
+        about = {"format": FORMAT, "task": job.task.name, "used": time.time(), "checkpoint": job.settings.ckpt}
+        about["train_rows"] = len(job.examples.get("train", []))
+        about["dev_rows"] = sum(example.label is not None for example in job.examples["dev"])
+        earlier = stored.get(folder, now)
+        make_folder(folder)
+        write_json(folder / "job.json", earlier | about | job.details | {"splits": earlier["splits"] | now["splits"]})
+    return job, folder
+
+
+# One seed.
+
+
+def finish_seed(job: Job, seed: int, run_seed: RunSeed, runtime: Runtime) -> None:
+    folder = job.folder
+    title = f"{job.task.name}, seed {seed}"
+    now = identity(job, runtime.precision)
     make_folder(folder)
-    write_json(folder / "job.json", description | job.details)
-    return folder
+    with lock(folder / ".lock"):  # the same job elsewhere is waited for, not repeated
+        stored = read_json(folder / "result.json", FORMAT) if (folder / "result.json").exists() else {"splits": {}}
+        lacks_a_file = job.predicting and job.predicting.lacks_a_file(folder, job)
+        if now["splits"].items() <= stored["splits"].items() and not lacks_a_file:
+            print(f"{title}: finished before")
+            if stored.get("code") != code_hash("fine-tuning"):
+                note(f"that score came from other code. To redo it, move {folder} away")
+            return
+        if not (folder / RESUME_FILE).exists() and (reason := reason_to_redo(job, now)):
+            print(f"{title}: {reason}")
+        try:
+            with catching(*STOP_SIGNALS, at_once=True):
+                write_seed(job, seed, run_seed(job, seed, runtime), now, runtime)
+        except (KeyboardInterrupt, UserError) as error:
+            if not (folder / RESUME_FILE).exists():
+                raise
+            raise UserError(f"{str(error) or 'stopped'}. Its training is saved, so the same command resumes") from None
 
 
-def split_hashes(job: Job) -> dict[str, str]:
-    return {split: digest(job.examples[split]) for split in job.scored_splits}
+def reason_to_redo(job: Job, now: Identity) -> str | None:
+    """Why none of this seed's stored work serves as it is, if there is any. Stored weights spare it the training."""
+    folders = sorted(job.folder.parents[1].glob(f"*/{job.folder.name}"))
+    folders = [one for one in folders if (one / "result.json").exists() or (one / RESUME_FILE).exists()]
+    earlier = {folder: differences(stored_identity(folder.parent), now) for folder in folders}
+    for folder in [one for one in folders if all(name.endswith(" set") for name in earlier[one])]:
+        if (folder / RESUME_FILE).exists():
+            write_tensors(job.folder / RESUME_FILE, read_tensors(folder / RESUME_FILE))
+            return f"going on from {folder}, whose training is the same"
+        if (folder / "best.pt").exists() and extra(save_best=True).take_weights(folder, job):
+            return f"predicting anew with {folder / 'best.pt'}"
+    if not (closest := min(folders, key=lambda one: len(earlier[one]), default=None)):
+        return None
+    reason = f"differs in its {', '.join(earlier[closest])}" if earlier[closest] else "lacks a file that is asked for"
+    return f"run again, as {closest} {reason}"
 
 
-def is_finished(folder: Path, job: Job) -> bool:
-    """Whether a seed's folder holds all that is asked for."""
-    if not (folder / "result.json").exists() or (job.predicting and job.predicting.lacks_a_file(folder, job)):
-        return False
-    return split_hashes(job).items() <= read_json(folder / "result.json", FORMAT)["splits"].items()
+def score_name(split: str, metric: str) -> str:
+    return metric if split == "dev" else f"{split.removeprefix('dev_')}_{metric}"
 
 
-def write_seed(folder: Path, job: Job, seed: int, outcome: Outcome, runtime: Runtime) -> None:
+def write_seed(job: Job, seed: int, outcome: Outcome, now: Identity, runtime: Runtime) -> None:
     """result.json comes last, since it says that the seed is finished."""
     scores: dict[str, float] = {}
     for split, found in outcome.splits.items():
-        job.task.files.write(folder, job, split, found.predictions, found.probabilities)
-        prefix = "" if split == "dev" else split.removeprefix("dev_") + "_"
-        scores |= {prefix + metric: value for metric, value in found.scores.items()}
+        job.task.files.write(job.folder, job, split, found.predictions, found.probabilities)
+        scores |= {score_name(split, metric): value for metric, value in found.scores.items()}
     if job.predicting:
-        job.predicting.write_seed(folder, job, seed, outcome)
+        job.predicting.write_seed(job.folder, job, seed, outcome)
     best_score = scores.get(job.task.metric.name)
     result = {
         "format": FORMAT,
@@ -109,12 +185,15 @@ def write_seed(folder: Path, job: Job, seed: int, outcome: Outcome, runtime: Run
         "last": outcome.history[-1][1] if outcome.history else best_score,
         "scores": scores,
         "history": outcome.history,
-        "splits": split_hashes(job),
+        "splits": now["splits"],
         "hardware": runtime.hardware(),
         "code": code_hash("fine-tuning"),
     }
-    write_json(folder / "result.json", result)
-    (folder / RESUME_FILE).unlink(missing_ok=True)
+    write_json(job.folder / "result.json", result)
+    (job.folder / RESUME_FILE).unlink(missing_ok=True)
+
+
+# All seeds together.
 
 
 def deviation(scores: Sequence[float]) -> float | None:
@@ -137,9 +216,12 @@ def merge(out: Path, glue: Collection[str]) -> dict[str, Any]:
     return merged
 
 
-def summarise(path: Path) -> dict[str, Any] | None:
+def summarise(path: Path) -> Any:
+    """A job.json with its seeds, or None if it has none. One that was scored on another test set does not count."""
     job = read_json(path, FORMAT)
+    now = stored_identity(path.parent)
     runs = sorted((read_json(file, FORMAT) for file in path.parent.glob("seed*/result.json")), key=lambda r: r["seed"])
+    runs = [run for run in runs if not differences(now | run, now)]
     scores = [run["best"] for run in runs if run["best"] is not None]
     for stored in (job, *runs):
         del stored["format"]
@@ -163,23 +245,16 @@ def show(score: dict[str, Any]) -> str:
     return f"{score['mean']:.2f}" + ("" if score["std"] is None else f" ({score['std']:.2f})")
 
 
-def rounded(value: float) -> str:
-    """An error in the user's units may be far below 0.01."""
-    return f"{value:.2g}" if 0 < abs(value) < 0.1 else f"{value:.2f}"
-
-
-def table(merged: dict[str, Any], tasks: Sequence[str], glue: Collection[str]) -> str:
-    rows = [["task", "metric", "mean (std)", "seeds", "train", "dev", "beside it"]]
-    for task in tasks:
-        job = merged["tasks"].get(task)
-        if job is None:  # another process has since used the folder for another model
-            continue
-        runs = [{"last": run["last"], **run["scores"]} for run in job["runs"]]
-        names = [name for name in runs[0] if name != job["metric"] and all(run.get(name) is not None for run in runs)]
-        beside = ", ".join(f"{name} {rounded(statistics.fmean(run[name] for run in runs))}" for name in names)
-        counts = [f"{count:,}" for count in (len(runs), job["train_rows"], job["dev_rows"])]
-        rows.append([task, job["metric"], show(job), *counts, beside])
-    if "glue_average" in merged and set(tasks) & set(glue):
-        rows.append(["GLUE", "average", show(merged["glue_average"]), "", "", "", ""])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+def table_row(job: Job, summary: dict[str, Any]) -> list[str]:
+    """Beside the score stand the last one and the other metrics, on this command's splits."""
+    runs = [{"last": run["last"], **run["scores"]} for run in summary["runs"]]
+    names = [score_name(split, metric.name) for split in job.scored_splits for metric in job.task.metrics]
+    beside = []
+    for name in ["last", *names]:
+        values = [run[name] for run in runs if run.get(name) is not None]
+        if values and name != summary["metric"]:
+            mean = statistics.fmean(values)
+            shown = f"{mean:.2g}" if 0 < abs(mean) < 0.1 else f"{mean:.2f}"  # an error in the user's units may be tiny
+            beside.append(f"{name} {shown}" + (f" ({len(values)} of the seeds)" if len(values) < len(runs) else ""))
+    counts = [f"{count:,}" for count in (len(runs), summary["train_rows"], summary["dev_rows"])]
+    return [job.task.name, summary["metric"], show(summary), *counts, ", ".join(beside)]

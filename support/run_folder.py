@@ -1,11 +1,12 @@
 """A pretraining run and its folder: the lock, config.json, the log, the day files and last.pt. Only rank 0 writes."""
 
 import contextlib
+import copy
 import json
 import math
 import os
-from collections.abc import Callable, Collection
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,8 @@ class Run:
     earlier: Path | None = None  # the checkpoint that it continues
     seen: int = 0  # sequences, by the runs that it continues
     lr_share: float = 1.0  # below 1 if it is short beside those
+    kept: dict[str, Any] = field(default_factory=dict)  # first weights that only fine-tuning uses, such as a pooler
+    pooling: str | None = None  # that of the first weights' classifier
 
     @property
     def budget(self) -> Budget:
@@ -55,8 +58,9 @@ class Run:
         return self.sources == ["sample"]
 
     def snapshot(self) -> Checkpoint:
-        head = Head(kind=self.settings.objective)
-        return Checkpoint.of(self.network, self.task.tokenizer.definition(), head, self.settings, self.is_rehearsal)
+        head = Head(kind=self.settings.objective, pooling=self.pooling)
+        trained = Checkpoint.of(self.network, self.task.tokenizer.definition(), head, self.settings, self.is_rehearsal)
+        return replace(trained, weights=self.kept | trained.weights)
 
 
 def input_hashes(corpus: Corpus, stop_words: Collection[str], task: Any) -> dict[str, str | None]:
@@ -65,7 +69,11 @@ def input_hashes(corpus: Corpus, stop_words: Collection[str], task: Any) -> dict
 
 
 class RunFolder:
-    def __init__(self, run: Run, runtime: Runtime) -> None:
+    def __init__(self, run: Run, runtime: Runtime, evaluate: Callable[[Run, Runtime, Any], Any]) -> None:
+        few = type(run.held_out)(*(tensor[:TRIAL_SEQUENCES] for tensor in run.held_out))
+        alone = copy.copy(runtime)  # each rank makes the trial by itself, so that it works when another has died
+        alone.rank, alone.ranks = 0, 1
+        self.trial_loss = lambda: evaluate(run, alone, few)["val_loss"]
         self.run = run
         self.runtime = runtime
         self.path = Path(run.settings.out)
@@ -139,7 +147,21 @@ class RunFolder:
     def save_due(self, done: Progress) -> bool:
         return bool(self.new_days(done)) or done.seconds - self.saved.seconds >= self.run.settings.save_every
 
-    def save(self, optimizer: Optimizer, done: Progress, stopping: bool, evaluate: Callable[[Any], Any]) -> None:
+    @contextlib.contextmanager
+    def saving_on_failure(self, optimizer: Optimizer, done: Progress) -> Iterator[None]:
+        """Around a step. If it fails before its update, whatever the cause, the weights are as sound as before."""
+        try:
+            yield
+        except (Exception, SystemExit):
+            if done.step > self.saved.step and not optimizer.is_updating:
+                loss = 0.0
+                with contextlib.suppress(Exception):  # the fault may be in the loss itself
+                    loss = self.trial_loss()
+                self.save(optimizer, done, True, loss)
+                cli.say(f"saved at step {done.step:,}; the same command resumes")
+            raise
+
+    def save(self, optimizer: Optimizer, done: Progress, stopping: bool, trial_loss: float) -> None:
         """last.pt, and then the days that ended. A kill in between is mended from last.pt by the next launch.
 
         Weights that give non-finite gradients replace no checkpoint; a run that ends is allowed one such step.
@@ -149,8 +171,7 @@ class RunFolder:
             optimizer.check(limit=2)
         elif optimizer.bad:
             return
-        trial = type(self.run.held_out)(*(field[:TRIAL_SEQUENCES] for field in self.run.held_out))
-        if not evaluate(trial)["val_loss"] < MAX_LOSS * max(self.run.task.terms.values(), default=1):
+        if not trial_loss < MAX_LOSS * max(self.run.task.terms.values(), default=1):
             raise UserError(f"the run has diverged by step {done.step:,}, which was not saved. Try a lower --lr")
         days = self.new_days(done)
         self.saved = done

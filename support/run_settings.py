@@ -20,6 +20,7 @@ OBJECTIVE_HELP = (
     f"the paper's {', '.join(OBJECTIVES)}; from extras/, repeated, mlm_nsp, mlm_sop, mlm_whole_word, mlm_span, "
     "electra, bart, distill; your own, as my.py:NAME; or a sum, as mlm+shuffle"
 )
+CHANGED_DEFAULTS = ("arch", "lr", "dropout", "seq_len")  # since the first release
 RECIPES = [*map(str, EXTRAS["recipe"])]
 CORRUPTIONS = ("permute", "rotate", "infill", "delete", "mask")  # BART's, in the order in which they are applied
 
@@ -93,11 +94,20 @@ def starting_point(given: dict[str, Any], load: Callable[[str], Checkpoint] = ch
     return continuing and continuing.Start.of(given, load)
 
 
+def has_begun(settings: Settings) -> bool:
+    config = Path(settings.out, "config.json")
+    stored = files.read_json(config).get("settings") if config.is_file() else None
+    if not isinstance(stored, dict):
+        return False
+    return all(stored.get(key) == getattr(settings, key) for key in CHANGED_DEFAULTS)
+
+
 def resolve_settings(
     typed: dict[str, Any],
     paper_settings: Callable[[Objective, str], dict[str, Any]],
     start: Any = None,
     folder: Callable[[str], str] = "runs/{}".format,
+    is_former: Callable[[Settings], bool] = has_begun,
 ) -> Settings:
     """The flags that the user `typed`, and for the rest the paper's values, a rehearsal's or an extra's.
 
@@ -127,7 +137,7 @@ def resolve_settings(
     # A run that an earlier version began under its own defaults resumes under those.
     recipe = extra(recipe=asked.recipe)
     former = with_defaults(given, defaults | recipe.former_defaults(asked) if recipe else defaults, folder)
-    if has_begun(former):
+    if is_former(former):
         return former
     if start:
         defaults |= start.defaults(defaults["lr"])
@@ -148,14 +158,6 @@ def with_defaults(given: dict[str, Any], defaults: dict[str, Any], folder: Calla
     if settings.init:
         words.append("init")
     return replace(settings, out=settings.out or folder("-".join(words)))
-
-
-def has_begun(settings: Settings) -> bool:
-    config = Path(settings.out, "config.json")
-    stored = files.read_json(config).get("settings") if config.is_file() else None
-    if not isinstance(stored, dict):
-        return False
-    return all(stored.get(key) == getattr(settings, key) for key in ("arch", "lr", "dropout", "seq_len"))
 
 
 def corpus_name(given: dict[str, Any]) -> str:

@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import re
 import signal
-import threading
 import unicodedata
 from array import array
 from collections import deque
@@ -17,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from support.cli import become_worker
 from support.sources import OTHER_ENDING, Passage, pattern
 from support.tokenizer import WORD, Tokenizer, in_batches
 
@@ -172,15 +172,8 @@ worker_encoder: SentenceEncoder  # set in worker processes alone
 def start_worker(encoder: SentenceEncoder) -> None:
     global worker_encoder
     worker_encoder = encoder
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=die_with_parent, daemon=True).start()
-
-
-def die_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+    become_worker()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # by which the pool ends the others if one dies
 
 
 def encode_in_worker(passages: list[Passage]) -> Encoded:

@@ -107,7 +107,8 @@ class Reader:
             return Source(title, functools.partial(stream, title, shard), None, first_sequence_only)
 
         def shards() -> list[Source]:
-            return [source(f"{name}, file {shard + 1} of {dataset.shards}", shard) for shard in range(dataset.shards)]
+            count = dataset.opened.num_shards
+            return [source(f"{name}, file {shard + 1} of {count}", shard) for shard in range(count)]
 
         return replace(source(name, None), shards=shards)
 

@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import json
 import os
@@ -6,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from itertools import pairwise
 from pathlib import Path
 
@@ -195,3 +197,23 @@ def table(out):
 def only(pattern):
     (path,) = Path().glob(pattern)
     return path
+
+
+def as_first_release(folder):
+    """Make the fine-tuning results under `folder` look as the first release stored them."""
+    for name, key in {"job.json": "splits", "result.json": "code"}.items():
+        for path in Path(folder).rglob(name):
+            path.write_text(json.dumps({other: value for other, value in read_json(path).items() if other != key}))
+
+
+def is_alive(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    return False
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 200
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.0005)

@@ -12,10 +12,12 @@ import train
 from support import EXTRAS
 
 HEIGHT = {"extras": 1, "tools": 2}  # and 0 for the paper's path
+RELEASED_NAMES = ["corpus.py", "seams.py", "weights.py"]  # in support/, for users' subclasses alone
 FOLDERS = ["support", "extras", "tools", "launcher"]
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in [*ROOT.glob("*.py"), *(path for folder in FOLDERS for path in (ROOT / folder).rglob("*.py"))]
+    if path.name not in RELEASED_NAMES
 }
 
 

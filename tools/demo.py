@@ -34,6 +34,7 @@ def write_word_order_task(corpus: data.Corpus, folder: Path) -> None:
     rng.shuffle(sentences)
     files.make_folder(folder)
     for split, part in {"dev": sentences[:200], "train": sentences[200:]}.items():
+        files.check_ours(folder / f"{split}.csv", r"\Atext,label\n.*,in order\n.*,scrambled\n", "--out")
         with open(folder / f"{split}.csv", "w", newline="", encoding="utf-8") as file:
             table = csv.writer(file)
             table.writerow(["text", "label"])

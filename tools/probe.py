@@ -25,7 +25,7 @@ from model import Encoder
 from support import checkpoint, cli, runtime
 from support.checkpoint import Checkpoint, encoder_of
 from support.cli import UserError, note, option
-from support.files import code_hash, digest, make_folder, read_json, write_json
+from support.files import check_ours, code_hash, digest, make_folder, read_json, write_json
 from support.tokenizer import Tokenizer, pad
 
 __all__ = ["main"]
@@ -259,6 +259,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name in settings.ckpt:  # so that a mistake shows before any work
         checkpoint.find(name)
     if settings.json:
+        check_ours(Path(settings.json), r'(?s)\A\{\s*"format": \d+,\s*"models":', "--json")
         make_folder(Path(settings.json).parent)
 
     print(f"Accuracy on {len(bank.dev):,} sentences, fitted on {len(bank.train):,}")

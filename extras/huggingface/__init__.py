@@ -1,6 +1,7 @@
 """Hugging Face models in and out, without transformers. This file reads a folder, or a model on the Hub."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,22 @@ def load(name: str, path: Path | None) -> Checkpoint:
             "normalisation and its length limit are left behind, also in an export"
         )
     files = [folder / file for file in ["config.json", *weight_files(folder), *other_tokenizers.check(folder)]]
-    return Checkpoint(weights, family.arch, config, tokenizer.definition(), head, path=path, hash=digest(*files))
+    imported = Checkpoint(weights, family.arch, config, tokenizer.definition(), head, path=path, hash=digest(*files))
+    return with_our_record(imported, theirs, other_tokenizers.settings_of(folder))
+
+
+def with_our_record(imported: Checkpoint, theirs: dict[str, Any], tokenizer_settings: dict[str, Any]) -> Checkpoint:
+    """An export of ours records what transformers has no key for. An earlier release's has only its length."""
+    head = imported.head
+    if isinstance(record := theirs.get("plainbert"), dict):
+        is_rehearsal = bool(record.get("rehearsal"))
+        pooling = head.pooling if head.kind == "sequence" else record.get("pooling")
+        head = head._replace(pooling=pooling, max_length=record.get("max_length") or head.max_length)
+        return replace(imported, head=head, settings=record.get("settings", {}), rehearsal=is_rehearsal)
+    if "transformers_version" not in theirs and tokenizer_settings.get("tokenizer_class") == "PreTrainedTokenizerFast":
+        if head.kind not in (None, "mlm"):
+            return replace(imported, head=head._replace(max_length=tokenizer_settings.get("model_max_length")))
+    return imported
 
 
 def download(repo: str) -> Path:
@@ -97,8 +113,9 @@ def our_weights(stored: Weights, theirs: Any, family: Family, config: Config, na
             weights |= {ours: stored[part].float() for ours, part in names.items()}
             head = head._replace(kind=kind)
             break
-    if "bert.pooler.dense.weight" in stored:  # BERT pretrains its pooler, and its classifiers start from that
-        weights |= {f"pooler.{part}": stored[f"bert.pooler.dense.{part}"].float() for part in ("weight", "bias")}
+    for ours in (f"{module}.{part}" for module in family.pretrained_head for part in ("weight", "bias")):
+        if (stored_name := family.names(ours, "sequence")[0]) in stored:
+            weights[ours] = stored[stored_name].float()
     if head.kind in ("sequence", "token"):
         count = len(weights["output.bias"])
         head = head._replace(labels=[theirs.get("id2label", {}).get(str(i), f"LABEL_{i}") for i in range(count)])

@@ -1,20 +1,29 @@
 """A checkpoint as the folder of a stock Hugging Face model, without transformers."""
 
 import dataclasses
+import json
 from pathlib import Path
 from typing import Any
 
 from tokenizers import processors
 from torch import Tensor
 
+from extras import other_tokenizers
 from extras.encoders.modernbert import ModernBertConfig
 from extras.huggingface import families
 from extras.huggingface.families import FAMILIES, HEAD_CLASSES, Family
+from extras.systems import parts
 from model import Config
 from support import checkpoint, files
 from support.checkpoint import Checkpoint
 from support.cli import UserError, note
 from support.tokenizer import Tokenizer
+
+# The settings of a checkpoint's command from which later commands take their defaults.
+RECORDED = ("recipe", "objective", "lr", "seq_len", "seed", "text_column", "label_column")
+# Another model's files, which would be read as part of this one.
+LEFTOVERS = ["added_tokens.json", "special_tokens_map.json", "vocab.txt", "vocab.json", "merges.txt", "modules.json"]
+LEFTOVERS += ["pytorch_model*.bin", "model-*-of-*.safetensors", "*.safetensors.index.json", "*.bin.index.json"]
 
 
 def why_not(source: Checkpoint, head: str | None, pooling: str | None) -> str | None:
@@ -63,7 +72,10 @@ def write(source: Checkpoint, folder: Path, with_head: bool = True) -> str:
     with files.replacing(folder / "model.safetensors") as file:
         file.write(families.safetensors().save(stored, metadata={"format": "pt"}))
     trained_length = source.head.max_length if head else None
-    write_tokenizer(tokenizer, config.segments, trained_length or config.max_length, folder)
+    write_tokenizer(tokenizer, head, config.segments, trained_length or config.max_length, folder)
+    for path in sorted(path for pattern in LEFTOVERS for path in folder.glob(pattern)):
+        path.unlink()
+        note(f"removed the former model's {path}")
 
     model_class = family.title + (HEAD_CLASSES[head] if head else "Model")
     theirs = {"model_type": model_type, "architectures": [model_class], **their_config(config, family, tokenizer)}
@@ -76,8 +88,17 @@ def write(source: Checkpoint, folder: Path, with_head: bool = True) -> str:
             theirs["problem_type"] = "multi_label_classification"
         elif len(labels) == 1 and source.head.task:
             theirs["problem_type"] = "regression"  # or a pipeline would squash the score
-    files.write_json(folder / "config.json", theirs)
+    files.write_json(folder / "config.json", theirs | {"plainbert": our_record(source, trained_length)})
     return model_class
+
+
+def our_record(source: Checkpoint, max_length: int | None) -> dict[str, Any]:
+    """What transformers has no key for, so that the folder gets the checkpoint's defaults. It names no folder."""
+    settings = {key: source.settings[key] for key in RECORDED if key in source.settings}
+    if "objective" in settings:
+        settings |= {"objective": parts.title(settings["objective"]), "init": bool(source.settings.get("init"))}
+    head = {"pooling": source.head.pooling, "max_length": max_length}
+    return head | {"rehearsal": source.rehearsal, "settings": settings}
 
 
 def their_weights(weights: dict[str, Tensor], family: Family, head: str | None) -> dict[str, Tensor]:
@@ -86,13 +107,14 @@ def their_weights(weights: dict[str, Tensor], family: Family, head: str | None) 
         raise UserError(f"the checkpoint lacks the weights of {min(missing)}")
     stored = {}
     for ours, weight in weights.items():
-        if ours.partition(".")[0] not in modules:
+        module = ours.partition(".")[0]
+        if module not in modules and module not in family.pretrained_head:
             continue
         if ours.endswith("span_mix.weight"):  # ConvBERT's are the weights of 1-D convolutions
             weight = weight.squeeze(2)
         elif ".span_key." in ours:
             weight = weight.unsqueeze(-1)
-        names = family.names(ours, head)
+        names = family.names(ours, head if module in modules else "sequence")
         for name, part in zip(names, weight.chunk(len(names)), strict=True):
             stored[name if head else name.removeprefix(f"{family.prefix}.")] = part.clone()
     return stored
@@ -119,7 +141,22 @@ def their_config(config: Config, family: Family, tokenizer: Tokenizer) -> dict[s
     return theirs
 
 
-def write_tokenizer(tokenizer: Tokenizer, segments: int, max_length: int, folder: Path) -> None:
+def tidying(tokenizer: Tokenizer, head: str | None) -> dict[str, Any]:
+    """The tokenizer's definition, with what our readers do to a text first. SQuAD's contexts are read as they are."""
+    definition = json.loads(tokenizer.definition())
+    steps: list[Any] = [*other_tokenizers.COMPOSING]
+    if head == "token" and other_tokenizers.needs_spaces(tokenizer):
+        note("this tagger was trained on running text: give it whole sentences, and not is_split_into_words=True")
+    elif head in ("sequence", "token") and tokenizer.encode(["a"]) != tokenizer.encode([" a "]):
+        steps.append(other_tokenizers.STRIPPING)
+        for token in definition["added_tokens"]:  # or the text to each side of a marker would be stripped too
+            token["normalized"] |= not token["special"]
+    if definition["normalizer"]:
+        steps.append(definition["normalizer"])
+    return definition if head == "span" else definition | {"normalizer": {"type": "Sequence", "normalizers": steps}}
+
+
+def write_tokenizer(tokenizer: Tokenizer, head: str | None, segments: int, max_length: int, folder: Path) -> None:
     input_names = ["input_ids", "attention_mask"]
     if segments > 1:  # the definition must give the segment ids that `join` implies, where RoBERTa's gives only 0
         cls, sep = tokenizer.specials["cls"], tokenizer.specials["sep"]
@@ -129,11 +166,13 @@ def write_tokenizer(tokenizer: Tokenizer, segments: int, max_length: int, folder
             special_tokens=[(cls, tokenizer.cls_id), (sep, tokenizer.sep_id)],
         )
         input_names.insert(1, "token_type_ids")
-    files.write_text(folder / "tokenizer.json", tokenizer.definition())
+    files.write_text(folder / "tokenizer.json", json.dumps(tidying(tokenizer, head), ensure_ascii=False))
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",  # takes tokenizer.json as it is
         "model_max_length": max_length,
         "model_input_names": input_names,
         **{f"{role}_token": name for role, name in tokenizer.specials.items()},
     }
+    if getattr(tokenizer.backend.pre_tokenizer, "add_prefix_space", False):
+        settings["add_prefix_space"] = True  # or transformers would switch it off
     files.write_json(folder / "tokenizer_config.json", settings)

@@ -37,6 +37,11 @@ class Family:
             return [f"{self.prefix}.{name}" for name in look_up(self.ends, ours.removeprefix("encoder."))]
         return look_up(self.heads[head or ""], ours)
 
+    @property
+    def pretrained_head(self) -> list[str]:
+        """Our modules of a classifier that may have been pretrained, such as BERT's pooler."""
+        return [module for module in self.heads.get("sequence", {}) if module != "output"]
+
 
 def safetensors() -> Any:
     try:

@@ -1,15 +1,16 @@
 """--task custom: from a user's flags and files to a task, with an account of what was made of them."""
 
-import dataclasses
 import hashlib
 import random
 from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from extras import conll, predicting
+from extras.other_tokenizers import adding_spaces, needs_spaces
 from extras.own_task import labels
 from extras.own_task.files import FIRSTS, LABELS, SECONDS, OwnFiles
 from extras.own_task.kinds import NEXT_WORD, fitted_kind
@@ -21,6 +22,7 @@ from support.checkpoint import Checkpoint, Head
 from support.cli import UserError, listed, note
 from support.files import write_json
 from support.jobs import DownstreamTask, Job
+from support.tokenizer import Tokenizer
 
 HELD_OUT_SEED = 0
 HELD_OUT_SHARE = 0.1
@@ -37,8 +39,13 @@ class OwnTask(DownstreamTask):
         files = files_for(settings, source, next(iter(paths.values()))[0])
         splits, classes = read_splits(paths, files, settings, source.head)
         kind, metrics = fitted_kind(files.kind, classes, splits.get("train", []))
-        task = dataclasses.replace(self, kind=kind, metrics=metrics, classes=classes, files=files)
-        return Job(task, dataclasses.replace(settings, kind=files.kind), source, splits, paths, {"kind": files.kind})
+        task = replace(self, kind=kind, metrics=metrics, classes=classes, files=files)
+        job = Job(task, replace(settings, kind=files.kind), source, splits, paths, {"kind": files.kind})
+        if files.kind != "tags" or settings.eval_only or not needs_spaces(tokenizer := Tokenizer(source.tokenizer)):
+            return job
+        # A tagger is called on split words. It keeps a tokenizer that spaces them as they were in its training.
+        source = replace(source, tokenizer=adding_spaces(tokenizer).definition())
+        return replace(job, source=source, variant={"spacing of words": "each after a space"}, formers=[job])
 
     def finish(self, job: Job, folder: Path) -> None:
         if "dev" not in job.paths:

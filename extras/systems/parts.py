@@ -11,6 +11,7 @@ import runpy
 import sys
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from torch import Generator, Tensor
 
 import model
 import objectives
+from extras.systems.helper_files import helpers_of, importing_from
 from objectives import IGNORE, OBJECTIVES, Objective, Vocabulary
 from support.cli import UserError, first_line
 from support.files import digest
@@ -70,7 +72,9 @@ def title(objective: str) -> str:
 
 
 def files(objective: str) -> list[Path]:
-    return [part.file.expanduser() for part in split(objective) if part.file]
+    """A user's files, and those beside them that they import, directly or not. None of them is run."""
+    own = [part.file.expanduser() for part in split(objective) if part.file]
+    return own + [helper for path in own for helper in helpers_of(path)]
 
 
 def load(part: Part) -> Objective:
@@ -81,7 +85,7 @@ def load(part: Part) -> Objective:
     path = part.file.expanduser()
     if not path.is_file():
         raise UserError(f"--objective names the file {path}, which does not exist")
-    names = run_file(path.resolve(), digest(path))
+    names = run_file(path.resolve(), digest(path, *helpers_of(path)))
     objective = names.get(part.name)
     if not isinstance(objective, Objective):
         found = ", ".join(name for name, value in names.items() if isinstance(value, Objective))
@@ -101,11 +105,15 @@ def run_file(path: Path, version: str) -> dict[str, Any]:
     for module in (model, objectives):
         setattr(package, module.__name__, module)
         sys.modules[f"plainbert.{module.__name__}"] = module
-    sys.path.append(str(path.parent))
+    own_imports = importing_from(path.parent, {})
     try:
-        return runpy.run_path(str(path), run_name="own_objective")
+        names = own_imports(runpy.run_path)(str(path), run_name="own_objective")
     except Exception as error:  # a user's code
         raise UserError(f"{path} could not be run: {describe(error, path)}") from None
+    for name, value in names.items():
+        if isinstance(value, Objective) and callable(value.corrupt):  # it may import when it is called
+            names[name] = replace(value, corrupt=own_imports(value.corrupt))
+    return names
 
 
 def describe(error: Exception, path: Path) -> str:

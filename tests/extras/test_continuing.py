@@ -5,12 +5,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import SMALL, assert_same_weights, load, log_of, on_ranks, read_json, refused, resolved, run, set_up
+from helpers import SMALL, assert_same_weights, load, log_of, on_ranks, only, read_json, refused, resolved, run, set_up
 
 import data
 import train
 from objectives import IGNORE
 from support.runtime import Runtime
+from tools import export
 
 RECORD_BATCHES = """
 import os, sys, train
@@ -85,6 +86,36 @@ def test_a_continued_run_resumes(pretrain):
         run(train.main, "--continue-from first/day5.pt --steps 6", flags)
     assert_same_weights("whole/day5.pt", "parts/day5.pt")
     assert "another --continue-from" in refused(train.main, "--continue-from first/day4.pt --steps 6 --out parts")
+
+
+@pytest.mark.parametrize(("name", "has_copy"), [("last.pt", True), ("runs/first/last.pt", True), ("last.pt", False)])
+def test_the_same_command_resumes_though_last_pt_has_moved_on(pretrain, name, has_copy):
+    pretrain("runs/first", "--steps 12 --exit-after 0.001s")
+    run(train.main, "--continue-from runs/first/last.pt --steps 6 --out whole")
+    run(train.main, f"--continue-from {name} --steps 6 --exit-after 0.001s")
+    if has_copy:
+        pretrain("runs/first", "--steps 12")
+    else:  # as an earlier release left it
+        only("runs/first-continued/started-from-*.pt").unlink()
+    for _ in range(2):
+        run(train.main, f"--continue-from {name} --steps 6")
+    assert sorted(path.name for path in Path("runs").iterdir()) == ["first", "first-continued"]
+    assert_same_weights("whole/day5.pt", "runs/first-continued/day5.pt")
+
+
+def test_so_does_one_with_init_and_step_0_is_logged_once(pretrain):
+    pretrain("runs/first", "--steps 2")
+    for flags in ("--exit-after 0.001s", ""):
+        folder = pretrain("runs/second", f"--steps 3 --init last.pt {flags}")
+    assert [line["step"] for line in log_of(folder)] == [0, 1, 2, 3]
+    assert log_of(folder)[0]["val_loss"] == log_of("runs/first")[-1]["val_loss"]
+
+
+def test_a_fine_tuned_or_exported_model_cannot_be_continued(tune, pets, checkpoints):
+    tune("--task custom --data pets --save-best")
+    run(export.main, checkpoints["mlm"], "exported")
+    for name in (only("out/*/*/*/best.pt"), "exported"):
+        assert "needs a day file or the last.pt" in refused(train.main, "--continue-from", name)
 
 
 def test_what_would_change_the_network_or_the_order_of_rows_is_refused(checkpoints, corpus):

@@ -90,3 +90,29 @@ def test_published_tasks_have_predictions_too(tune, glue, task, columns, rows):
     tune(f"--task {task} --predictions dev.csv --data", glue)
     header, *found = table_at("dev.csv")
     assert header[:4] == [*columns.split(), "prediction"] and len(found) == rows
+
+
+@pytest.mark.parametrize("name", ["pets/train.csv", "link.csv", "hard.csv", "notes.csv", "theirs.csv", "notes.jsonl"])
+def test_predictions_replace_no_file_but_earlier_predictions(tune, pets, name):
+    Path("pets/train.csv").write_text("text,label,prediction,probability\n" + "a,b,c,1\nd,e,f,1\n")
+    Path("link.csv").symlink_to("pets/train.csv")
+    Path("hard.csv").hardlink_to("pets/train.csv")
+    Path("notes.csv").write_text("text,prediction,probability,is it right\na,b,1,yes\n")
+    Path("theirs.csv").write_text("id,prediction\n1,a\n")
+    Path("notes.jsonl").write_text('{"text": "a", "label": "b"}\n')
+    Path("small.csv").write_text("text,label\n" + "".join(f"a{n},{n % 2}\n" for n in range(20)))
+    tune("--task custom --data small.csv --save-best")
+    Path("pets/dev.csv").write_text("text\nthe cat\n")
+    Path("pets/test.csv").unlink()
+    before = Path(name).read_text()
+    with pytest.raises(UserError, match="one of the task's own files|no earlier output"):
+        tune(f"--task custom --data pets --eval-only --predictions {name} --ckpt", only("out/*/*/*/best.pt"))
+    assert Path(name).read_text() == before
+
+
+@pytest.mark.parametrize(("task", "ending"), [("rte", "csv"), ("rte", "jsonl"), ("stsb", "tsv"), ("squad", "jsonl")])
+def test_earlier_predictions_are_replaced_and_glues_test_file_is_not(tune, glue, task, ending):
+    for seed in (1, 2):
+        tune(f"--task {task} --seeds {seed} --max-train 8 --predictions mine.{ending} --data", glue)
+    with pytest.raises(UserError, match="one of the task's own files"):
+        tune("--task rte --data", glue, "--predictions", glue / "RTE/test.tsv")

@@ -16,6 +16,7 @@ from helpers import (
     ROOT,
     assert_same_weights,
     free_port,
+    is_alive,
     load,
     log_of,
     on_ranks,
@@ -23,6 +24,7 @@ from helpers import (
     torchrun,
     torchrun_command,
     untimed,
+    wait_until,
     words,
 )
 
@@ -48,19 +50,6 @@ def unbroken(across_epochs, tmp_path_factory):
     out = tmp_path_factory.mktemp("unbroken")
     on_ranks(2, *across_epochs, "--out", out)
     return out
-
-
-def is_alive(pid):
-    with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    return False
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 200
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.0005)
 
 
 def logged_steps():

@@ -119,4 +119,4 @@ def test_an_objectives_error_comes_at_its_own_step(corpus, monkeypatch, error, k
     with pytest.raises(kind, match="a and b") as caught:
         run(train.main, SMALL, corpus)
     assert "in faulty_objective" in caught.value.__notes__[0] and "\n" not in str(caught.value)
-    assert len(log_of("run")) == 5 and load("run/last.pt")["step"] == 4 and not multiprocessing.active_children()
+    assert len(log_of("run")) == 5 and load("run/last.pt")["step"] == 5 and not multiprocessing.active_children()

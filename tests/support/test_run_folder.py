@@ -103,7 +103,7 @@ def test_other_settings_are_refused_by_name_and_other_code_is_noted(pretrain, co
     }.items():
         assert name in refused(train.main, SMALL, "--data", corpus, "--out run --steps 12", flags)
 
-    monkeypatch.setattr(files, "product_hash", lambda stage: "changed")
+    monkeypatch.setitem(files.VERSIONS, "pretraining", "later")
     shutil.copytree(corpus, "moved")
     assert len(days(pretrain("run", "--steps 12 --data moved"))) == 5
     assert "the code has changed" in capsys.readouterr().err

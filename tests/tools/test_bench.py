@@ -77,7 +77,8 @@ def test_whole_commands_take_turns(corpus, monkeypatch, warm_processes):
     plain, slowed = read_json("bench.json")["cases"]["slow_corruption"]
     assert slowed["contender"] == "plainbert, slowed"
     assert slowed["ratio"] == pytest.approx(plain["rate"] / slowed["rate"])
-    assert "no train.py" in refused(bench.main, "--cases fast_recipe --against . --data", corpus)
+    assert "no train.py" in refused(bench.main, "--cases fast_recipe --json bench.json --against . --data", corpus)
+    assert "no earlier output" in refused(bench.main, "--json", corpus / "meta.json")
 
 
 @pytest.mark.parametrize("objective", ["mlm", "shuffle_random"])

@@ -122,6 +122,13 @@ def test_the_floors_need_no_encoder():
     assert probe.accuracies(floors["frequent"], bank) == {"pos": 60, "deprel": 100}
 
 
+def test_json_replaces_only_earlier_scores(checkpoints, bank):
+    Path("mine.json").write_text('{"models": []}')
+    assert "no earlier output" in refused(probe.main, "--json mine.json --data", bank, "--ckpt", checkpoints["mlm"])
+    for _ in range(2):
+        run(probe.main, "--json scores.json --data", bank, "--ckpt", checkpoints["mlm"])
+
+
 def test_the_command_is_deterministic_and_shows_fresh_weights(checkpoints, bank, capsys):
     for name in ("one", "two"):
         run(probe.main, "--ckpt", *checkpoints.values(), "--data", bank, f"--json {name}.json")

@@ -5,9 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import load, read_json, refused, table, words
+from helpers import as_first_release, load, read_json, refused, table, words
 
 from support import files
+from support.cli import UserError
 from tools import compare, probe
 from tools.compare import figures
 
@@ -71,33 +72,61 @@ def test_scores_of_an_edited_objective_are_called_old_and_redone_only_on_request
     assert "Old scores" not in conduct(flags)
 
 
-@pytest.mark.parametrize(
-    ("edited", "stages"),
-    [
-        ("train.py", {"pretraining"}),
-        ("extras/fast.py", {"pretraining"}),
-        ("extras/systems/electra.py", {"pretraining"}),
-        ("finetune.py", {"fine-tuning"}),
-        ("support/results.py", {"fine-tuning"}),
-        ("support/budget.py", {"pretraining"}),
-        ("tools/probe.py", {"probe"}),
-        ("model.py", set(files.STAGES)),
-        ("tools/compare/report.py", set()),
-    ],
-)
-def test_an_edit_changes_the_hash_of_each_stage_that_runs_it(monkeypatch, edited, stages):
-    Path(edited).parent.mkdir(parents=True, exist_ok=True)
-    shutil.copy(files.ROOT / edited, edited)
-    monkeypatch.setattr(files, "ROOT", Path())
-    before = {stage: files.product_hash.__wrapped__(stage) for stage in files.STAGES}
-    Path(edited).write_text("edited")
-    assert {stage for stage in files.STAGES if files.product_hash.__wrapped__(stage) != before[stage]} == stages
+def test_so_are_those_of_an_edited_helper(conduct):
+    Path("my.py").write_text(MINE.replace("plainbert.objectives", "helper"))
+    Path("helper.py").write_text("from plainbert.objectives import Objective, random")
+    assert "Old scores" not in conduct("--objectives my.py:MINE --tasks cola")
+    Path("helper.py").write_text("from plainbert.objectives import Objective, shuffle as random")
+    assert "`my.py:MINE` came from other code" in conduct("--objectives my.py:MINE --tasks cola")
+
+
+def test_rows_scored_on_different_data_get_no_verdict_lead_or_mark_until_they_are_scored_alike(conduct, glue):
+    shutil.copytree(glue, "other")
+    with open("other/RTE/dev.tsv", "a") as file:
+        file.write("the cat\tthe dog\tentailment\n")
+    conduct("--objectives mlm --tasks rte cola")
+    text = conduct("--objectives shuffle --tasks rte cola --task-data other")
+    rows = table("study")
+    assert text.startswith("# Results\n\n- **No verdict for rte.** The rows were scored on different data")
+    assert rows["mlm"]["RTE (other data 1)"] and not rows["mlm"]["RTE"] and rows["shuffle"]["RTE"]
+    assert {line.split(",")[0] for line in Path("study/leads.csv").read_text().splitlines()} == {"Score", "CoLA"}
+    for cells in (line.split(" | ") for line in text.splitlines() if line.startswith("| L1-H16-A2")):
+        assert not any(set(cell) & set("*~+?") for cell in (cells[2], *cells[4:6]))
+    assert all("other data" in Path("study", name).read_text() for name in ("table1.tex", "scores.tex"))
+    assert "rte-other-data-1" in Path("study/seeds.csv").read_text()
+
+    text = conduct("--objectives shuffle mlm --tasks rte cola --task-data other")
+    assert "other data" not in text and "No verdict" not in text and "RTE," in Path("study/leads.csv").read_text()
+
+
+def test_a_study_that_the_first_release_began_ends_under_its_defaults(conduct, capsys):
+    fast = ["--train-args", "--recipe fast --seq-len 32 --batch-size 8"]
+    former = ["--train-args", f"{fast[1]} --arch modern", "--finetune-args", "--epochs 1 --lr 3e-5"]
+    conduct("--objectives mlm --tasks cola", also=former)
+    (folder,) = Path("study/runs").iterdir()
+    folder = folder.rename(str(folder).removesuffix("-modern"))
+    as_first_release("study")
+    before = files_of(folder)
+    for _ in range(2):
+        assert "Not comparable" not in conduct("--objectives mlm shuffle --tasks cola", also=fast)
+    assert files_of(folder) == before and "earlier release's defaults" in capsys.readouterr().err
+    assert [load(path)["arch"] for path in Path("study/runs").glob("*/day2.pt")] == ["modern", "modern"]
+    assert {read_json(path)["settings"]["lr"] for path in Path("study").rglob("job.json")} == {3e-5}
+
+
+@pytest.mark.parametrize("name", ["report.md", "seeds.csv", "table1.tex", "seeds.png"])
+def test_a_users_file_by_the_name_of_a_reports_stays(conduct, name):
+    Path("study").mkdir()
+    Path("study", name).write_text("# Results\n\nMy own, with Matplotlib.")
+    with pytest.raises(UserError, match="no earlier output"):
+        conduct("--tasks cola", with_figures=True)
+    assert "My own" in Path("study", name).read_text() and Path("study/runs").exists() == name.endswith("png")
 
 
 def test_scores_of_another_fine_tuner_stay_in_use_and_are_named(conduct, monkeypatch):
     conduct("--tasks cola")
-    before, of_product = table("study"), files.product_hash
-    monkeypatch.setattr(files, "product_hash", lambda stage: "edited" if stage == "fine-tuning" else of_product(stage))
+    before = table("study")
+    monkeypatch.setitem(files.VERSIONS, "fine-tuning", "later")
     assert "when fine-tuned or probed" in conduct("--tasks cola") and table("study") == before
 
 

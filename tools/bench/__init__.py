@@ -208,6 +208,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     settings = Settings(**given)
     if not importlib.util.find_spec("transformers"):
         raise UserError("the benchmark needs its peer: pip install transformers")
+    if settings.json:
+        files.check_ours(Path(settings.json), r'(?s)\A\{\s*"hardware":.*"matrix_flops_per_second":', "--json")
     runtime = Runtime(settings.device, settings.precision)
     rounds = settings.rounds or (10 if runtime.device.type == "cuda" else 4)
     peak = matrix_rate(runtime)

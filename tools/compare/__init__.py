@@ -102,6 +102,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for folder in more:
         if not (folder / "config.json").exists() and not study.holds_results(folder):
             raise UserError(f"--runs {folder} holds neither a run's config.json nor results")
+    report.check_folder(out)
     if not settings.report_only:
         if settings.dry_run:
             return print_jobs(settings)

@@ -1,5 +1,6 @@
 """A study's jobs as processes: one after another, or several side by side."""
 
+import contextlib
 import os
 import shlex
 import signal
@@ -7,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -65,6 +66,18 @@ def finish(started: Started) -> bool:
     return started.process.returncode == 0 and (not started.job.final or started.job.is_complete)
 
 
+@contextlib.contextmanager
+def ending_with(running: dict[int, Started]) -> Iterator[None]:
+    """A second Ctrl-C is passed on too, and no job outlives the study."""
+    try:
+        yield
+    finally:
+        for started in running.values():
+            started.process.send_signal(signal.SIGINT)
+        for started in running.values():
+            started.process.wait()
+
+
 def execute(stage: str, jobs: Sequence[Command], slots: int = 1) -> None:
     """Run the jobs, `slots` at a time. A request to stop is passed on, so that they save first.
 
@@ -73,7 +86,7 @@ def execute(stage: str, jobs: Sequence[Command], slots: int = 1) -> None:
     waiting = [(f"{stage} {number} of {len(jobs)}", job) for number, job in enumerate(jobs, 1)]
     running: dict[int, Started] = {}
     stopped_in = None
-    with catching(signal.SIGTERM, signal.SIGINT) as caught:
+    with catching(signal.SIGTERM, signal.SIGINT) as caught, ending_with(running):
         while running or (waiting and not stopped_in):
             free = [slot for slot in range(slots) if slot not in running]
             if caught:

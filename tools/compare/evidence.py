@@ -66,10 +66,13 @@ def student_t(freedom: float) -> float:
 
 
 def replicates(arm: Arm, tasks: Sequence[str]) -> np.ndarray:
-    """One for each pretraining seed, averaged over `tasks` and the fine-tuning seeds. With only one, those stand in."""
+    """One for each pretraining seed, averaged over `tasks` and the fine-tuning seeds. With only one, those stand in.
+
+    There are none, and so no lead, mark or verdict, where the study's arms were scored on different data.
+    """
     by_pretraining = []
     for jobs in arm.jobs:
-        if seeds := scored_seeds(jobs, tasks):
+        if (seeds := scored_seeds(jobs, tasks)) and not any(jobs[task].get("has other data") for task in tasks):
             by_pretraining.append([np.mean([of_seed(jobs[task], seed) for task in tasks], axis=0) for seed in seeds])
     if len(by_pretraining) == 1:
         return np.array(by_pretraining[0])
@@ -127,7 +130,7 @@ def majority(all_jobs: Sequence[Jobs], tasks: Sequence[str]) -> np.ndarray | Non
     for task in tasks:
         job = next(jobs[task] for jobs in all_jobs if task in jobs)
         if "majority" not in job:
-            job["majority"] = of_probe(job, "majority") if task in PROBES else best_constant(job)
+            job["majority"] = of_probe(job, "majority") if job["task"] in PROBES else best_constant(job)
         if job["majority"] is None:
             return None
         found.append(job["majority"])
@@ -140,8 +143,8 @@ def floors(arms: Sequence[Arm], tasks: Sequence[str]) -> dict[str, float]:
     found = {}
     if (constant := majority(all_jobs, tasks)) is not None:
         found["majority class"] = float(constant[0])
-    if tasks[0] in PROBES:
-        job = next(jobs[tasks[0]] for jobs in all_jobs if tasks[0] in jobs)
+    job = next(jobs[tasks[0]] for jobs in all_jobs if tasks[0] in jobs)
+    if job["task"] in PROBES:
         found["each word's most frequent tag"] = float(of_probe(job, "frequent")[0])
     return found
 

@@ -9,10 +9,12 @@ from typing import Any
 
 from finetune import GLUE_NAMES
 from support import results, run_folder
-from support.files import replacing
+from support.files import check_ours, replacing
 from tools.compare import evidence
 from tools.compare.study import Arm, scores
 from tools.compare.verdict import Columns
+
+CREATOR = "plainbert's report"
 
 
 def draw(out: Path, arms: Sequence[Arm], columns: Columns, headlines: Columns) -> list[str]:
@@ -29,9 +31,12 @@ def draw(out: Path, arms: Sequence[Arm], columns: Columns, headlines: Columns) -
             pictures[f"scores-{name}"] = score_curves(arms, sizes, heading, tasks)
     if columns:
         pictures["seeds"] = seed_dots(arms, columns)
+    earlier_report = (out / "report.md").read_text("utf-8") if (out / "report.md").exists() else ""
     for name, kind in itertools.product(pictures, ["png", "pdf"]):
+        mark = "(?i)matplotlib" if f"({name}.png)" in earlier_report else CREATOR  # earlier releases named no creator
+        check_ours(out / f"{name}.{kind}", mark, "--out")
         with replacing(out / f"{name}.{kind}") as file, rc_context({"pdf.fonttype": 42}):  # publishers refuse Type 3
-            pictures[name].savefig(file, format=kind, dpi=110)
+            pictures[name].savefig(file, format=kind, dpi=110, metadata={"Creator": CREATOR})
     return list(pictures)
 
 

@@ -14,12 +14,12 @@ import data
 import finetune
 import train
 from extras.systems import choices, parts
-from support import checkpoint, cli, files
+from support import checkpoint, cli, files, run_settings
 from support.cli import UserError, note, option
 from support.jobs import read_jobs
-from support.results import results_folder
+from support.results import results_folder, stored_identity
 from support.run_folder import read_last
-from support.run_settings import WIKIBOOKS, objective_name, resolve_settings, size_name, starting_point, usual_name
+from support.run_settings import has_begun, objective_name, resolve_settings, size_name, starting_point, usual_name
 from support.runtime import Runtime, choose_device
 from tools.compare.commands import Command
 from tools.compare.study import StoredRun, holds_results, traits
@@ -42,7 +42,7 @@ class Settings:
     objectives: tuple[str, ...] = option(("mlm", "shuffle_random"), f"from {choices()}", objective_name, nargs="+")
     also: tuple[list[str], ...] = option((), 'arms with flags of their own, as "mlm --recipe paper"', arm, nargs="+")
     sizes: tuple[str, ...] = option(("small",), "to pretrain each at", size_name, nargs="+")
-    data: str = option(WIKIBOOKS, "a prepared corpus, or sample", cli.path)
+    data: str = option(run_settings.WIKIBOOKS, "a prepared corpus, or sample", cli.path)
     prepare: tuple[str, ...] = option((), 'make --data if it is missing: "my_text/ --tokenizer train"', arguments)
     days: int | None = option(None, "as for train.py", cli.count)
     day_length: float | None = option(None, "as for train.py", cli.duration)
@@ -149,11 +149,22 @@ def plan_pretraining(settings: Settings) -> list[PlannedRun]:
             shared += [cli.flag(name), f"{value}s" if name == "day_length" else str(value)]
 
     load_once = functools.cache(checkpoint.load)
-    planned: dict[str, PlannedRun] = {}
+    both = []  # each run's flags and first weights, and its settings under today's defaults and the first release's
     for flags, ending in continued_arms(settings, shared) if settings.continue_from else fresh_arms(settings, shared):
         given = cli.parse(train.Settings, None, flags)
         start = starting_point(given, load_once)
-        run = resolve_settings(given, train.paper_settings, start, functools.partial(run_folder, settings.out, ending))
+        folder = functools.partial(run_folder, settings.out, ending)
+        resolve = functools.partial(resolve_settings, given, train.paper_settings, start, folder)
+        both.append((flags, start, resolve(lambda former: False), resolve(lambda former: True)))
+    changed = [(todays, former) for *_, todays, former in both if todays != former]
+    is_former = any(has_begun(former) for _, former in changed) and not any(has_begun(todays) for todays, _ in changed)
+
+    planned: dict[str, PlannedRun] = {}
+    for flags, start, run, former in both:
+        if run != former and (is_former or has_begun(former)):
+            note(f"{former.out} gets the earlier release's defaults that this study began with")
+            run = former
+            flags = flags + [f"{cli.flag(key)}={getattr(run, key)}" for key in run_settings.CHANGED_DEFAULTS]
         if run.out in planned and planned[run.out].settings.objective != run.objective:
             raise UserError(f"two objectives are called {parts.title(run.objective)}: rename one of the files")
         run = replace(run, out=twin_of(run) or run.out)
@@ -254,9 +265,19 @@ def fine_tuning_flags(settings: Settings) -> list[str]:
     return shared
 
 
+def former_flags(shared: Sequence[str], models: Sequence[Model]) -> list[str]:
+    """The first release's defaults for all models, if it began their fine-tuning and no later one went on otherwise."""
+    former = finetune.Settings(**cli.parse(finetune.Settings, None, ["--task", "glue", "--ckpt", "any", *shared]))
+    stored = [stored_identity(path.parent) for model in models for path in model.out.glob("*/*/job.json")]
+    found = {(job["first_release"], job["settings"]["lr"] == former.lr) for job in stored}
+    is_former = (True, True) in found and (False, False) not in found
+    return ["--lr", str(former.lr), "--dropout", str(former.dropout)] if is_former else []
+
+
 def plan_fine_tuning(settings: Settings, models: Sequence[Model]) -> list[Command]:
     """Fresh weights come from the fine-tuning seeds, so each size and architecture needs them only once."""
     shared = fine_tuning_flags(settings)
+    shared = former_flags(shared, models) + shared
     groups = [settings.tasks] if settings.tasks else []
     if settings.jobs > 1:  # a job for each task keeps every slot busy to the end
         groups = [(task.name,) for task in finetune.tasks_named(settings.tasks)]

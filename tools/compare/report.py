@@ -12,10 +12,10 @@ import torch
 from extras.tables import as_csv
 from support.checkpoint import Checkpoint, new_encoder
 from support.cli import UserError, note
-from support.files import make_folder, write_text
+from support.files import check_ours, make_folder, write_text
 from support.runtime import Runtime
-from tools.compare import figures, tables, verdict
-from tools.compare.study import Arm, gather, scores
+from tools.compare import evidence, figures, tables, verdict
+from tools.compare.study import OTHER_DATA, Arm, gather, scores
 
 LEGEND = (
     "Best dev scores: the mean (and standard deviation) over all seeds, which are counted as pretraining x "
@@ -33,8 +33,16 @@ CAPTION = (
     r"difference, paired on the dev examples and with pretraining seeds as replicates, holds 0."
 )
 ONE_SEED_CAPTION = " For a row with one pretraining seed, the interval leaves out the variation between pretrainings."
+# How each file shows that it is an earlier report's.
+MARKS = {"report.md": "Best dev scores: the mean", "leads.csv": r"\AScore,Size,", "scores.tex": r"\A% Needs .usepack"}
+MARKS |= dict.fromkeys(["table1.csv", "table1.tex", "seeds.csv"], r"\A(.*\n.hline\n)?Size(,| & )Pretraining")
 LATENCY_LENGTH = 128
 ROUNDS = 15
+
+
+def check_folder(out: Path) -> None:
+    for name, mark in MARKS.items():
+        check_ours(out / name, mark, "--out")
 
 
 def write(out: Path, folders: Sequence[Path], objectives: Sequence[str] = ()) -> str:
@@ -47,6 +55,8 @@ def write(out: Path, folders: Sequence[Path], objectives: Sequence[str] = ()) ->
     headlines = tables.headlines(columns)
     lines = tables.table(arms, columns)
     caption = CAPTION + ONE_SEED_CAPTION if any(len(arm.runs) == 1 for arm in arms) else CAPTION
+    if any(OTHER_DATA in tasks[0] for tasks in columns.values()):
+        caption += f" Where a task has several columns: {verdict.DIFFERENT_DATA}"
     files = {
         "table1.csv": as_csv(tables.unrounded(arms, columns), lineterminator="\n"),
         "table1.tex": tables.as_latex(lines),
@@ -109,7 +119,7 @@ def measure(sources: Sequence[Checkpoint], runtime: Runtime) -> list[tuple[int, 
 
 def pareto_section(arms: Sequence[Arm], heading: str, tasks: Sequence[str]) -> str:
     """Empty if all pretrained arms are of one size."""
-    arms = [arm for arm in arms if arm.runs and arm.runs[0].final.shape and scores(arm.jobs, tasks)]
+    arms = [arm for arm in arms if arm.runs and arm.runs[0].final.shape and len(evidence.replicates(arm, tasks))]
     if len({arm.size for arm in arms}) < 2:
         return ""
     runtime = Runtime()

@@ -22,7 +22,9 @@ from support.run_settings import Settings, comparable
 from tools import probe
 
 DAY = 86400
+OTHER_DATA = "-other-data-"
 # By task, as in a results.json, with each one's `path` and the time that it was `written`. A probe counts as a task.
+# Scores on other data than a task's latest count as a task of their own, whose name has OTHER_DATA and a number.
 Jobs = dict[str, dict[str, Any]]
 
 
@@ -179,9 +181,27 @@ def gather(folders: Sequence[Path], objectives: Sequence[str] = ()) -> tuple[lis
             ending = ", no pretraining" if job["model"]["from_scratch"] else ""
             others.append(Arm(job["checkpoint"] + ending, "other", [jobs]))
     runs.sort(key=place_in_table)
+    days = [day for run in runs for day in run.days.values()]
+    part_by_data([*(jobs for day in days for jobs in (day.jobs, day.untrained_jobs)), *(arm.jobs[0] for arm in others)])
     arms = pretrained_arms(runs, warnings) + untrained_arms(runs)
     sizes = list(dict.fromkeys(arm.size for arm in arms))
-    return sorted(arms, key=lambda arm: sizes.index(arm.size)) + others, warnings
+    arms = sorted(arms, key=lambda arm: sizes.index(arm.size)) + others
+    shown = [pair for arm in arms for jobs in arm.jobs for pair in jobs.items()]
+    for name, job in shown:
+        job["has other data"] = any(other != name and theirs["task"] == job["task"] for other, theirs in shown)
+    return arms, warnings
+
+
+def part_by_data(all_jobs: Sequence[Jobs]) -> None:
+    """Rename the jobs that were not scored as their task's latest was, so that no mean or lead takes in both."""
+    seen: dict[str, list[Any]] = {}
+    by_age = [(jobs, job) for jobs in all_jobs for job in jobs.values()]
+    for jobs, job in sorted(by_age, key=lambda pair: -pair[1]["written"]):
+        bases = seen.setdefault(job["task"], [])
+        if (basis := [job[key] for key in results.BASIS]) not in bases:
+            bases.append(basis)
+        if number := bases.index(basis):
+            jobs[f"{job['task']}{OTHER_DATA}{number}"] = jobs.pop(job["task"])
 
 
 def pretrained_arms(runs: Sequence[StoredRun], warnings: list[str]) -> list[Arm]:
@@ -205,11 +225,13 @@ def pretrained_arms(runs: Sequence[StoredRun], warnings: list[str]) -> list[Arm]
 def untrained_arms(runs: Sequence[StoredRun]) -> list[Arm]:
     """One for each size and architecture, with the latest job of each task, whichever run's folder that is in."""
     found: dict[tuple[str, str], dict[int, Jobs]] = {}
-    jobs = [(job, run) for run in runs for day in run.days.values() for job in day.untrained_jobs.values()]
-    for job, run in sorted(jobs, key=lambda pair: pair[0]["written"]):
+    jobs = [(job, name, run) for run in runs for day in run.days.values() for name, job in day.untrained_jobs.items()]
+    for job, name, run in sorted(jobs, key=lambda found: found[0]["written"]):
+        if OTHER_DATA in name and not any(name in other.final.jobs for other in runs):
+            continue
         # A fine-tuning draws its fresh weights from its own seeds, and a probe from the run's.
         draw = run.settings["seed"] if job["task"] in probe.PROBES else -1
-        found.setdefault((run.settings["size"], run.settings["arch"]), {}).setdefault(draw, {})[job["task"]] = job
+        found.setdefault((run.settings["size"], run.settings["arch"]), {}).setdefault(draw, {})[name] = job
     archs = list(dict.fromkeys(run.settings["arch"] for run in runs))
     arms = []
     for size, arch in sorted(found, key=lambda key: archs.index(key[1])):
@@ -282,7 +304,7 @@ def probes(folder: Path) -> list[dict[str, Any]]:
     for path in sorted(folder.glob(probe.STORED.format("*")), key=lambda path: -path.stat().st_mtime):
         stored = read_json(path, probe.FORMAT)
         about = {key: stored[key] for key in ("checkpoint", "model", "data")}
-        about |= {"path": path, "written": path.stat().st_mtime, "stored": stored, "settings": {}}
+        about |= {"path": path, "written": path.stat().st_mtime, "stored": stored, "settings": {}, "metric": ""}
         for name in probe.PROBES:
             only_run = {"seed": None, "best": stored[name], "last": stored[name], "code": stored["code"]}
             jobs.append(about | {"task": name, "mean": stored[name], "runs": [only_run]})

@@ -13,7 +13,7 @@ from finetune import GLUE, SQUAD
 from support.cli import show_duration
 from support.results import deviation
 from tools.compare import evidence
-from tools.compare.study import Arm, scores
+from tools.compare.study import OTHER_DATA, Arm, scores
 from tools.compare.verdict import BEST, NOT_SIGNIFICANT, Columns, ranked, standing
 from tools.probe import PROBES
 
@@ -23,13 +23,18 @@ LATEX = str.maketrans(LATEX_SIGNS | {character: "\\" + character for character i
 
 
 def columns_of(arms: Sequence[Arm]) -> Columns:
+    """Scores on other data than the latest get columns of their own, at the end."""
     present = {task for arm in arms for jobs in arm.jobs for task in jobs}
     glue = [task for task in GLUE if task.name in present]
     columns = {task.title: [task.name] for task in glue}
     if len(glue) > 1:
         columns["GLUE Avg." if glue == GLUE else f"Mean of {len(glue)}"] = [task.name for task in glue]
-    columns |= {task.title: [task.name] for task in (SQUAD, own_task.TASK) if task.name in present}
-    return columns | {title: [probe] for probe, title in PROBES.items() if probe in present}
+    titles = {task.name: task.title for task in (*GLUE, SQUAD, own_task.TASK)} | PROBES
+    columns |= {title: [name] for name, title in titles.items() if name in present}
+    for name in sorted(present - titles.keys()):
+        task, _, number = name.partition(OTHER_DATA)
+        columns[f"{titles[task]} (other data {number})"] = [name]
+    return columns
 
 
 def headlines(columns: Columns) -> Columns:
@@ -39,7 +44,7 @@ def headlines(columns: Columns) -> Columns:
 
 
 def about(arm: Arm) -> list[str]:
-    counts = sorted({len(job["runs"]) for jobs in arm.jobs for task, job in jobs.items() if task not in PROBES})
+    counts = sorted({len(job["runs"]) for jobs in arm.jobs for job in jobs.values() if job["task"] not in PROBES})
     tuning = f"{counts[0]}-{counts[-1]}" if len(counts) > 1 else "".join(map(str, counts))
     if not arm.runs:
         return [tuning or str(len(arm.jobs)), "", "", "", "", ""]
@@ -60,9 +65,11 @@ def column(arms: Sequence[Arm], tasks: Sequence[str]) -> list[str]:
     cells = []
     for arm in arms:
         words = []
-        if (own := scores(arm.jobs, tasks)) and (found := standings[arm.size]):
+        if own := scores(arm.jobs, tasks):
             spread = deviation(own)
-            words = [f"{statistics.fmean(own):z.1f}", "" if spread is None else f"({spread:.1f})", found.mark(arm)]
+            words = [f"{statistics.fmean(own):z.1f}", "" if spread is None else f"({spread:.1f})"]
+            if found := standings[arm.size]:
+                words.append(found.mark(arm))
         cells.append(" ".join(filter(None, words)))
     return cells
 

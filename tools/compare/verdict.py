@@ -18,6 +18,7 @@ from tools.probe import PROBES
 Columns = dict[str, list[str]]  # a heading, and the tasks that it averages
 BEST = "*"
 NOT_SIGNIFICANT = "~"
+DIFFERENT_DATA = "The rows were scored on different data, so they are not comparable, and have separate columns."
 CLEARLY_BEST = "Every other row is clearly behind it."
 STEADY = 1.2  # the most that a run's speed may differ between days without a caution
 
@@ -45,7 +46,7 @@ class Standing(NamedTuple):
 
 def ranked(arms: Sequence[Arm], tasks: Sequence[str]) -> list[tuple[Arm, np.ndarray]]:
     """The arms that have a score, each with its replicates, the highest first."""
-    scored = [(arm, evidence.replicates(arm, tasks)) for arm in arms if scores(arm.jobs, tasks)]
+    scored = [(arm, own) for arm in arms if len(own := evidence.replicates(arm, tasks))]
     return sorted(scored, key=lambda pair: -pair[1][:, 0].mean())
 
 
@@ -90,7 +91,9 @@ def judgement(found: Standing) -> str:
 def write(arms: Sequence[Arm], headlines: Columns) -> str:
     """A line for each size and headline, and then what the intervals leave out."""
     sizes = list(dict.fromkeys(arm.size for arm in arms if arm.runs)) or ["other"]
-    lines = []
+    jobs = [job for arm in arms for by_task in arm.jobs for job in by_task.values()]
+    mixed = listed(sorted({job["task"] for job in jobs if job.get("has other data")}) or [""])
+    lines = [f"- **No verdict for {mixed}.** {DIFFERENT_DATA} Score them all with one command."] if mixed else []
     for size in sizes:
         for heading, tasks in headlines.items():
             if found := standing(arms, size, tasks):
@@ -135,8 +138,8 @@ def other_code(arms: Sequence[Arm]) -> list[str]:
             elif run.is_from_other_code is None:
                 unchecked.append(run.objective)
         for jobs in [*arm.jobs, *(day.jobs for run in arm.runs for day in run.days.values())]:
-            for task, job in jobs.items():
-                todays = files.code_hash("probe" if task in PROBES else "fine-tuning")
+            for job in jobs.values():
+                todays = files.code_hash("probe" if job["task"] in PROBES else "fine-tuning")
                 is_redone_with_its_run = any(folder in job["path"].parents for _, folder in stale["pretrained"])
                 if not is_redone_with_its_run and any(one.get("code") != todays for one in job["runs"]):
                     stale["fine-tuned or probed"].append((arm, job["path"]))

@@ -88,3 +88,43 @@ def test_a_broken_rule_is_named_before_anything_is_written(corpus, fault, messag
 def test_a_wrong_name_gets_the_right_ones():
     write()
     assert "named mine: it has MINE" in refused(train.main, "--objective my.py:mine")
+
+
+HELPED = """
+from plainbert.objectives import Objective, random
+import helper
+
+def mine(ids, vocab, rng):
+    from deeper.names import NAME
+    assert (helper.NAME, NAME) == ("{name}", "{name}")
+    return random(ids, vocab, rng)
+
+{name} = Objective(mine, ("original", "random"), lr_base=5e-5, lr=5e-5)
+"""
+
+
+def write_with_helpers(name):
+    Path(name, "deeper").mkdir(parents=True)
+    Path(name, "my.py").write_text(HELPED.format(name=name))
+    Path(name, "helper.py").write_text(f"import base\nNAME = '{name}'")
+    Path(name, "base.py").write_text("")
+    Path(name, "unused.py").write_text("")
+    Path(name, "deeper/names.py").write_text(f"NAME = '{name}'")
+
+
+def test_each_file_gets_the_helpers_of_its_own_folder(pretrain):
+    write_with_helpers("a")
+    write_with_helpers("b")
+    assert load(pretrain("run", "--objective a/my.py:a+b/my.py:b --steps 2") / "day5.pt")["step"] == 2
+
+
+@pytest.mark.parametrize("edited", ["my.py", "base.py", "deeper/names.py", "unused.py"])
+def test_an_edit_to_the_file_or_to_a_helper_is_noted_on_resuming_and_on_continuing(pretrain, capsys, edited):
+    write_with_helpers("a")
+    flags = "--objective a/my.py:a --steps 2 --days 1"
+    pretrain("run", f"{flags} --exit-after 0.001s")
+    with open(f"a/{edited}", "a") as file:
+        file.write("\nRATE = 0.2")
+    run(train.main, flags, "--continue-from run/last.pt --out more")
+    pretrain("run", flags)
+    assert capsys.readouterr().err.count("the code has changed") == (0 if edited == "unused.py" else 2)
