@@ -13,7 +13,7 @@ test: .venv/.tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -n 2 --dist worksteal
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist worksteal
 
 crash-test: .venv/.tests
 	CRASH_ROUNDS=50 $(BIN)/pytest -s tests/support/test_crashes.py -k random_moments
@@ -29,6 +29,7 @@ $(BIN)/python:
 	$(BIN)/pip install -q -r requirements.txt
 	touch $@
 
+# Only the modules that the tests import are compiled, when they first do.
 .venv/.tests: requirements.txt tests/requirements.txt | $(BIN)/python
 	$(BIN)/pip install -q --no-compile -r tests/requirements.txt
 	touch $@
