@@ -14,7 +14,7 @@ from hypothesis import settings
 import data
 import finetune
 import train
-from support import sentences
+from support import feed, sentences
 from tools import compare
 from tools.bench import race
 
@@ -35,6 +35,12 @@ def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/site"))
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # no test cuts the power
+
+
+@pytest.fixture
+def no_workers(monkeypatch):
+    """Batches are built in this process, as they are off Linux. Forking it costs more than a tiny run does."""
+    monkeypatch.setattr(feed, "sys", SimpleNamespace(platform="any other"))
 
 
 class FullStops(sentences.Splitter):
@@ -158,7 +164,7 @@ def warm_processes(monkeypatch):
 
 
 @pytest.fixture
-def in_process(monkeypatch):
+def in_process(monkeypatch, no_workers):
     """A study's commands run in this process, and its pictures are left to the tests that look at them."""
     monkeypatch.setattr(compare.figures, "draw", lambda *arguments: [])
     mains = {data.__file__: data.main, train.__file__: train.main, finetune.__file__: finetune.main}
@@ -181,7 +187,7 @@ def bank(tmp_path_factory):
 
 
 @pytest.fixture
-def tune(checkpoints):
+def tune(checkpoints, no_workers):
     def tune(*flags):
         run(finetune.main, "--ckpt", checkpoints["mlm"], "--out out --seeds 1 --epochs 1 --precision fp32", *flags)
         return read_json("out/results.json")

@@ -9,6 +9,7 @@ from support import benchmarks
 from support import tokenizer as tokenizers
 from support.benchmarks import Example
 
+pytestmark = pytest.mark.usefixtures("no_workers")
 SPANS = finetune.Spans()
 
 

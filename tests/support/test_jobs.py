@@ -1,10 +1,12 @@
 import os
 import random
 import signal
+import sys
+import time
 from pathlib import Path
 
 import pytest
-from helpers import assert_same_weights, only, read_json, run
+from helpers import assert_same_weights, load, only, read_json, run
 
 import finetune
 from support import jobs
@@ -53,3 +55,23 @@ def test_stopped_at_random_steps_it_ends_as_the_unbroken_one(checkpoints, pets, 
     assert len(taken) == steps + len(stops) * (stop is kill)
     assert_same_weights(only("broken/*/*/*/best.pt"), only("unbroken/*/*/*/best.pt"))
     assert not list(Path("broken").rglob("resume.pt"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere there are no workers")
+def test_a_dead_worker_costs_no_step(checkpoints, pets, monkeypatch):
+    def dying(features, build=finetune.training_batch):
+        built.append(None)
+        if len(built) == 5:  # counted in the worker
+            time.sleep(0.5)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return build(features)
+
+    built = []
+    flags = (FLAGS, "--ckpt", checkpoints["mlm"], "--out")
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="has died.*the same command resumes"):
+        patch.setattr(finetune, "training_batch", dying)
+        run(finetune.main, *flags, "broken")
+    assert 0 < load(only("broken/*/*/*/resume.pt"))["step"] <= 4
+    for out in ("broken", "unbroken"):
+        run(finetune.main, *flags, out)
+    assert_same_weights(only("broken/*/*/*/best.pt"), only("unbroken/*/*/*/best.pt"))

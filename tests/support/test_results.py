@@ -14,6 +14,7 @@ import finetune
 from support import checkpoint, files
 from support.cli import UserError
 
+pytestmark = pytest.mark.usefixtures("no_workers")
 LEARNS = "--task custom --epochs 30 --lr 3e-3"
 
 

@@ -11,6 +11,7 @@ from support import cli
 from support.run_settings import resolve_settings
 from tools import compare
 
+pytestmark = pytest.mark.usefixtures("no_workers")
 FLAGS = "--size L1-H16-A2 --seq-len 32 --batch-size 4 --steps 4"
 
 

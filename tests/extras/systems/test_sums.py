@@ -15,6 +15,7 @@ from objectives import IGNORE, OBJECTIVES, TOKEN_TYPES
 from support.runtime import Runtime
 from tools import export
 
+pytestmark = pytest.mark.usefixtures("no_workers")
 NAMES = list(parts.built_in())
 CPU = Runtime("cpu", "fp32")
 token_rows = st.lists(st.lists(st.integers(0, 11), max_size=30), min_size=1, max_size=4)
