@@ -100,10 +100,14 @@ def is_conll(path: Path, encoding: str | None) -> bool:
 def fitting_runs(words: Iterable[list[int]], room: int) -> list[list[list[int]]]:
     """A sentence's tokenized words in runs of at most `room` pieces, so that a long one goes on in another sequence."""
     runs: list[list[list[int]]] = [[]]
+    used = 0
     for word in words:
-        if sum(map(len, runs[-1])) + len(word[:room]) > room:
+        word = word[:room]
+        if used + len(word) > room:
             runs.append([])
-        runs[-1].append(word[:room])
+            used = 0
+        runs[-1].append(word)
+        used += len(word)
     return runs
 
 

@@ -15,7 +15,6 @@ from support.cli import UserError
 from support.tables import JSON_FORMATS, Columns, MissingColumn, Record, format_of, locate, parse_json, read_arrow
 
 SEPARATORS = "\t,;|"
-FORMULA = re.compile(r"(?![-+][\d.,]+([Ee][-+]?\d+)?\Z)(\s*[-=+@]|[\t\r])")
 QUOTED = r'"(?:[^"]++|"")*+"'
 QUOTED_IN_TSV = re.compile(rf"(?<![^\t\n]){QUOTED}(?![^\t\n])")
 
@@ -227,12 +226,17 @@ def uses_quotes(path: Path, encoding: str | None, layout: Layout, expected: bool
 
 
 def as_csv(rows: Iterable[Iterable[Any]], **dialect: Any) -> str:
-    """With an apostrophe before each text that a spreadsheet would run as a formula. A negative number is none."""
     text = io.StringIO()
     writer = csv.writer(text, **dialect)
     for row in rows:
-        writer.writerow(f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell for cell in row)
+        writer.writerow(inert(cell) if isinstance(cell, str) else cell for cell in row)
     return text.getvalue()
+
+
+def inert(cell: str) -> str:
+    """With an apostrophe before what a spreadsheet would run as a formula. A negative number is none."""
+    is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
+    return f"'{cell}" if is_formula and not re.fullmatch(r"[-+][\d.,]+([Ee][-+]?\d+)?", cell) else cell
 
 
 # JSON.

@@ -124,7 +124,9 @@ def label_key(name: str) -> str:
     return re.sub(r"(?<=\w)[\s_-]+(?=\w)", "_", name)
 
 
-def class_numbers(classes: Sequence[str], aliases: Mapping[str, Any], advice: str = "") -> Callable[[Example], Any]:
+def class_numbers(
+    classes: Sequence[str], aliases: Mapping[str, int | None], advice: str = ""
+) -> Callable[[Example], int | None]:
     """From an example to the number of its class, or to None if it has no label."""
     known: dict[str, int | None] = {"": None, "-1": None, "-": None, **aliases}
     known |= {label_key(name): number for number, name in enumerate(classes)}

@@ -16,7 +16,7 @@ from support.runtime import Runtime
 
 FORMAT = 1
 BASIS = ("metric", "data")  # of an identity, what two models must share for their scores to be compared
-Identity = dict[str, Any]  # as `identity` gives it; a job.json is one, with more keys
+Identity = dict[str, Any]  # as `identities` gives it; a job.json is one, with more keys
 RunSeed = Callable[[Job, int, Runtime], Outcome]
 
 
@@ -35,7 +35,7 @@ def sweep(jobs: Sequence[Job], glue: Collection[str], run_seed: RunSeed, runtime
     rows = [["task", "metric", "mean (std)", "seeds", "train", "dev", "beside it"]]
     is_former = False  # whether the first release began this command, which then goes on under its defaults
     for asked_job in jobs:
-        job, job_folder = open_job(out, asked_job, asked_job.formers[-1] if is_former else asked_job, runtime.precision)
+        job, job_folder, now = open_job(out, identities(asked_job, runtime.precision), is_former)
         is_former = job.settings != asked_job.settings
         chosen = " ".join(f"{flag(key)} {getattr(job.settings, key)}" for key in [*training, "max_length", "pooling"])
         print(f"{job.task.name}: {chosen} --precision {runtime.precision}")
@@ -43,7 +43,7 @@ def sweep(jobs: Sequence[Job], glue: Collection[str], run_seed: RunSeed, runtime
             note(f"{job_folder} keeps the earlier release's defaults that it began with. For today's, change --out")
         job = with_features(job)
         for seed in dict.fromkeys(job.settings.seeds):
-            finish_seed(replace(job, folder=job_folder / f"seed{seed}"), seed, run_seed, runtime)
+            finish_seed(replace(job, folder=job_folder / f"seed{seed}"), seed, now, run_seed, runtime)
             merged = merge(out, glue)
         job.task.finish(job, job_folder)
         rows.append(table_row(job, summarise(job_folder / "job.json")))
@@ -63,18 +63,20 @@ def results_folder(model: Path, from_scratch: bool = False) -> Path:
 # A result's identity. Whatever reuses, averages or compares results asks `differences`.
 
 
-def identity(job: Job, precision: str) -> Identity:
-    flags = asdict(job.settings)
-    defaults = type(job.settings)
-    settings = {key: flags[key] for key in named(defaults, Role.RESULT)} | {"precision": precision} | job.variant
-    settings |= {key: flags[key] for key in named(defaults, Role.ADDED) if flags[key] != getattr(defaults, key)}
-    return {
-        "model": {"hash": job.source.hash} | {key: flags[key] for key in named(defaults, Role.MODEL)},
-        "settings": settings,
-        "metric": job.task.metric.name,
-        "data": digest(job.task.classes, job.examples.get("train", []), job.examples["dev"]),
-        "splits": {split: digest(job.examples[split]) for split in job.scored_splits},
-    }
+def identities(asked: Job, precision: str) -> list[tuple[Job, Identity]]:
+    """Of the job, and then of its formers. They all have the same examples."""
+    data = digest(asked.task.classes, asked.examples.get("train", []), asked.examples["dev"])
+    splits = {split: digest(asked.examples[split]) for split in asked.scored_splits}
+    defaults = type(asked.settings)
+    found = []
+    for job in [asked, *asked.formers]:
+        flags = asdict(job.settings)
+        model = {"hash": job.source.hash} | {key: flags[key] for key in named(defaults, Role.MODEL)}
+        settings = {key: flags[key] for key in named(defaults, Role.RESULT)} | {"precision": precision} | job.variant
+        settings |= {key: flags[key] for key in named(defaults, Role.ADDED) if flags[key] != getattr(defaults, key)}
+        identity = {"model": model, "settings": settings, "metric": job.task.metric.name}
+        found.append((job, identity | {"data": data, "splits": splits}))
+    return found
 
 
 def differences(one: Identity, other: Identity) -> list[str]:
@@ -94,20 +96,20 @@ def stored_identity(folder: Path) -> Identity:
     return job | {"splits": splits, "first_release": job.get("first_release") or any("code" not in run for run in runs)}
 
 
-def open_job(out: Path, asked: Job, fresh: Job, precision: str) -> tuple[Job, Path]:
-    """The job and its folder: the `asked` one if it has begun, else what an earlier release began, else `fresh`."""
+def open_job(out: Path, choices: Sequence[tuple[Job, Identity]], is_former: bool) -> tuple[Job, Path, Identity]:
+    """The first of the jobs that has begun. If none has, today's; or, if `is_former`, the first release's."""
+    asked, _ = choices[0]
     parent = out / asked.task.name
     make_folder(parent)
     with lock(out / ".lock"):
         stored = {path.parent: stored_identity(path.parent) for path in sorted(parent.glob("*/job.json"))}
-        for job in [asked, *asked.formers]:
-            now = identity(job, precision)
+        for job, now in choices:
             begun = [one for one in stored if not differences(stored[one], now) and any(one.glob("seed*"))]
             if begun := [one for one in begun if job.settings == asked.settings or stored[one]["first_release"]]:
                 folder = max(begun, key=lambda one: sum((one / f"seed{n}").exists() for n in asked.settings.seeds))
                 break
         else:
-            job, now = fresh, identity(fresh, precision)
+            job, now = choices[-1] if is_former else choices[0]
             folder = parent / digest(now["model"], now["settings"], now["data"])[:12]
             if folder in stored and differences(stored[folder], now):
                 folder = parent / digest(now)[:12]
@@ -118,16 +120,15 @@ def open_job(out: Path, asked: Job, fresh: Job, precision: str) -> tuple[Job, Pa
         earlier = stored.get(folder, now)
         make_folder(folder)
         write_json(folder / "job.json", earlier | about | job.details | {"splits": earlier["splits"] | now["splits"]})
-    return job, folder
+    return job, folder, now
 
 
 # One seed.
 
 
-def finish_seed(job: Job, seed: int, run_seed: RunSeed, runtime: Runtime) -> None:
+def finish_seed(job: Job, seed: int, now: Identity, run_seed: RunSeed, runtime: Runtime) -> None:
     folder = job.folder
     title = f"{job.task.name}, seed {seed}"
-    now = identity(job, runtime.precision)
     make_folder(folder)
     with lock(folder / ".lock"):  # the same job elsewhere is waited for, not repeated
         stored = read_json(folder / "result.json", FORMAT) if (folder / "result.json").exists() else {"splits": {}}

@@ -12,12 +12,11 @@ import train
 from support import EXTRAS
 
 HEIGHT = {"extras": 1, "tools": 2}  # and 0 for the paper's path
-RELEASED_NAMES = ["corpus.py", "seams.py", "weights.py"]  # in support/, for users' subclasses alone
+RELEASED_NAMES = {"support.corpus", "support.seams", "support.weights"}  # for users' subclasses alone
 FOLDERS = ["support", "extras", "tools", "launcher"]
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in [*ROOT.glob("*.py"), *(path for folder in FOLDERS for path in (ROOT / folder).rglob("*.py"))]
-    if path.name not in RELEASED_NAMES
 }
 
 
@@ -48,7 +47,9 @@ def test_the_top_holds_the_five_files_alone_and_support_is_flat():
 def test_imports_run_one_way():
     for module in FILES:
         for imported in imports_of(module):
-            assert height(imported) <= height(module), f"{module} imports {imported}"
+            assert imported not in RELEASED_NAMES, f"{module} imports {imported}"
+            if (module, imported) != ("support.seams", "extras.system"):  # the released name of that extra
+                assert height(imported) <= height(module), f"{module} imports {imported}"
             assert height(module) > 0 or imported not in ("train", "finetune"), f"{module} imports {imported}"
 
 

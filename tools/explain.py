@@ -34,6 +34,7 @@ from support import tokenizer as tokenizers
 from support.checkpoint import Checkpoint
 from support.cli import UserError, option
 from support.run_settings import CORRUPTIONS, objective_name
+from support.runtime import Runtime
 from support.tokenizer import Tokenizer
 
 __all__ = ["main"]
@@ -89,32 +90,48 @@ class View:
 
     @torch.no_grad()
     def blocks(self, original: Tensor) -> list[Lines]:
-        batch = self.batch
-        ids = batch.ids[0]
-        labels = batch.labels[0]
-        if isinstance(batch, BartBatch):
+        if isinstance(self.batch, BartBatch):
             return [self.rebuilding(original.tolist())]
-        if isinstance(batch, PairBatch):
-            original = torch.where(labels == IGNORE, ids, labels)
-        lines = {"tokens": self.tokens(original, original), "corrupted": self.tokens(ids, original)}
-
-        if isinstance(batch, PairBatch):
-            logits, pair_logits = self.network(self.task.pack(batch, batch))
-            about_pair = self.labels("pair_", batch.pair_labels[0, :1], pair_logits, ["pair", "guessed"])
-            return [lines | self.labels("", labels, logits), about_pair]
-        if isinstance(batch, ElectraBatch):  # without a checkpoint, the samples are those of an untrained generator
-            _, (filled,), logits = self.network(self.task.pack(batch, batch))
-            lines["masked"] = lines.pop("corrupted")
-            lines["corrupted"] = self.tokens(filled, original)
-            labels = (filled != original).long().masked_fill(~batch.text[0], IGNORE)
-            lines |= self.labels("discriminator_", labels, logits)
-        elif isinstance(self.task, Sum):
-            _, outputs = self.task.loss_sums(self.network, self.task.pack(batch, batch))
-            for head, own, (logits, _) in zip(self.task.heads, labels.T, outputs, strict=True):
-                lines |= self.labels(head, own, logits, [f"{head}labels", f"{head}predicted"])
+        if isinstance(self.batch, PairBatch):
+            return self.pair()
+        if isinstance(self.batch, ElectraBatch):
+            lines = self.electra(original)
         else:
-            lines |= self.labels("", labels, self.source and self.network(batch.ids, batch.mask)[0, labels != IGNORE])
+            lines = self.by_part(original) if isinstance(self.task, Sum) else self.plain(original)
         return [{name: cells[1:-1] for name, cells in lines.items()}]
+
+    def corruption(self, original: Tensor, title: str = "corrupted") -> Lines:
+        return {"tokens": self.tokens(original, original), title: self.tokens(self.batch.ids[0], original)}
+
+    def logits(self) -> list[Tensor]:
+        """Each head's, for the tokens that it scores."""
+        _, outputs = self.task.loss(self.network, self.batch, self.batch, Runtime("cpu"))
+        return [logits for logits, _ in outputs]
+
+    def plain(self, original: Tensor) -> Lines:
+        labels = self.batch.labels[0]
+        logits = self.network(self.batch.ids, self.batch.mask)[0, labels != IGNORE] if self.source else None
+        return self.corruption(original) | self.labels("", labels, logits)
+
+    def by_part(self, original: Tensor) -> Lines:
+        lines = self.corruption(original)
+        for head, labels, logits in zip(self.task.heads, self.batch.labels[0].T, self.logits(), strict=True):
+            lines |= self.labels(head, labels, logits, [f"{head}labels", f"{head}predicted"])
+        return lines
+
+    def pair(self) -> list[Lines]:
+        labels = self.batch.labels[0]
+        original = torch.where(labels == IGNORE, self.batch.ids[0], labels)
+        token_logits, pair_logits = self.logits() if self.source else (None, None)
+        about_pair = self.labels("pair_", self.batch.pair_labels[0, :1], pair_logits, ["pair", "guessed"])
+        return [self.corruption(original) | self.labels("", labels, token_logits), about_pair]
+
+    def electra(self, original: Tensor) -> Lines:
+        """Without a checkpoint, the samples are those of an untrained generator."""
+        _, (filled,), verdicts = self.network(self.task.pack(self.batch, self.batch))
+        labels = (filled != original).long().masked_fill(~self.batch.text[0], IGNORE)
+        lines = self.corruption(original, "masked") | {"corrupted": self.tokens(filled, original)}
+        return lines | self.labels("discriminator_", labels, verdicts)
 
     def rebuilding(self, original: list[int]) -> Lines:
         """The labels are the original tokens; the prediction is the decoder's greedy reconstruction."""

@@ -22,15 +22,14 @@ class Settings:
 def main(argv: Sequence[str] | None = None) -> None:
     settings = Settings(**cli.parse(Settings, __doc__, argv))
     folder = Path(settings.folder)
-    source = checkpoint.load(settings.ckpt)
-    inputs = source.path.glob("*.*") if source.path and source.path.is_dir() else []
+    inputs = Path(settings.ckpt).glob("*.*")  # none, unless it is a model folder
     if any(folder.resolve() in (path.parent.resolve(), path.resolve().parent) for path in inputs):
         raise UserError(f"{folder} holds the model that is being read: choose another folder")
     if (folder / "tokens.bin").exists() or ((folder / "log.jsonl").exists() and any(folder.glob("*.pt"))):
         raise UserError(f"{folder} holds a run or a corpus, which an export would spoil: choose another folder")
     if folder.is_dir() and any(folder.iterdir()) and not settings.overwrite:
         raise UserError(f"{folder} is not empty: choose another folder, or add --overwrite")
-    model_class = exporting.write(source, folder, with_head=not settings.encoder_only)
+    model_class = exporting.write(checkpoint.load(settings.ckpt), folder, with_head=not settings.encoder_only)
     print(f"wrote a {model_class} and its tokenizer to {folder}")
 
 

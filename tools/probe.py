@@ -137,7 +137,9 @@ def word_lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
 def features(encoder: Encoder, tokenizer: Tokenizer, sentences: Sequence[Sentence], length: int) -> Tensor:
     """(W, H): the mean of each word's pieces, or zeros if it has none. Each word is tokenized by itself."""
     texts = [f" {word.form}" if word.is_after_space else word.form for sentence in sentences for word in sentence]
-    encoded = tokenizer.encode_starts(texts, length)
+    distinct = list(set(texts))
+    pieces_of = dict(zip(distinct, tokenizer.encode(distinct), strict=True))
+    encoded = (pieces_of[text] for text in texts)
     numbers = count()
     sequences = []  # each one's ids, and the number of the word that each piece belongs to
     for sentence in sentences:

@@ -261,17 +261,21 @@ def fine_tuning_flags(settings: Settings) -> list[str]:
         shared += ["--data", settings.task_data]
     if settings.seeds:
         shared += ["--seeds", *map(str, settings.seeds)]
-    cli.parse(finetune.Settings, None, ["--task", "glue", "--ckpt", "any", *shared])
+    parsed(shared)
     return shared
+
+
+def parsed(shared: Sequence[str]) -> finetune.Settings:
+    return finetune.Settings(**cli.parse(finetune.Settings, None, ["--task", "glue", "--ckpt", "any", *shared]))
 
 
 def former_flags(shared: Sequence[str], models: Sequence[Model]) -> list[str]:
     """The first release's defaults for all models, if it began their fine-tuning and no later one went on otherwise."""
-    former = finetune.Settings(**cli.parse(finetune.Settings, None, ["--task", "glue", "--ckpt", "any", *shared]))
+    former = parsed(shared)
     stored = [stored_identity(path.parent) for model in models for path in model.out.glob("*/*/job.json")]
-    found = {(job["first_release"], job["settings"]["lr"] == former.lr) for job in stored}
-    is_former = (True, True) in found and (False, False) not in found
-    return ["--lr", str(former.lr), "--dropout", str(former.dropout)] if is_former else []
+    began = any(job["first_release"] and job["settings"]["lr"] == former.lr for job in stored)
+    went_on = any(not job["first_release"] and job["settings"]["lr"] != former.lr for job in stored)
+    return ["--lr", str(former.lr), "--dropout", str(former.dropout)] if began and not went_on else []
 
 
 def plan_fine_tuning(settings: Settings, models: Sequence[Model]) -> list[Command]:

@@ -92,8 +92,9 @@ def write(arms: Sequence[Arm], headlines: Columns) -> str:
     """A line for each size and headline, and then what the intervals leave out."""
     sizes = list(dict.fromkeys(arm.size for arm in arms if arm.runs)) or ["other"]
     jobs = [job for arm in arms for by_task in arm.jobs for job in by_task.values()]
-    mixed = listed(sorted({job["task"] for job in jobs if job.get("has other data")}) or [""])
-    lines = [f"- **No verdict for {mixed}.** {DIFFERENT_DATA} Score them all with one command."] if mixed else []
+    lines = []
+    if mixed := sorted({job["task"] for job in jobs if job.get("has other data")}):
+        lines.append(f"- **No verdict for {listed(mixed)}.** {DIFFERENT_DATA} Score them all with one command.")
     for size in sizes:
         for heading, tasks in headlines.items():
             if found := standing(arms, size, tasks):
