@@ -93,10 +93,20 @@ def test_of_rates_that_tie_the_middle_one_is_chosen():
         search.best_rate({1.0: -math.inf, 2.0: -math.inf}, "mlm")
 
 
-def test_a_wider_grid_replaces_the_row_of_the_narrower_one(conduct):
+@pytest.mark.parametrize(
+    ("scores", "is_noted"), [((1, 2, 3), True), ((3, 2, -math.inf), True), ((1, 3, 2), False), ((0, 0), False)]
+)
+def test_a_best_rate_at_the_edge_is_noted_as_it_is_chosen(capsys, scores, is_noted):
+    chosen = search.best_rate(dict(zip([1e-4, 1e-3, 1e-2], scores, strict=False)), "mlm")
+    assert (f"mlm is best at {chosen:g}, the edge" in capsys.readouterr().err) == is_noted
+
+
+def test_a_wider_grid_replaces_the_row_of_the_narrower_one_and_keeps_its_trials(conduct):
     flags = "--sizes L1-H16-A2 --steps 12 --tune 0.5 --tasks cola --lrs 1e-9 1e-6"
     conduct("study", flags)
+    written = {path: path.stat().st_mtime_ns for path in Path("study/search/runs").glob("*/day1.pt")}
     report = conduct("study", flags, "1e-2")
+    assert len(written) == 2 and all(path.stat().st_mtime_ns == time for path, time in written.items())
     assert list(table("study")) == ["shuffle", "no pretraining"] and "a later search chose another rate" in report
     assert lines_under("Learning rates", report)[0][3] == "0.01 (at the edge)"
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import finetune
 from support import files, results, run_folder
-from support.cli import UserError
+from support.cli import UserError, note
 from tools.compare import plan
 from tools.compare.commands import Command
 from tools.compare.plan import Model, PlannedRun, Settings
@@ -25,7 +25,10 @@ def best_rate(scores: dict[float, float], what: str) -> float:
     """The highest score's, and of several the middle one. A rate that diverged has minus infinity."""
     if math.isinf(best := max(scores.values())):
         raise UserError(f"{what} diverged at every rate: try lower ones")
-    return statistics.median_low(rate for rate in scores if scores[rate] == best)
+    chosen = statistics.median_low(rate for rate in scores if scores[rate] == best)
+    if chosen in (min(scores), max(scores)) and best > min(scores.values()):
+        note(f"{what} is best at {chosen:g}, the edge of its grid. If you stop and add rates, these trials are kept")
+    return chosen
 
 
 def record(folder: Path, scores: dict[float, float], chosen: float, steps: int) -> None:
@@ -130,7 +133,7 @@ def tuned_fine_tunings(settings: Settings, models: Sequence[Model]) -> list[Comm
                 (run,) = files.read_json(trial.trial / "results.json", results.FORMAT)["tasks"][task]["runs"]
                 scores[rate] = run["best"]
                 steps += run["history"][-1][0]
-        best = best_rate(scores, f"fine-tuning {model.ckpt} on {task}")
+        best = best_rate(scores, f"fine-tuning {model.ckpt} on {group.folder or task}")
         record(model.out / task, scores, best, steps)
         chosen[arm] = ["--lr", str(best)]
     tunings = plan.fine_tunings(settings, models)
