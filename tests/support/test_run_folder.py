@@ -35,6 +35,19 @@ def test_the_run_folder(pretrain, capsys):
     assert "the step limit (12) will end the run" in capsys.readouterr().out
 
 
+def test_the_plateau_is_announced_only_as_bert_begins_from_random_weights(pretrain, at_step, checkpoints, capsys):
+    def is_announced(out, flags=""):
+        pretrain(out, f"--steps 24 {flags}")
+        return "a flat loss is normal" in capsys.readouterr().out
+
+    assert not is_announced("fast", "--recipe fast")
+    assert not is_announced("init", f"--init {checkpoints['mlm']} --size L2-H32-A2")
+    at_step([12], interrupt)
+    assert is_announced("fresh")
+    assert not is_announced("fresh")  # which resumes
+    assert not is_announced("longer", "--continue-from fresh/day5.pt")
+
+
 def test_a_step_that_crosses_days_writes_them_all(pretrain):
     assert list(days(pretrain("steps", "--steps 2")).values()) == [1, 1, 2, 2, 2]
     assert list(days(pretrain("time", "--day-length 0.000001s")).values()) == [1] * 5
