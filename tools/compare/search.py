@@ -13,7 +13,7 @@ from typing import Any
 import finetune
 from support import files, results, run_folder
 from support.cli import UserError, note
-from tools.compare import plan
+from tools.compare import plan, tables
 from tools.compare.commands import Command
 from tools.compare.plan import Model, PlannedRun, Settings
 from tools.compare.study import SEARCH
@@ -26,7 +26,7 @@ def best_rate(scores: dict[float, float], what: str) -> float:
     if math.isinf(best := max(scores.values())):
         raise UserError(f"{what} diverged at every rate: try lower ones")
     chosen = statistics.median_low(rate for rate in scores if scores[rate] == best)
-    if chosen in (min(scores), max(scores)) and best > min(scores.values()):
+    if tables.remark_on(chosen, scores) == tables.AT_EDGE:
         note(f"{what} is best at {chosen:g}, the edge of its grid. If you stop and add rates, these trials are kept")
     return chosen
 

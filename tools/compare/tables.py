@@ -116,6 +116,13 @@ def gains(arms: Sequence[Arm], columns: Columns) -> list[list[str]]:
     return [["Size", "Pretraining", *columns], *lines] if lines else []
 
 
+def remark_on(chosen: float, tried: dict[float, float]) -> str:
+    """What to know about the rate that a search chose, given each rate's score."""
+    if len(set(tried.values())) == 1:
+        return " (all tied)"
+    return AT_EDGE if chosen in (min(tried), max(tried)) else ""
+
+
 def searches(arms: Sequence[Arm]) -> list[list[str]]:
     """For each search, the rates with their scores, the choice and the cost; no lines if there was none."""
     lines = []
@@ -123,11 +130,7 @@ def searches(arms: Sequence[Arm]) -> list[list[str]]:
         found = [("pretraining", read_search(run.folder, run.settings["lr"])) for run in arm.runs]
         found += [(task, job.get("search")) for jobs in arm.jobs for task, job in jobs.items()]
         for what, search in {what: search for what, search in found if search}.items():
-            rates = [rate for rate, _ in search["tried"]]
-            remark = AT_EDGE if search["chosen"] in (min(rates), max(rates)) else ""
-            if len({score for _, score in search["tried"]}) == 1:
-                remark = " (all tied)"
-            chosen = f"{search['chosen']:g}{remark}"
+            chosen = f"{search['chosen']:g}{remark_on(search['chosen'], dict(search['tried']))}"
             tried = [f"{rate:g}: {'diverged' if score is None else f'{score:.4g}'}" for rate, score in search["tried"]]
             lines.append([arm.size, arm.name, what, chosen, ", ".join(tried), f"{search['steps']:,}"])
     return [["Size", "Pretraining", "Rate of", "Chosen", "Tried", "Steps in all trials"], *lines] if lines else []
