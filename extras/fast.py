@@ -21,8 +21,7 @@ from support.run_settings import Settings
 
 ARCH = "modernbert"
 LR = 5e-3  # at a hidden size of 128; it falls in proportion as that grows
-TINY_LENGTH = 256  # at tiny's depth and width: long enough to learn to look far, and short enough for a CPU
-TINY_BATCH_SIZE = 16  # at that length
+TINY_LENGTH = 64  # short sequences give a CPU eight times the steps; rotary positions carry over to longer ones
 CONTINUED_SHARE = 0.2  # of a fast run's learning rate, for going on from its weights
 FINE_TUNING_SHARE = 0.2  # and for fine-tuning them: they are large, and the paper's rate would hardly move them
 
@@ -32,24 +31,21 @@ ROUNDS = 5
 ADAM_SIZE = 0.2  # a typical Adam update's root mean square; matching it lets both share one learning rate
 
 
-def defaults(asked: Settings, given: dict[str, Any], start: Any) -> list[dict[str, Any]]:
-    """Those of the first two releases, under which their runs resume, and today's. `start` is a continuing.Start."""
-    first = {"arch": "modern", "dropout": 0.0, "lr": peak_lr(asked.size)}
-    if start:
-        found: dict[str, Any] = {"arch": ARCH, "dropout": 0.0}
-        if (earlier := start.checkpoint.settings).get("recipe") == "fast":
-            found["lr"] = earlier["lr"] if earlier["init"] else earlier["lr"] * CONTINUED_SHARE  # lowered only once
-        return [first, found, found]
+def former_defaults(asked: Settings) -> dict[str, Any]:
+    """Those of the first release, under which its runs resume."""
+    return {"arch": "modern", "dropout": 0.0, "lr": peak_lr(asked.size)}
 
-    second = first | {"arch": ARCH}
-    todays = dict(second)
-    shape = Config.of_size(asked.size, 1)
-    if (shape.layers, shape.hidden) == (2, 128) and given.get("arch", ARCH) == ARCH and asked.data != "sample":
-        if asked.size == "tiny":
-            second["seq_len"] = 64
-        if given.get("seq_len", TINY_LENGTH) == TINY_LENGTH:
-            todays |= {"seq_len": TINY_LENGTH, "batch_size": TINY_BATCH_SIZE}
-    return [first, second, todays]
+
+def defaults(asked: Settings, given: dict[str, Any], start: Any) -> dict[str, Any]:
+    """`start` is a continuing.Start, or None for fresh weights."""
+    found: dict[str, Any] = {"arch": ARCH, "dropout": 0.0}
+    if start is None:
+        found["lr"] = peak_lr(asked.size)
+        if asked.size == "tiny" and given.get("arch", ARCH) == ARCH and asked.data != "sample":
+            found["seq_len"] = TINY_LENGTH
+    elif (earlier := start.checkpoint.settings).get("recipe") == "fast":
+        found["lr"] = earlier["lr"] if earlier["init"] else earlier["lr"] * CONTINUED_SHARE  # lowered only once
+    return found
 
 
 def peak_lr(size: str) -> float:
