@@ -28,7 +28,7 @@ from model import Config, Dropout, Encoder, Mask, Packing, initialise, pooled, s
 
 SAME_TOKEN = 0
 TARGETS = [[-1, 1, -2, 2], [-1, SAME_TOKEN, 1, SAME_TOKEN]]  # by layer and head; all others stay random
-# A token hears of the matches around it one layer after they are found. So two layers must start matching in the first.
+# With no third layer to tell a token of the matches around it, any spare heads of the first do the matching.
 TWO_LAYER_TARGETS = [[-1, 1, SAME_TOKEN, SAME_TOKEN], [-1, SAME_TOKEN, 1]]
 PEAK = 2.5  # how much higher a neighbour head scores its target than the tokens beside that
 MATCH = 8.0  # about the score of equal tokens in a same-token head
