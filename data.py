@@ -18,14 +18,12 @@ from pathlib import Path
 
 import numpy as np
 
-from support import cli, extra, files, sentences, store
+from support import cli, files, sentences, store
 from support import tokenizer as tokenizers
-from support.cli import Role, UserError, option
+from support.cli import UserError, option
 from support.sources import Reader, Source, spread_sample
 
 __all__ = ["Corpus", "Rows", "Settings", "main", "prepare"]
-
-SEQUENCE_LENGTH = 512  # the paper's Table 2
 
 # Text is held out until the first of these is reached.
 HELD_OUT_SHARE = 0.02
@@ -43,43 +41,51 @@ TOKENIZER_HELP = "a Hub id, file, folder or checkpoint; or train, train-unigram 
 
 @dataclass(frozen=True)
 class Settings:
-    sources: tuple[str, ...] = option(cli.REQUIRED, SOURCES_HELP, role=Role.INPUT, positional=True, nargs="+")
-    out: str = option("", "the corpus folder (default: corpora/NAME for a single source)", cli.path, Role.LAUNCH)
+    sources: tuple[str, ...] = option(cli.REQUIRED, SOURCES_HELP, positional=True, nargs="+")
+    out: str = option("", "the corpus folder (default: corpora/NAME for a single source)", cli.path)
     tokenizer: str = option("", TOKENIZER_HELP)
     vocab_size: int | None = option(None, "of a trained tokenizer (default: 8192)", cli.at_least(MIN_VOCAB_SIZE))
     encoding: str | None = option(None, "of the files that are not Unicode, such as cp1252", cli.encoding)
     text_column: str = option("text", "in JSON Lines, CSV, Parquet, Arrow and Hub data sets")
     split_on: str | None = option(None, "what else starts a document", ["blank-line", "line", "title"])
     keep_newlines: bool = option(False, "keep line breaks and indentation instead of joining lines", bool)
-    overwrite: bool = option(False, "replace an existing corpus", bool, Role.LAUNCH)
+    overwrite: bool = option(False, "replace an existing corpus", bool)
 
 
 # From documents to a token store.
 
 
+def reader_for(settings: Settings) -> Reader:
+    options = (settings.encoding, settings.text_column, settings.split_on)
+    if is_built_in(settings):
+        return Reader(*options)
+    from extras.own_text import OwnReader
+
+    return OwnReader(*options)
+
+
+def is_built_in(settings: Settings) -> bool:
+    return set(settings.sources) <= set(Reader.built_in) and not settings.split_on
+
+
 def prepare(settings: Settings, out: Path) -> "Corpus":
-    own_text = extra(sources=settings.sources, split_on=settings.split_on)  # None for wikibooks and the sample
-    reader = (own_text.OwnReader if own_text else Reader)(settings.encoding, settings.text_column, settings.split_on)
+    reader = reader_for(settings)
     sources = [source for name in settings.sources for source in reader.open(name, out)]
     with store.staging(out, settings.overwrite) as folder:
-        beginnings = sample_text(settings, sources, PUNKT_SAMPLE, whole=False)
-        flags = [getattr(settings, name) for name in cli.named(Settings, Role.RESULT)]
-        draft = store.Draft(folder, sources, made_from=[flags, beginnings])
-        if not draft.stored:  # or else it keeps the tokenizer of its finished parts
-            files.write_text(folder / "tokenizer.json", choose_tokenizer(settings, sources).definition())
-        tokenizer = tokenizers.Tokenizer((folder / "tokenizer.json").read_text("utf-8"))
-        encoder = sentences.SentenceEncoder(tokenizer, sentences.Splitter(beginnings), settings.keep_newlines)
-        dtype = "<u2" if tokenizer.size <= 2**16 else "<u4"
-        for part in draft.parts_left(reader.skipped):  # all, unless a download was interrupted
-            passages = chain.from_iterable(source.passages() for source in part)
-            append(folder, store.with_progress(sentences.encode_all(passages, encoder), part), dtype, draft.counts)
-        if draft.counts["tokens"] < 2:
-            raise UserError(f"found no text to train on in {', '.join(settings.sources)}")
-        for name in ("sentences.bin", "documents.bin"):  # both end with the token count
-            with files.synced(folder / name, "ab") as file:
-                file.write(np.array(draft.counts["tokens"], "<i8").tobytes())
+        definition = choose_tokenizer(settings, sources).definition()
+        files.write_text(folder / "tokenizer.json", definition)
+        tokenizer = tokenizers.Tokenizer(definition)
+        splitter = sentences.Splitter(sample_text(settings, sources, PUNKT_SAMPLE, whole=False))
+        encoder = sentences.SentenceEncoder(tokenizer, splitter, settings.keep_newlines)
+        reader.skipped.clear()  # of what the samples met
 
-        meta = {"format": store.FORMAT, "dtype": dtype, **draft.counts}
+        dtype = "<u2" if tokenizer.size <= 2**16 else "<u4"
+        passages = chain.from_iterable(source.passages() for source in sources)
+        counts = write_store(folder, store.with_progress(sentences.encode_all(passages, encoder), sources), dtype)
+        if counts["tokens"] < 2:
+            raise UserError(f"found no text to train on in {', '.join(settings.sources)}")
+
+        meta = {"format": store.FORMAT, "dtype": dtype, **counts}
         meta["held_out"] = hold_out(np.memmap(folder / "documents.bin", "<i8", mode="r"))
         meta["fingerprint"] = files.digest(*sorted(folder.glob("*.bin")), meta["held_out"], tokenizer.fingerprint())
         meta |= {"sources": list(settings.sources), "skipped_rows": dict(reader.skipped)}
@@ -108,12 +114,13 @@ def sample_text(settings: Settings, sources: Sequence[Source], characters: int, 
     return ["".join(sentences.paragraphs(passage, settings.keep_newlines)) for passage in passages]
 
 
-def append(folder: Path, batches: Iterable[sentences.Encoded], dtype: str, counts: dict[str, int]) -> None:
-    """Add each batch to the three files, and to their counts."""
+def write_store(folder: Path, batches: Iterable[sentences.Encoded], dtype: str) -> dict[str, int]:
+    """Write the three files, and return their counts."""
+    counts = {"documents": 0, "sentences": 0, "tokens": 0, "words": 0}
     with (
-        files.synced(folder / "tokens.bin", "ab") as token_file,
-        files.synced(folder / "sentences.bin", "ab") as sentence_file,
-        files.synced(folder / "documents.bin", "ab") as document_file,
+        files.synced(folder / "tokens.bin", "wb") as token_file,
+        files.synced(folder / "sentences.bin", "wb") as sentence_file,
+        files.synced(folder / "documents.bin", "wb") as document_file,
     ):
         for batch in batches:
             starts = (counts["tokens"] + batch.sentence_lengths.cumsum() - batch.sentence_lengths).astype("<i8")
@@ -125,6 +132,9 @@ def append(folder: Path, batches: Iterable[sentences.Encoded], dtype: str, count
             counts["sentences"] += len(starts)
             counts["tokens"] += len(batch.tokens)
             counts["words"] += batch.words
+        for file in (sentence_file, document_file):  # both end with the token count
+            file.write(np.array(counts["tokens"], "<i8").tobytes())
+    return counts
 
 
 def hold_out(documents: np.ndarray) -> list[tuple[int, int]]:
@@ -261,6 +271,15 @@ def shuffled(place: int, count: int, key: str) -> int:
 # The command.
 
 
+def tokenizer_fit(corpus: Corpus, settings: Settings) -> str:
+    per_word = corpus.meta["tokens"] / max(1, corpus.meta["words"])
+    if is_built_in(settings):
+        return f"{per_word:.2f} tokens a word"
+    from extras import own_text
+
+    return own_text.tokenizer_fit(corpus, settings, per_word)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     settings = Settings(**cli.parse(Settings, __doc__, argv))
     if not settings.out and len(settings.sources) > 1:
@@ -274,12 +293,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         cli.note(f"skipped {rows:,} row(s) with {reason}")
     print(f"{out}: {meta['documents']:,} documents, {meta['sentences']:,} sentences, {meta['tokens']:,} tokens")
     print(f"held out: {sum(stop - start for start, stop in meta['held_out']):,} tokens")
-    per_word = meta["tokens"] / max(1, meta["words"])
-    own_text = extra(sources=settings.sources)
-    print(own_text.tokenizer_fit(corpus, settings, per_word) if own_text else f"{per_word:.2f} tokens a word")
+    print(tokenizer_fit(corpus, settings))
     first = Rows(corpus, np.array([next(corpus.cut(0, meta["tokens"], 126, "doc"))])).row(0)
     print(f"first sequence of 128: {corpus.tokenizer.decode(first.tolist())}")
 
 
 if __name__ == "__main__":
-    cli.run(main)
+    cli.run(main, module="data")

@@ -2,22 +2,24 @@
 
 The protocol is the paper's (appendix C.3 and Table 2): score the dev set often, stop when it no longer improves,
 and report the best dev score over five seeds. Picking the best flatters it, so the last score is kept beside it.
-First come the three kinds of task, then their metrics, the table of tasks, and the one loop that runs them all.
+The file has the flags, the three kinds of task, their metrics, the table of tasks, one seed's loop, and all five.
 
-Shapes: B sequences, T tokens, C classes. A call of `extra` gives None unless a flag asks for more than the paper.
+Shapes: B sequences, T tokens, C classes. Nothing from extras/ is imported unless a flag asks for more than the paper.
 """
 
 import math
 import random
 import re
+import statistics
 import string
 from array import array
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -26,29 +28,116 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from model import Encoder, Packing
-from support import EXTRAS, checkpoint, cli, extra, feed, results
-from support.benchmarks import Example, GlueTable, SquadFiles
-from support.cli import Role, UserError, counted, note, option
-from support.jobs import DownstreamTask, Evaluation, Job, Metric, Outcome, Recipe, read_jobs, resumable
+from model import Encoder, Network, Packing
+from objectives import OBJECTIVES
+from support import benchmarks, checkpoint, cli, feed, files, identity, results
+from support.benchmarks import Example, GlueTable, Paths, Splits, SquadFiles
+from support.checkpoint import Checkpoint
+from support.cli import Flags, Role, UserError, counted, note
 from support.optimizer import Optimizer
 from support.runtime import PRECISION_HELP, PRECISIONS, Runtime, device_name, seed_of
+from support.seed_state import resumable
 from support.tokenizer import Tokenizer, pad
 
 __all__ = ["Settings", "main"]
 
 
-# The paper's Table 2.
+# The paper's Table 2. The rest of it is in the flags below.
 
-GLUE_RECIPE = Recipe(epochs=20, batch_size=32, max_length=128, eval_share=0.01)
-SQUAD_RECIPE = Recipe(epochs=10, batch_size=16, max_length=384, eval_share=0.005)
-PEAK_LR = 3e-5
+SQUAD_DEFAULTS = {"epochs": 10.0, "batch_size": 16, "max_length": 384}
 WARM_UP_SHARE = 0.06
 WEIGHT_DECAY = 0.0
-DROPOUT = 0.1
+EVAL_SHARE = 0.01  # of all steps, from one dev score to the next
+SQUAD_EVAL_SHARE = 0.005
 PATIENCE = 5  # dev scores in a row with no improvement, which is 5% of all steps for GLUE and 2.5% for SQuAD
 MIN_EVAL_STEPS = 20  # ours
 MAX_GRADIENT_NORM = 1.0  # from the authors' code
+
+
+# The flags.
+
+GLUE_NAMES = ["mnli", "qnli", "qqp", "rte", "sst2", "mrpc", "cola", "stsb"]
+TASK_CHOICES = [*GLUE_NAMES, "squad", "custom", "glue"]
+
+paper = partial(cli.option, group="the paper's settings")
+shorter = partial(cli.option, group="a shorter or another fine-tuning")
+own = partial(cli.option, group="your own task and files", role=Role.INPUT, only_for="custom")
+machine = partial(cli.option, group="the machine", role=Role.OTHER)
+output = partial(cli.option, group="output", role=Role.OTHER)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The defaults are the paper's for GLUE. `with_defaults` fits them to the task and the checkpoint."""
+
+    task: tuple[str, ...] = paper(cli.REQUIRED, "one or more; glue is its eight", TASK_CHOICES, Role.INPUT, nargs="+")
+    ckpt: str = paper(cli.REQUIRED, "a file, its name under runs/, or a Hugging Face model", cli.path, Role.INPUT)
+    data: str | None = paper(None, "a GLUE root, or a task's folder or file (default: the Hub)", cli.path, Role.INPUT)
+    seeds: tuple[int, ...] = paper((1, 2, 3, 4, 5), "one run for each", cli.at_least(0), Role.OTHER, nargs="+")
+    epochs: float = paper(20.0, "at most (default: 20; 10 for SQuAD)", cli.positive)
+    lr: float = paper(3e-5, "the peak learning rate, which is higher after --recipe fast", cli.positive)
+    batch_size: int = paper(32, "in sequences (default: 32; 16 for SQuAD)", cli.count)
+    max_length: int = paper(128, "the most tokens in a sequence (default: 128; 384 for SQuAD)", cli.at_least(8))
+    dropout: float = paper(0.1, "on hidden states and attention", cli.probability)
+    eval_every: int | None = paper(None, "steps between dev scores (default: 1% of all; 0.5% for SQuAD)", cli.count)
+
+    max_train: int | None = shorter(None, "train on a fixed random sample of this many examples", cli.count)
+    max_eval: int | None = shorter(None, "score a fixed random sample of this many dev examples", cli.count)
+    no_early_stop: bool = shorter(False, "train for all the epochs", bool)
+    from_scratch: bool = shorter(False, "the checkpoint's shape and tokenizer, with fresh weights", bool)
+    pooling: str = shorter("cls", "over the tokens (default: the model's own; else cls)", ["cls", "mean"])
+    freeze_embeddings: bool = shorter(False, "the token embeddings stay as pretrained", bool)
+    eval_only: bool = shorter(False, "score a model that is already fine-tuned", bool)
+    dev_from_train: bool = shorter(False, "to choose settings: score a slice of train in place of dev", bool)
+
+    kind: str | None = own(None, "what is predicted", ["class", "score", "labels", "tags"])
+    text_column: tuple[str, ...] = own((), "one or two, by name or number", nargs="+")
+    label_column: tuple[str, ...] = own((), "one, or several of 0/1", nargs="+", action="extend")
+    split_column: str | None = own(None, "says train, dev or test in each row")
+    group_column: str | None = own(None, "names the sentence, where a row is one word")
+    folds: int | None = own(None, "cross-validate in so many parts", cli.at_least(2), role=Role.RESULT)
+    encoding: str | None = own(None, "of the files that are not Unicode, such as cp1252", cli.encoding, only_for=None)
+
+    device: str = machine("auto", "cpu, mps, cuda or cuda:N", device_name)
+    precision: str = machine("auto", PRECISION_HELP, list(PRECISIONS))
+
+    out: str | None = output(None, "the results folder (default: beside the checkpoint)", cli.path)
+    save_best: bool = output(False, "keep each seed's best model", bool)
+    predict: bool = output(False, "write test predictions in the GLUE leaderboard's format", bool)
+    predictions: str | None = output(None, "a .csv or .jsonl for the input with its predictions", cli.path)
+
+
+def with_defaults(typed: Flags, task: str, source: Checkpoint) -> Settings:
+    """The flags that the user typed, over all the defaults. A later line overrides an earlier one."""
+    asked = Settings(**typed)
+    defaults: Flags = {"pooling": source.head.pooling or "cls"}
+    if task == "squad":
+        defaults |= SQUAD_DEFAULTS
+    if source.settings.get("recipe") == "fast":
+        from extras import fast
+
+        defaults |= fast.fine_tuning_defaults(source, asked.lr, asked.from_scratch)
+    if source.rehearsal:
+        defaults |= rehearsal_defaults(typed, task)
+    if asked.eval_only and source.head.max_length:
+        defaults["max_length"] = source.head.max_length
+    settings = Settings(**defaults | typed)
+
+    if settings.max_length > (limit := source.config.max_length):
+        note(f"sequences are capped at the checkpoint's {limit} positions, not {settings.max_length}")
+        settings = replace(settings, max_length=limit)
+    return replace(settings, seeds=(1,)) if settings.eval_only else settings
+
+
+def rehearsal_defaults(typed: Flags, task: str) -> Flags:
+    """A checkpoint that was trained on the built-in sample gets a short fine-tuning."""
+    if task == "custom" and typed.keys() & {"eval_only", "folds"}:  # every row is predicted
+        return {}
+    train, dev = (128, 64) if task == "squad" else (512, 256)
+    short = {"seeds": (1,), "epochs": 2.0, "max_train": train, "max_eval": dev}
+    if used := {name: value for name, value in short.items() if name not in typed}:
+        note(f"this is a rehearsal checkpoint, so {task} runs with {cli.show_flags(used)}")
+    return short
 
 
 # Kinds of task. Each turns examples into `features`, and gives the `network`, the `loss` and the `predictions`.
@@ -65,8 +154,13 @@ class Feature(NamedTuple):
     target: Any
 
 
-class Kind:
-    head = "sequence"  # as checkpoints name it
+class Kind(Protocol):
+    head: str = "sequence"  # as checkpoints name it
+
+    def features(self, examples: Examples, tokenizer: Tokenizer, length: int, for_training: bool) -> list[Any]: ...
+    def network(self, encoder: Encoder, classes: Sequence[str], pooling: str) -> Network: ...
+    def loss(self, logits: Tensor, targets: Tensor, mask: Tensor) -> Tensor: ...
+    def predictions(self, examples: Examples, features: Sequence[Any], logits: Logits) -> list[Any]: ...
 
     def probabilities(self, examples: Examples, features: Sequence[Any], logits: Logits) -> list[Any]:
         """Of the predictions, where there is such a thing."""
@@ -92,7 +186,7 @@ class Classes(Kind):
             features.append(Feature(array("i", ids), second_start, example.label))  # a tenth of a list's size
         return features
 
-    def network(self, encoder: Encoder, classes: Sequence[str], pooling: str) -> nn.Module:
+    def network(self, encoder: Encoder, classes: Sequence[str], pooling: str) -> Network:
         return encoder.sequence_classifier(len(classes) or 1, pooling)  # a model.SequenceClassifier, for BERT
 
     def loss(self, logits: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
@@ -175,7 +269,7 @@ class Spans(Kind):
             note(f"left out {len(too_long)} training question(s) whose answer fits no window, such as {too_long[0]}")
         return windows
 
-    def network(self, encoder: Encoder, classes: Sequence[str], pooling: str) -> nn.Module:
+    def network(self, encoder: Encoder, classes: Sequence[str], pooling: str) -> Network:
         return encoder.token_classifier(outputs=2)  # a model.TokenClassifier, for BERT
 
     def loss(self, logits: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
@@ -212,6 +306,12 @@ def answer_tokens(offsets: np.ndarray, start: int, text: str) -> tuple[int, int]
 # Metrics, each from predictions and labels to at most 1.
 
 Answers = Sequence[tuple[int, str]]  # one question's right answers, each with the character at which it starts
+
+
+class Metric(NamedTuple):
+    name: str
+    function: Callable[[Any, Any], float]  # of predictions and labels
+    scale: float = 100  # to the points in which it is reported
 
 
 def words(answer: str) -> list[str]:
@@ -268,34 +368,121 @@ F1 = Metric("f1", f1)
 CORRELATIONS = [Metric("spearman", spearman), Metric("pearson", pearson)]
 SQUAD_METRICS = [Metric("f1", answer_f1), Metric("exact_match", exact_match)]
 
-# The tasks, in the order of the paper's Table 1: name, title, kind, metrics, classes and columns.
-# A task's score is its first metric. A column has a name in GLUE's files, and may have another on the Hub.
 
-glue = partial(DownstreamTask, recipe=GLUE_RECIPE)
+# The tasks, in the order of the paper's Table 1. A column has a name in GLUE's files, and may have another on the Hub.
+
+
+class TaskFiles(Protocol):
+    def read(self, paths: Paths, classes: Sequence[str], encoding: str | None) -> Splits: ...
+
+
+class DownstreamTask(NamedTuple):
+    name: str
+    title: str
+    kind: Kind
+    metrics: Sequence[Metric]  # the first is the task's score
+    classes: Sequence[str]  # in the Hub's order
+    files: TaskFiles
+
+    @property
+    def metric(self) -> Metric:
+        return self.metrics[0]
+
+
 # fmt: off
 GLUE = [
-    glue("mnli", "MNLI", Classes(), [ACCURACY], ("entailment", "neutral", "contradiction"),
-         GlueTable(["sentence1", "premise"], ["sentence2", "hypothesis"], ["gold_label", "label"])),
-    glue("qnli", "QNLI", Classes(), [ACCURACY], ("entailment", "not_entailment"),
-         GlueTable(["question"], ["sentence"])),
-    glue("qqp", "QQP", Classes(), [F1, ACCURACY], ("not_duplicate", "duplicate"),
-         GlueTable(["question1"], ["question2"], ["is_duplicate", "label"], quoted=True)),
-    glue("rte", "RTE", Classes(), [ACCURACY], ("entailment", "not_entailment"),
-         GlueTable(["sentence1"], ["sentence2"])),
-    glue("sst2", "SST-2", Classes(), [ACCURACY], ("negative", "positive"),
-         GlueTable(["sentence"])),
-    glue("mrpc", "MRPC", Classes(), [ACCURACY, F1], ("not_equivalent", "equivalent"),
-         GlueTable(["#1 String", "sentence1"], ["#2 String", "sentence2"], ["Quality", "label"])),
-    glue("cola", "CoLA", Classes(), [Metric("matthews", matthews)], ("unacceptable", "acceptable"),
-         GlueTable(["sentence"], header=["source", "label", "mark", "sentence"])),
-    glue("stsb", "STS-B", Scores(), CORRELATIONS, (),
-         GlueTable(["sentence1"], ["sentence2"], ["score", "label"])),
+    DownstreamTask("mnli", "MNLI", Classes(), [ACCURACY], ("entailment", "neutral", "contradiction"),
+                   GlueTable(["sentence1", "premise"], ["sentence2", "hypothesis"], ["gold_label", "label"])),
+    DownstreamTask("qnli", "QNLI", Classes(), [ACCURACY], ("entailment", "not_entailment"),
+                   GlueTable(["question"], ["sentence"])),
+    DownstreamTask("qqp", "QQP", Classes(), [F1, ACCURACY], ("not_duplicate", "duplicate"),
+                   GlueTable(["question1"], ["question2"], ["is_duplicate", "label"], quoted=True)),
+    DownstreamTask("rte", "RTE", Classes(), [ACCURACY], ("entailment", "not_entailment"),
+                   GlueTable(["sentence1"], ["sentence2"])),
+    DownstreamTask("sst2", "SST-2", Classes(), [ACCURACY], ("negative", "positive"),
+                   GlueTable(["sentence"])),
+    DownstreamTask("mrpc", "MRPC", Classes(), [ACCURACY, F1], ("not_equivalent", "equivalent"),
+                   GlueTable(["#1 String", "sentence1"], ["#2 String", "sentence2"], ["Quality", "label"])),
+    DownstreamTask("cola", "CoLA", Classes(), [Metric("matthews", matthews)], ("unacceptable", "acceptable"),
+                   GlueTable(["sentence"], header=["source", "label", "mark", "sentence"])),
+    DownstreamTask("stsb", "STS-B", Scores(), CORRELATIONS, (),
+                   GlueTable(["sentence1"], ["sentence2"], ["score", "label"])),
 ]
 # fmt: on
-SQUAD = DownstreamTask("squad", "SQuAD", Spans(), SQUAD_METRICS, (), SquadFiles(), SQUAD_RECIPE, (128, 64))
+SQUAD = DownstreamTask("squad", "SQuAD", Spans(), SQUAD_METRICS, (), SquadFiles())
 TASKS = {task.name: task for task in [*GLUE, SQUAD]}
-TASK_CHOICES = [*TASKS, *map(str, EXTRAS["task"]), "glue"]
-GLUE_NAMES = [task.name for task in GLUE]
+
+
+# From the flags to a job, which is a task with its settings and its examples.
+
+
+@dataclass(frozen=True)
+class Job:
+    """Ready to run with any seed."""
+
+    task: DownstreamTask
+    settings: Settings
+    source: Checkpoint
+    examples: Splits
+    paths: Paths
+    features: dict[str, list[Any]] = field(default_factory=dict)  # by split, from `with_features`
+    variant: Flags = field(default_factory=dict)  # what no flag sets, but changes the result
+
+    @property
+    def scored_splits(self) -> list[str]:
+        return [split for split in self.examples if split != "train"]
+
+
+def task_names(asked: Sequence[str]) -> list[str]:
+    names = []
+    for name in asked:
+        names += GLUE_NAMES if name == "glue" else [name]
+    return list(dict.fromkeys(names))
+
+
+def read_jobs(typed: Flags, source: Checkpoint) -> list[Job]:
+    """One for each task. All are read before any is trained, so that a mistake shows first."""
+    names = task_names(typed["task"])
+    cli.refuse_stray(Settings, typed, "--task", names)
+    jobs = []
+    for name in names:
+        settings = with_defaults(typed, name, source)
+        if name == "custom":
+            from extras import own_task
+
+            job = own_task.read_job(settings, source)
+        else:
+            job = read_job(TASKS[name], settings, source, is_only=len(names) == 1)
+        limits = {"train": settings.max_train, "dev": settings.max_eval, "dev_mismatched": settings.max_eval}
+        capped = {split: benchmarks.sample(examples, limits.get(split)) for split, examples in job.examples.items()}
+        jobs.append(replace(job, examples=capped))
+    if typed.keys() & {"folds", "dev_from_train"}:
+        from extras import resampling
+
+        return resampling.resampled(jobs)
+    return jobs
+
+
+def read_job(task: DownstreamTask, settings: Settings, source: Checkpoint, is_only: bool) -> Job:
+    wanted = ["dev"] if settings.eval_only else ["dev", "train"]
+    if settings.predict and task is not SQUAD:
+        wanted.append("test")
+    found = benchmarks.find_splits(task.name, settings.data, GLUE_NAMES, is_only)
+    paths = benchmarks.wanted_splits(task.name, settings.data, found, wanted)
+    examples = task.files.read(paths, task.classes, settings.encoding)
+    benchmarks.check_labelled(task.name, examples, paths)
+    return Job(task, settings, source, examples, paths)
+
+
+def with_features(job: Job) -> Job:
+    tokenizer = Tokenizer(job.source.tokenizer)
+    length = job.settings.max_length
+    features = {}
+    for split, examples in job.examples.items():
+        features[split] = job.task.kind.features(examples, tokenizer, length, for_training=split == "train")
+        if not features[split]:
+            raise UserError(f"no answer fits a sequence of {length} tokens: raise --max-length")
+    return replace(job, features=features)
 
 
 # From features to batches.
@@ -328,17 +515,31 @@ def shuffled_batches(features: Sequence[Any], size: int, seed: int) -> Iterator[
             yield order[start : start + size]
 
 
-# The loop.
+# One seed.
 
 
-def build(job: Job) -> nn.Module:
+class Evaluation(NamedTuple):
+    predictions: list[Any]  # for each example of a split
+    probabilities: list[Any]
+    scores: dict[str, float]  # by metric
+
+
+class Outcome(NamedTuple):
+    network: Network | None  # None after cross-validation, which trains several
+    history: list[tuple[int, float]]  # each step that was scored, with its dev score
+    splits: dict[str, Evaluation]
+
+
+def build(job: Job) -> Network:
     """The checkpoint's encoder under a fresh head, or under its own head with --eval-only."""
     settings = job.settings
     encoder = checkpoint.encoder_of(job.source, fresh=settings.from_scratch, dropout=settings.dropout)
     encoder.tokens.requires_grad_(not settings.freeze_embeddings)
     network = job.task.kind.network(encoder, job.task.classes, settings.pooling)
-    if predicting := extra(eval_only=settings.eval_only):
-        checkpoint.load_weights(network, predicting.fitted_weights(job.source, job.task))
+    if settings.eval_only:
+        from extras.predicting import fitted_weights
+
+        checkpoint.load_weights(network, fitted_weights(job.source, job.task))
     elif not settings.from_scratch:
         checkpoint.load_pretrained_head(network, job.source.weights)  # such as BERT's pooler
     return network
@@ -356,7 +557,7 @@ def forward(network: nn.Module, batch: FeatureBatch, runtime: Runtime) -> Tensor
 
 
 def train_step(
-    network: nn.Module, optimizer: Optimizer, kind: Any, batch: FeatureBatch, lr: float, runtime: Runtime
+    network: nn.Module, optimizer: Optimizer, kind: Kind, batch: FeatureBatch, lr: float, runtime: Runtime
 ) -> None:
     assert batch.targets is not None
     loss = kind.loss(forward(network, batch, runtime), batch.targets, batch.packing.mask)
@@ -394,20 +595,21 @@ def score(job: Job, split: str, predictions: Sequence[Any]) -> dict[str, float]:
     return {metric.name: metric.scale * metric.function(predictions, labels) for metric in job.task.metrics}
 
 
-def finetune(network: nn.Module, job: Job, seed: int, runtime: Runtime) -> list[tuple[int, float]]:
+def finetune(network: nn.Module, job: Job, seed: int, folder: Path, runtime: Runtime) -> list[tuple[int, float]]:
     """Train, and leave the best weights in `network`. Returns each step that was scored, with its dev score."""
     settings = job.settings
     task = job.task
     steps_an_epoch = math.ceil(len(job.features["train"]) / settings.batch_size)
     steps = math.ceil(settings.epochs * steps_an_epoch)
     warm_up = math.ceil(WARM_UP_SHARE * steps)
-    eval_every = settings.eval_every or max(MIN_EVAL_STEPS, round(task.recipe.eval_share * steps))
+    eval_share = SQUAD_EVAL_SHARE if task.name == "squad" else EVAL_SHARE
+    eval_every = settings.eval_every or max(MIN_EVAL_STEPS, round(eval_share * steps))
     optimizer = optimizer_for(network, runtime)
     order = shuffled_batches(job.features["train"], settings.batch_size, seed_of(seed, "order"))
 
     title = f"{task.name}, seed {seed}"
     with (
-        resumable(job.folder, title, network, optimizer, steps) as state,  # as it was left, if it was interrupted
+        resumable(folder, title, network, optimizer, steps) as state,  # as it was left, if it was interrupted
         feed.ahead(map(training_batch, islice(order, state.step, None)), runtime) as batches,
         tqdm(state.steps_left(batches), title, steps, initial=state.step, leave=False, disable=None) as bar,
     ):
@@ -421,7 +623,7 @@ def finetune(network: nn.Module, job: Job, seed: int, runtime: Runtime) -> list[
             optimizer.check()
             dev = evaluate(network, job, "dev", runtime).scores[task.metric.name]
             state.history.append((step, dev))
-            if task.metric.is_better(dev, state.best):
+            if state.best is None or dev > state.best:
                 state.best = dev
                 state.best_weights = {name: weight.clone() for name, weight in network.state_dict().items()}
                 state.stale = 0
@@ -436,75 +638,152 @@ def finetune(network: nn.Module, job: Job, seed: int, runtime: Runtime) -> list[
     return state.history
 
 
-def run_seed(job: Job, seed: int, runtime: Runtime) -> Outcome:
+def run_seed(job: Job, seed: int, folder: Path, runtime: Runtime) -> Outcome:
+    if job.settings.folds:
+        from extras.resampling import cross_validate
+
+        return cross_validate(job, seed, folder, runtime)
     torch.manual_seed(seed_of(seed, "fine-tuning"))
     network = build(job).to(runtime.device)
-    history = [] if job.settings.eval_only else finetune(network, job, seed, runtime)
+    history = [] if job.settings.eval_only else finetune(network, job, seed, folder, runtime)
     return Outcome(network, history, {split: evaluate(network, job, split, runtime) for split in job.scored_splits})
+
+
+# Five seeds and their mean.
+
+MODEL_FLAGS = ("from_scratch", "eval_only", "pooling")  # results.json lists these with the model
+
+
+def record_of(job: Job, runtime: Runtime) -> files.Record:
+    """The job's job.json. Stored seeds serve only if `results.differences` finds none."""
+    flags = asdict(job.settings)
+    settings = {name: flags[name] for name in cli.named(Settings, Role.RESULT) if name not in MODEL_FLAGS}
+    train = job.examples.get("train", [])
+    return {
+        "task": job.task.name,
+        "metric": job.task.metric.name,
+        "train_rows": len(train),
+        "dev_rows": sum(example.label is not None for example in job.examples["dev"]),
+        "checkpoint": job.settings.ckpt,
+        "model": {"hash": job.source.hash} | {name: flags[name] for name in MODEL_FLAGS},
+        "settings": settings | {"precision": runtime.precision} | job.variant,
+        "data": files.digest(job.task.classes, train, job.examples["dev"]),
+        "splits": {split: files.digest(job.examples[split]) for split in job.scored_splits},
+        "code": identity.code_of("fine-tuning"),
+    } | ({"kind": job.settings.kind} if job.settings.kind else {})
+
+
+def run_job(job: Job, out: Path, runtime: Runtime) -> Path:
+    """Each seed that has no stored result. Returns the job's folder."""
+    settings = job.settings
+    record = record_of(job, runtime)
+    training = [] if settings.eval_only else ["lr", "epochs", "batch_size", "dropout"]
+    chosen = {name: getattr(settings, name) for name in [*training, "max_length", "pooling"]}
+    print(f"{job.task.name}: {cli.show_flags(chosen)} --precision {runtime.precision}")
+    job_folder = results.open_job(out, record, settings.seeds)
+    job = with_features(job)
+    for seed in dict.fromkeys(settings.seeds):
+        folder = job_folder / f"seed{seed}"
+        with results.working_on(folder):
+            lacks_its_model = settings.save_best and not (folder / "best.pt").exists()
+            if results.is_finished(folder, record) and not lacks_its_model:
+                print(f"{job.task.name}, seed {seed}: finished before")
+            else:
+                if reason := results.reuse_training(folder, record, best_is_as_trained=settings.kind != "score"):
+                    print(f"{job.task.name}, seed {seed}: {reason}")
+                outcome = run_seed(job, seed, folder, runtime)
+                write_predictions(job, outcome, folder)
+                results.write_result(folder, result_of(job, seed, outcome, runtime), record)
+        results.merge(out, GLUE_NAMES)
+    return job_folder
+
+
+def write_predictions(job: Job, outcome: Outcome, folder: Path) -> None:
+    task = job.task
+    for split, found in outcome.splits.items():
+        path = folder / f"{split}.jsonl"
+        if task.name == "squad":
+            benchmarks.write_answers(path, job.examples[split], found.predictions, task.metric.function)
+        else:
+            benchmarks.write_labels(path, job.examples[split], task.classes, found.predictions, found.probabilities)
+    if job.settings.save_best or job.settings.predict:
+        from extras import predicting
+
+        predicting.write_seed(job, outcome, folder)
+
+
+def result_of(job: Job, seed: int, outcome: Outcome, runtime: Runtime) -> files.Record:
+    scores: dict[str, float] = {}
+    for split, found in outcome.splits.items():
+        scores |= {score_name(split, metric): value for metric, value in found.scores.items()}
+    best = scores.get(job.task.metric.name)
+    last = outcome.history[-1][1] if outcome.history else best
+    about = {"history": outcome.history, "hardware": runtime.hardware()}
+    return {"seed": seed, "best": best, "last": last, "scores": scores, **about}
+
+
+def score_name(split: str, metric: str) -> str:
+    return metric if split == "dev" else f"{split.removeprefix('dev_')}_{metric}"
+
+
+def mean_over_seeds(scores: Sequence[float]) -> str:
+    """With their standard deviation, as in the paper's Table 1."""
+    if not scores:
+        return "no labels"
+    mean = statistics.fmean(scores)
+    return f"{mean:.2f} ({statistics.stdev(scores):.2f})" if len(scores) > 1 else f"{mean:.2f}"
+
+
+def table_line(job: Job, seeds: Sequence[files.Record]) -> list[str]:
+    """Each seed counts with its best dev score. Beside that stand the last one and the other metrics."""
+    metric = job.task.metric.name
+    by_seed = [{"last": seed["last"], **seed["scores"]} for seed in seeds]
+    names = [score_name(split, one.name) for split in job.scored_splits for one in job.task.metrics]
+    scores = {name: [one[name] for one in by_seed if one.get(name) is not None] for name in ["last", *names]}
+    headline = mean_over_seeds(scores.pop(metric))
+    beside = [results.show_beside(name, values, len(seeds)) for name, values in scores.items() if values]
+    labelled = sum(example.label is not None for example in job.examples["dev"])
+    counts = [f"{count:,}" for count in (len(seeds), len(job.examples.get("train", [])), labelled)]
+    return [job.task.name, metric, headline, *counts, ", ".join(beside)]
 
 
 # The command.
 
 
-@dataclass(frozen=True)
-class Settings:
-    """A default of 0 or "" is filled in from the task's recipe."""
-
-    task: tuple[str, ...] = option(cli.REQUIRED, "one or more; glue is its eight", TASK_CHOICES, Role.INPUT, nargs="+")
-    ckpt: str = option(cli.REQUIRED, "a file, its name under runs/, or a Hugging Face model", cli.path, Role.INPUT)
-    data: str | None = option(None, "a GLUE root, or a task's folder or file (default: the Hub)", cli.path, Role.INPUT)
-    out: str | None = option(None, "the results folder (default: beside the checkpoint)", cli.path, Role.LAUNCH)
-    seeds: tuple[int, ...] = option((1, 2, 3, 4, 5), "one run for each", cli.at_least(0), Role.LAUNCH, nargs="+")
-    epochs: float = option(0, "at most (default: 20; 10 for SQuAD)", cli.positive)
-    lr: float = option(PEAK_LR, "the peak learning rate, which is higher after --recipe fast", cli.positive)
-    batch_size: int = option(0, "in sequences (default: 32; 16 for SQuAD)", cli.count)
-    max_length: int = option(0, "the most tokens in a sequence (default: 128; 384 for SQuAD)", cli.at_least(8))
-    max_train: int | None = option(None, "train on a fixed random sample of this many examples", cli.count)
-    max_eval: int | None = option(None, "score a fixed random sample of this many dev examples", cli.count)
-    eval_every: int | None = option(None, "steps between dev scores (default: 1% of all; 0.5% for SQuAD)", cli.count)
-    no_early_stop: bool = option(False, "train for all the epochs", bool)
-    from_scratch: bool = option(False, "the checkpoint's shape and tokenizer, with fresh weights", bool, Role.MODEL)
-    pooling: str = option("", "over the tokens (default: the model's own; else cls)", ["cls", "mean"], Role.MODEL)
-    eval_only: bool = option(False, "score a model that is already fine-tuned", bool, Role.MODEL)
-    save_best: bool = option(False, "keep each seed's best model", bool, Role.OUTPUT)
-    predict: bool = option(False, "write test predictions in the GLUE leaderboard's format", bool, Role.OUTPUT)
-    encoding: str | None = option(None, "of the files that are not Unicode, such as cp1252", cli.encoding, Role.INPUT)
-    device: str = option("auto", "cpu, mps, cuda or cuda:N", device_name, Role.SPEED)
-    precision: str = option("auto", PRECISION_HELP, list(PRECISIONS), Role.SPEED)
-    freeze_embeddings: bool = option(False, "the token embeddings stay as pretrained", bool, Role.ADDED)
-    kind: str | None = option(None, "what is predicted", ["class", "score", "labels", "tags"], Role.INPUT, "custom")
-    text_column: tuple[str, ...] = option((), "one or two, by name or number", str, Role.INPUT, "custom", nargs="+")
-    label_column: Any = option(None, "one, or several of 0/1", str, Role.INPUT, "custom", nargs="+", action="extend")
-    predictions: str | None = option(None, "a .csv or .jsonl for the input with its predictions", cli.path, Role.OUTPUT)
-    dropout: float = option(DROPOUT, "on hidden states and attention", cli.probability, Role.ADDED)
-    split_column: str | None = option(None, "says train, dev or test in each row", str, Role.INPUT, "custom")
-    group_column: str | None = option(None, "names the sentence, where a row is one word", str, Role.INPUT, "custom")
-    folds: int | None = option(None, "cross-validate in so many parts", cli.at_least(2), Role.ADDED, "custom")
-    dev_from_train: bool = option(False, "to choose settings: score a slice of train in place of dev", bool, Role.ADDED)
-
-
-def tasks_named(asked: Sequence[str]) -> list[DownstreamTask]:
-    names = []
-    for name in asked:
-        names += GLUE_NAMES if name == "glue" else [name]
-    return [TASKS.get(name) or extra(task=name).TASK for name in dict.fromkeys(names)]
-
-
 def main(argv: Sequence[str] | None = None) -> None:
-    given = cli.parse(Settings, __doc__, argv)
-    settings = Settings(**given)
-    if settings.eval_only and settings.from_scratch:
+    typed = cli.parse(Settings, __doc__, argv)
+    asked = Settings(**typed)
+    if asked.eval_only and asked.from_scratch:
         raise UserError("--eval-only scores trained weights, so it cannot go with --from-scratch")
-    runtime = Runtime(settings.device, settings.precision)
+    runtime = Runtime(asked.device, asked.precision)
     if runtime.ranks > 1:
         raise UserError("fine-tuning uses one device: run it with python, one process for each task or seed")
-    source = checkpoint.load(settings.ckpt)
+    source = checkpoint.load(asked.ckpt)
     runtime.tune(source.config)
-    jobs = read_jobs(tasks_named(settings.task), settings, given, source, GLUE_NAMES)  # so that mistakes show first
-    run = run_seed
-    if resampling := extra(folds=settings.folds, dev_from_train=settings.dev_from_train):
-        jobs, run = resampling.resampled(jobs)
-    results.sweep(jobs, GLUE_NAMES, run, runtime)  # each seed that has no stored result, then the mean over seeds
+    if source.pretraining and source.head.kind not in OBJECTIVES:
+        from extras import systems
+
+        systems.note_what_is_fine_tuned(source.settings["objective"])
+    jobs = read_jobs(typed, source)
+    if asked.eval_only or asked.save_best or asked.predictions:
+        from extras import predicting
+
+        predicting.check(jobs)
+    out = results.choose_folder(asked.out, asked.ckpt, source.path, asked.from_scratch)
+
+    table = [["task", "metric", "mean (std)", "seeds", "train", "dev", "beside it"]]
+    for job in jobs:
+        job_folder = run_job(job, out, runtime)
+        table.append(table_line(job, results.finished_seeds(job_folder)))
+        if asked.predictions or (job.task.name == "custom" and not asked.dev_from_train):
+            from extras import predicting
+
+            predicting.finish(job, job_folder)
+    average = results.merge(out, GLUE_NAMES).get("glue_average")
+    if average and any(job.task.name in GLUE_NAMES for job in jobs):
+        table.append(["GLUE", "average", results.show(average), "", "", "", ""])
+    print(f"\n{cli.show_table(table)}\n")
+    print("Dev scores" if asked.eval_only else "Each seed counts with its best dev score", f"({out / 'results.json'})")
 
 
 if __name__ == "__main__":

@@ -84,21 +84,23 @@ class Encoder(nn.Module):
             return packing.pad(self.encode(x, packing))
         return self.encode(x, packing, keep=as_indices(scored, mask, ids.device))
 
-    def embed(self, ids: Tensor, rows: Packing, segments: Tensor | None = None) -> Tensor:
-        """The sum of the token, position and segment embeddings. `rows` is the batch's packing."""
-        x = self.tokens(rows.pack(ids))
+    def embed(self, ids: Tensor, packing: Packing, segments: Tensor | None = None) -> Tensor:
+        """The sum of the token, position and segment embeddings."""
+        x = self.tokens(packing.pack(ids))
         if self.positions is not None:
-            x = x + self.positions(rows.places() + self.config.first_position)
+            x = x + self.positions(packing.positions + self.config.first_position)
         if self.segments is not None:
-            one_segment = segments is None or self.config.segments == 1
-            x = x + (self.segments.weight[0] if one_segment else self.segments(rows.pack(segments)))
+            if segments is None or self.config.segments == 1:
+                x = x + self.segments.weight[0]
+            else:
+                x = x + self.segments(packing.pack(segments))
         return self.dropout(self.norm(x))
 
-    def encode(self, x: Tensor, rows: Packing, keep: Tensor | None = None) -> Tensor:
+    def encode(self, x: Tensor, packing: Packing, keep: Tensor | None = None) -> Tensor:
         *lower, last = self.layers
         for layer in lower:
-            x = layer(x, rows)
-        return last(x, rows, keep)
+            x = layer(x, packing)
+        return last(x, packing, keep)
 
     # The parts of heads in which published encoders differ.
 
@@ -107,11 +109,11 @@ class Encoder(nn.Module):
         width = self.tokens.embedding_dim
         return initialise(nn.Linear(self.config.hidden, width)), nn.LayerNorm(width, self.config.norm_eps)
 
-    def sequence_classifier(self, outputs: int, pooling: str) -> nn.Module:
+    def sequence_classifier(self, outputs: int, pooling: str) -> Network:
         activation = "tanh" if self.config.segments else "relu"  # DistilBERT, which has no segments, uses ReLU
         return SequenceClassifier(self, outputs, pooling, activation)
 
-    def token_classifier(self, outputs: int) -> nn.Module:
+    def token_classifier(self, outputs: int) -> Network:
         return TokenClassifier(self, outputs)
 
 
@@ -158,12 +160,19 @@ def split_heads(qkv: Tensor, heads: int) -> list[Tensor]:
 # Heads. Each takes the encoder's inputs and returns logits.
 
 
-class TokenClassifier(nn.Module):
+class Network(nn.Module):
+    """An encoder under a head."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+
+class TokenClassifier(Network):
     """Dropout and one linear layer: the head of the five simple objectives, and of SQuAD."""
 
     def __init__(self, encoder: Encoder, outputs: int) -> None:
-        super().__init__()
-        self.encoder = encoder
+        super().__init__(encoder)
         self.dropout = Dropout(encoder.config.dropout)
         self.output = initialise(nn.Linear(encoder.config.hidden, outputs))
 
@@ -174,12 +183,11 @@ class TokenClassifier(nn.Module):
         return self.output(self.dropout(x))
 
 
-class MaskedLM(nn.Module):
+class MaskedLM(Network):
     """BERT's transform, then the token embeddings as the output matrix. Pass `scored`: the vocabulary is large."""
 
     def __init__(self, encoder: Encoder, wide: bool = False) -> None:
-        super().__init__()
-        self.encoder = encoder
+        super().__init__(encoder)
         self.wide = wide  # whether to return `wide_head`'s logits, which is faster where only the loss is wanted
         self.transform, self.norm = encoder.head_layers()
         self.bias = nn.Parameter(torch.zeros(encoder.config.vocab_size))
@@ -196,15 +204,14 @@ class MaskedLM(nn.Module):
         return vocabulary_logits(self.norm(F.gelu(self.transform(x))), self.encoder.tokens.weight, self.bias)
 
 
-class SequenceClassifier(nn.Module):
+class SequenceClassifier(Network):
     """One vector for each sequence, BERT's pooler and a linear layer."""
 
     def __init__(self, encoder: Encoder, outputs: int, pooling: str = "cls", activation: str = "tanh") -> None:
-        super().__init__()
+        super().__init__(encoder)
         if pooling not in ("cls", "mean"):
             raise ValueError(f"pooling is cls or mean, not {pooling!r}")
         config = encoder.config
-        self.encoder = encoder
         self.pooling = pooling
         self.pooler = initialise(nn.Linear(config.hidden, config.hidden))
         self.activation = ACTIVATIONS[activation]
@@ -256,11 +263,8 @@ class Packing(NamedTuple):
         starts = F.pad(mask.sum(1).cumsum(0), (1, 0)).int()
         return cls(send(mask, device), send(real, device), send(positions, device), send(starts, device))
 
-    def pack(self, padded: Any) -> Tensor:
+    def pack(self, padded: Tensor) -> Tensor:
         return padded.flatten(0, 1).index_select(0, self.real)
-
-    def places(self) -> Tensor:
-        return self.positions
 
     def seen(self, reach: int | None = None) -> Tensor:
         """The keys that each query sees: (B, 1, 1, T), or (B, 1, T, T) within a `reach`."""

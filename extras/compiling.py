@@ -16,12 +16,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from extras.system import PaddedBatches
 from model import Packing
 from objectives import IGNORE
 from support import cli, feed
 from support.runtime import Runtime, is_close
-from train import MicroBatch, Scored, Step
+from train import Inputs, Scored, Step
 
 Build = Callable[[int, float], Step]  # from a step and the share of the budget that is spent
 
@@ -32,8 +31,10 @@ MOST_SHAPES = 3
 SMALLEST_GAIN = 0.04  # a shape must be this much smaller than the next to repay compiling it
 
 
-class Static(MicroBatch):
+class Static(NamedTuple):
     """A micro-batch that was filled up to a shape that is compiled."""
+
+    inputs: Inputs
 
 
 class Shape(NamedTuple):
@@ -61,11 +62,11 @@ class Compiled(nn.Module):
         mode = "reduce-overhead" if graphs else None
         self.static = torch.compile(plain.forward, fullgraph=True, dynamic=False, mode=mode)
 
-    def forward(self, part: MicroBatch) -> Tensor:
+    def forward(self, inputs: Inputs | Static) -> Tensor:
         if self.graphs:
             self.rescue_gradients()
             torch.compiler.cudagraph_mark_step_begin()
-        return self.static(MicroBatch(*part)) if isinstance(part, Static) else self.plain(part)
+        return self.static(inputs.inputs) if isinstance(inputs, Static) else self.plain(inputs)
 
     def rescue_gradients(self) -> None:
         """A step's first backward pass leaves them in a graph's own memory, which the next replay writes over."""
@@ -80,71 +81,72 @@ class Compiled(nn.Module):
 
 def compile_step(plain: nn.Module, build: Build, runtime: Runtime) -> tuple[nn.Module, Build]:
     """What to use in place of `plain` and `build`: themselves, with a note, if compiling fails."""
-    if isinstance(build(0, 0.0).parts[0].inputs, PaddedBatches):
-        cli.note("--compile is left out: this objective has a `loss` of its own, whose shapes change with every step")
-        return plain, build
-    sample = [part for step in range(SAMPLE_STEPS) for part in build(step, step / SAMPLE_STEPS).parts]
-    shapes = choose_shapes([part.inputs for part in sample])
-    examples = [(shape, next(part for part in sample if shape.holds(shape_of(part.inputs)))) for shape in shapes]
+    steps = [build(number, number / SAMPLE_STEPS) for number in range(SAMPLE_STEPS)]
+    sample = [inputs for step in steps for inputs in step.micro_batches]
+    shapes = choose_shapes(sample)
+    examples = [(shape, next(inputs for inputs in sample if shape.holds(shape_of(inputs)))) for shape in shapes]
 
     start = time.monotonic()
-    if runtime.rank == 0:
-        cli.note(f"compiling {len(shapes)} shape(s), which may take minutes and is not counted as training")
+    cli.note(f"compiling {len(shapes)} shape(s), which may take minutes and is not counted as training")
     torch.compiler.reset()
     torch._dynamo.config.optimize_ddp = False  # it would compile anew, and in pieces, once DDP is around it
     compiled = Compiled(plain, graphs=runtime.device.type == "cuda")
     try:
-        fault = find_fault(compiled, examples, runtime)
+        fault = find_fault(compiled, examples, steps[0].counts, runtime)
     except Exception as error:  # compilers fail in many ways, as when the machine has none
         fault = cli.first_line(error)
     plain.train()
     plain.zero_grad()
     if fault:
         torch.compiler.reset()
-        cli.note(f"--compile failed its check ({fault}), so the run goes on without it")
+        cli.note(f"--compile failed its check ({fault}), so the run goes on without it", every_rank=True)
         return plain, build
-    if runtime.rank == 0:
-        cli.note(f"compiled and checked in {cli.show_duration(time.monotonic() - start)}")
+    cli.note(f"compiled and checked in {cli.show_duration(time.monotonic() - start)}")
 
     def build_static(number: int, progress: float) -> Step:
         step = build(number, progress)
-        return step._replace(parts=[as_static(part, shapes) for part in step.parts])
+        filled_up: list[Any] = [as_static(inputs, shapes) for inputs in step.micro_batches]
+        return step._replace(micro_batches=filled_up)
 
     return compiled, build_static
 
 
-def as_static(part: MicroBatch, shapes: Sequence[Shape]) -> MicroBatch:
+def as_static(inputs: Inputs, shapes: Sequence[Shape]) -> Inputs | Static:
     for shape in shapes:
-        if shape.holds(shape_of(part.inputs)):
-            return Static(filled(part.inputs, shape), part.counts, part.sequences)
-    return part
+        if shape.holds(shape_of(inputs)):
+            return Static(filled(inputs, shape))
+    return inputs
 
 
-def find_fault(compiled: Compiled, examples: Sequence[tuple[Shape, MicroBatch]], runtime: Runtime) -> str | None:
+def find_fault(
+    compiled: Compiled, examples: Sequence[tuple[Shape, Inputs]], counts: Tensor, runtime: Runtime
+) -> str | None:
     """Run every shape. Compiled dropout draws other numbers, so with dropout one shape is compared without it."""
     has_dropout = any(isinstance(module, nn.Dropout) and module.p for module in compiled.modules())
     compiled.train(not has_dropout)
-    for shape, part in examples[:1] if has_dropout else examples:
-        expected = loss_and_gradient(compiled.plain, part, runtime)
-        found = loss_and_gradient(compiled, as_static(part, [shape]), runtime)
+    for shape, inputs in examples[:1] if has_dropout else examples:
+        expected = loss_and_gradient(compiled.plain, inputs, counts, runtime)
+        found = loss_and_gradient(compiled, as_static(inputs, [shape]), counts, runtime)
         for name, ours, plain in zip(("loss", "gradient"), found, expected, strict=True):
             if not is_close(ours, plain, TOLERANCE[runtime.precision]):
                 return f"its {name} differs from the plain step's"
     compiled.train()
-    for shape, part in examples if has_dropout else []:
-        _, gradient = loss_and_gradient(compiled, as_static(part, [shape]), runtime)
+    for shape, inputs in examples if has_dropout else []:
+        _, gradient = loss_and_gradient(compiled, as_static(inputs, [shape]), counts, runtime)
         if not gradient.isfinite().all():
             return "its gradient is not finite"
     return None
 
 
-def loss_and_gradient(loss_of: nn.Module, part: MicroBatch, runtime: Runtime) -> tuple[Tensor, Tensor]:
+def loss_and_gradient(
+    loss_of: nn.Module, inputs: Inputs | Static, counts: Tensor, runtime: Runtime
+) -> tuple[Tensor, Tensor]:
     """On a GPU, summed over three passes: a CUDA graph is warmed up, then recorded, and then replayed."""
     loss_of.zero_grad()
     total = torch.zeros((), device=runtime.device)
     for _ in range(3 if runtime.device.type == "cuda" else 1):
         with runtime.autocast():
-            loss = loss_of(feed.deliver(part, runtime)).sum()
+            loss = (loss_of(feed.deliver(inputs, runtime)) / runtime.send(counts)).sum()
         (LOSS_SCALE * loss).backward()
         total += loss.detach()
     gradients = [parameter.grad.flatten() for parameter in loss_of.parameters() if parameter.grad is not None]
@@ -154,7 +156,7 @@ def loss_and_gradient(loss_of: nn.Module, part: MicroBatch, runtime: Runtime) ->
 # The shapes.
 
 
-def shape_of(inputs: Any) -> Shape:
+def shape_of(inputs: Inputs) -> Shape:
     fields = inputs._asdict()
     packings = {name: field for name, field in fields.items() if isinstance(field, Packing)}
     sequences, width = next(iter(packings.values())).mask.shape
@@ -166,7 +168,7 @@ def shape_of(inputs: Any) -> Shape:
     return Shape(sequences, width, tokens, scored)
 
 
-def choose_shapes(sample: Sequence[Any]) -> list[Shape]:
+def choose_shapes(sample: Sequence[Inputs]) -> list[Shape]:
     """Shapes that hold the sample's inputs, from the smallest up and evenly spaced in their number of tokens."""
     seen = [shape_of(inputs) for inputs in sample]
     totals = [next(iter(shape.tokens.values())) for shape in seen]
@@ -199,7 +201,7 @@ def with_room(count: int) -> int:
     return 16 * math.ceil((1.01 * count + 1) / 16)
 
 
-def filled(inputs: Any, shape: Shape) -> Any:
+def filled(inputs: Inputs, shape: Shape) -> Inputs:
     own = shape_of(inputs)
     fillers = shape.sequences - own.sequences
     margins = (0, shape.width - own.width, 0, fillers)

@@ -3,46 +3,45 @@
 --init takes the weights alone. --continue-from also takes over a run's settings, optimizer and place in the data.
 """
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
-from extras.systems import parts
-from model import SIZES, MaskedLM
-from support import checkpoint, cli, files
+from model import SIZES, MaskedLM, Network
+from support import checkpoint, cli, files, identity, upgrade
+from support.budget import LIMITS
 from support.checkpoint import Checkpoint
-from support.cli import Role, UserError, flag, note
+from support.cli import Flags, UserError, flag, note
 from support.optimizer import Optimizer
-from support.run_folder import CORPUS, FORMAT, Run
-from support.run_settings import Settings, comparable
+from support.run_folder import CORPUS, begun_run, only, title
 from support.tokenizer import Tokenizer
+from train import RESULT_FLAGS, Run, Settings, Task, budget_of, own_files
 
 COPY = "started-from-{}.pt"  # in a run's folder, with the hash of the file that it stands for
 IMPORTED_LR = 2e-5  # at most, for --init from a Hugging Face model
+FIXED = ("objective", "seq_len", "rows", "seed", "recipe", "arch")  # these decide the network or the order of the data
+OF_ONE_LAUNCH = ("out", "exit_after", "init", "continue_from", "device", "precision", "micro_batch_size", "compile")
 
 
 @dataclass(frozen=True)
 class Start:
     checkpoint: Checkpoint
-    typed: dict[str, Any]  # the user's flags
+    typed: Flags
 
     @classmethod
-    def of(cls, typed: dict[str, Any], load: Callable[[str], Checkpoint]) -> "Start":
+    def of(cls, typed: Flags, load: Callable[[str], Checkpoint]) -> "Start":
         if "init" in typed and "continue_from" in typed:
             raise UserError("--init and --continue-from both name the first weights: give one")
         key = "init" if "init" in typed else "continue_from"
         return cls(first_weights_of_begun_run(typed, key) or load(typed[key]), typed)
 
-    def flags(self, folder: Callable[[str], str]) -> dict[str, Any]:
-        """The user's, and those that the checkpoint decides. `folder` makes a run's folder from its name."""
+    def flags(self) -> Flags:
+        """The user's, and those that the checkpoint decides."""
         given = self.typed
         if "continue_from" in given:
             given = inherited(given, self.checkpoint) | given
-            given = {"out": folder(f"{Path(self.checkpoint.settings['out']).name}-continued")} | given
+            given = {"out": f"runs/{Path(self.checkpoint.settings['out']).name}-continued"} | given
         config = self.checkpoint.config
         own = {"size": f"L{config.layers}-H{config.hidden}-A{config.heads}", "arch": self.checkpoint.arch}
         for key, value in own.items():
@@ -51,31 +50,29 @@ class Start:
                 raise UserError(f"{flag(key)} {given[key]} differs from that of the first weights, {value}: {advice}")
         return given | own
 
-    def defaults(self, papers_lr: float) -> dict[str, Any]:
+    def defaults(self, papers_lr: float) -> Flags:
         """A published model was most often trained far longer and at a larger batch size, so it needs a lower rate."""
         if self.checkpoint.settings:
             return {}
         return {"lr": min(papers_lr, IMPORTED_LR), "dropout": self.checkpoint.config.dropout}
 
-    def network(self, task: Any) -> nn.Module:
+    def network(self, task: Task[Any, Any], settings: Settings, tokenizer: Tokenizer) -> Network:
         """The checkpoint's encoder, with its head too if that fits the task."""
         init = self.checkpoint
-        settings = task.settings
-        if Tokenizer(init.tokenizer).fingerprint() != task.tokenizer.fingerprint():
+        if Tokenizer(init.tokenizer).fingerprint() != tokenizer.fingerprint():
             advice = f"prepare it with --tokenizer {settings.init}"
             raise UserError(f"--init has another tokenizer than the corpus: {advice}")
         if settings.seq_len > init.config.max_length:
             raise UserError(f"--init has {init.config.max_length} positions: lower --seq-len to that")
         network = task.network(checkpoint.encoder_of(init, dropout=settings.dropout))
-        if parts.title(init.head.kind or "") == parts.title(settings.objective):
+        if title(init.head.kind or "") == title(settings.objective):
             checkpoint.load_weights(network, init.weights)
         elif isinstance(network, MaskedLM) and checkpoint.has_mlm_head(init):
             reused = {name: weight for name, weight in init.weights.items() if not name.startswith("heads.")}  # a sum's
             checkpoint.load_weights(network, network.state_dict() | reused)
         else:
             checkpoint.load_pretrained_head(network, {n: w for n, w in init.weights.items() if n.startswith("pooler.")})
-            if os.environ.get("RANK", "0") == "0":
-                note(f"--init has no head for {settings.objective}, so the head starts from fresh weights")
+            note(f"--init has no head for {settings.objective}, so the head starts from fresh weights")
         return network
 
     def continue_run(self, run: Run) -> Run:
@@ -88,7 +85,9 @@ class Start:
         settings = run.settings
         classifier = run.network.encoder.sequence_classifier(1, "cls").state_dict()
         names = [name for name in earlier.weights if name in classifier and not name.startswith(("encoder", "output"))]
-        run = replace(run, kept={name: earlier.weights[name] for name in names}, pooling=earlier.head.pooling)
+        kept = {name: earlier.weights[name] for name in names}
+        head = run.about.head._replace(pooling=earlier.head.pooling)
+        run = replace(run, about=replace(run.about, weights=kept, head=head))
         if settings.init:
             return replace(run, inputs=run.inputs | {"--init": earlier.hash})
         reached = earlier.pretraining
@@ -97,22 +96,27 @@ class Start:
             raise UserError(f"--continue-from was trained on another corpus than {settings.data}: for that, use --init")
         inputs = run.inputs | {"--continue-from": earlier.hash, "lineage": lineage(earlier)}
         seen = round(reached.epoch * len(run.sequences))
-        steps = min(run.budget.steps, run.budget.seconds * reached.step / reached.seconds)
+        budget = budget_of(settings, len(run.sequences))
+        steps = min(budget.steps, budget.seconds * reached.step / reached.seconds)
         lr_share = min(1.0, steps * settings.batch_size / seen) if settings.lr == earlier.settings["lr"] else 1.0
-        return replace(run, inputs=inputs, earlier=earlier.path, seen=seen, lr_share=lr_share)
+        return replace(run, inputs=inputs, seen=seen, peak_lr=lr_share * settings.lr)
 
-    def begin(self, run: Run) -> None:
-        """Keep a copy of first weights that may move, and say how the run follows from theirs."""
-        folder = Path(run.settings.out)
-        if may_move(run.settings.init or run.settings.continue_from or "") and not (folder / "last.pt").exists():
-            files.make_folder(folder)
-            checkpoint.write(folder / COPY.format(self.checkpoint.hash), replace(self.checkpoint, resume=None))
+    def begin(self, run: Run, optimizer: Optimizer, is_new: bool) -> None:
+        """Call once the run's folder has accepted the run. A new one keeps a copy of first weights that may move."""
+        settings = run.settings
+        earlier = self.checkpoint
+        if is_new and may_move(settings.init or settings.continue_from or "") and cli.is_first_rank():
+            checkpoint.write(Path(settings.out, COPY.format(earlier.hash)), replace(earlier, resume=None))
+        if settings.init:
+            return self.note_what_init_leaves(run)
+        if is_new:
+            load_optimizer(earlier, optimizer)
+        cli.say(f"going on after {run.seen:,} sequences, at a peak learning rate of {run.peak_lr:.3g}")
+        if changed := identity.changed(upgrade.code(earlier.code, own_files(settings.objective)), run.about.code):
+            note(f"{earlier.path} was trained with another {cli.listed(changed)}; the run goes on under the new code")
+
+    def note_what_init_leaves(self, run: Run) -> None:
         if not self.checkpoint.pretraining:
-            return
-        if run.earlier:
-            cli.say(f"going on after {run.seen:,} sequences, at a peak learning rate of {run.peak_lr:.3g}")
-            if self.checkpoint.pretraining.code != files.code_hash("pretraining", run.task.files):
-                note(f"the code has changed since {run.earlier} was saved; the run goes on under the new code")
             return
         was = self.checkpoint.settings
         left = []
@@ -127,66 +131,66 @@ class Start:
 
 
 def may_move(name: str) -> bool:
-    """A last.pt moves on with its run, and a bare name means whichever such file under runs/ is the newest."""
+    """A last.pt moves on with its run, and a bare name may come to mean the file of another run under runs/."""
     return Path(name).name == "last.pt" or (Path(name).name == name and not Path(name).exists())
 
 
-def first_weights_of_begun_run(typed: dict[str, Any], key: str) -> Checkpoint | None:
+def first_weights_of_begun_run(typed: Flags, key: str) -> Checkpoint | None:
     """If this very command has begun a run, what the flag `key` named then. So the same command resumes that run."""
     name = typed[key]
-    default_folders = Path("runs").glob("*-init" if key == "init" else "*-continued")
+    if not may_move(name):
+        return None
+    default_folders = Path("runs").glob("*-init*" if key == "init" else "*-continued*")
+    asked = only(typed, [key, *RESULT_FLAGS])
     for folder in [Path(typed["out"])] if "out" in typed else sorted(default_folders):
-        if not (may_move(name) and (folder / "last.pt").exists() and (folder / "config.json").exists()):
+        config = begun_run(folder)
+        if not config or only(config["settings"], asked) != asked:
             continue
-        config = files.read_json(folder / "config.json", FORMAT)
-        was = comparable(config["settings"])
-        now = comparable(was | typed)
-        if all(was[setting] == now[setting] for setting in [key, *cli.named(Settings, *cli.CHANGES_RESULT)]):
-            hash = config["inputs"][flag(key)]
-            copy = folder / COPY.format(hash)
-            for path in [copy, *Path("runs").glob(f"*/{Path(name).name}")]:  # an earlier release kept no copy
-                if path.exists() and (path == copy or files.digest(path) == hash):
-                    return replace(checkpoint.read(path), path=path, hash=hash)
+        hash = config["inputs"][flag(key)]
+        copy = folder / COPY.format(hash)
+        for path in [copy, *Path("runs").glob(f"*/{Path(name).name}")]:  # with no copy, the file may still be there
+            if path.exists() and (path == copy or files.digest(path) == hash):
+                return replace(checkpoint.read(path), path=path, hash=hash)
     return None
 
 
-def inherited(given: dict[str, Any], earlier: Checkpoint) -> dict[str, Any]:
+def inherited(given: Flags, earlier: Checkpoint) -> Flags:
     """The earlier run's settings, but for the limits if any is `given`."""
     if not earlier.pretraining:
         name = given["continue_from"]
         raise UserError(f"--continue-from needs a day file or the last.pt of a run; {name} is neither")
-    was: dict[str, Any] = {key: tuple(one) if isinstance(one, list) else one for key, one in earlier.settings.items()}
-    if parts.files(was["objective"]) and "objective" not in given:
+    was = earlier.settings
+    if own_files(was["objective"]) and "objective" not in given:
         raise UserError(f"a checkpoint never runs a file by itself: add --objective {was['objective']}")
-    for key in cli.named(Settings, Role.MODEL):
-        if key in given and parts.title(str(given[key])) != parts.title(str(was[key])):
+    for key, value in only(given, FIXED).items():
+        if value != only(was, FIXED)[key]:
             advice = "To change it, start from these weights with --init"
             raise UserError(f"--continue-from keeps {flag(key)} {was[key]}. {advice}")
 
-    dropped = ["init", *cli.named(Settings, Role.LAUNCH, Role.SPEED)]
-    if given.keys() & set(limits := cli.named(Settings, Role.LIMIT)):
-        dropped += limits
+    dropped = [*OF_ONE_LAUNCH, *LIMITS] if given.keys() & LIMITS else OF_ONE_LAUNCH
     settings = {key: value for key, value in was.items() if key not in dropped}
     if was.get("final_rate"):  # it goes on at the rate that it was moving to
         settings |= {"rate": was["final_rate"], "final_rate": None}
     return settings
 
 
-def load_optimizer(path: Path, optimizer: Optimizer, aloud: bool) -> None:
+def load_optimizer(earlier: Checkpoint, optimizer: Optimizer) -> None:
     """A day file has no optimizer state, but the last.pt beside it has, if that is of the same step."""
-    saved = earlier = checkpoint.read(path)
+    path = earlier.path
+    assert path
+    saved = earlier
     if not earlier.resume and path.with_name("last.pt").exists():
         saved = checkpoint.read(path.with_name("last.pt"))
     assert earlier.pretraining
     if saved.resume and saved.pretraining and saved.pretraining._replace(day=0) == earlier.pretraining._replace(day=0):
         optimizer.load_state_dict(saved.resume.optimizer | {"skipped": 0})
-    elif aloud:
+    else:
         note(f"no last.pt has the optimizer of {path}, so it starts afresh and the loss rises first")
 
 
 def lineage(earlier: Checkpoint) -> str:
     """Equal for checkpoints of one day whose runs, and those that they continued, differ in their seed alone."""
     assert earlier.pretraining
-    counted = set(cli.named(Settings, *cli.CHANGES_RESULT)) - {"seed", "objective"}
+    counted = set(RESULT_FLAGS) - {"seed", "objective"}
     settings = {key: value for key, value in earlier.settings.items() if key in counted and value}
     return files.digest(settings, earlier.pretraining.day, earlier.pretraining.inputs.get("lineage"))

@@ -14,10 +14,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from extras.continuing import Start
 from model import Config
 from support.checkpoint import Checkpoint
+from support.cli import Flags
 from support.optimizer import Optimizer
-from support.run_settings import Settings
+from train import Settings
 
 ARCH = "modernbert"  # modern scores higher, but cannot be exported
 LR = 5e-3  # at a hidden size of 128; it falls in proportion as that grows
@@ -32,39 +34,33 @@ ROUNDS = 5
 ADAM_SIZE = 0.2  # a typical Adam update's root mean square; matching it lets both share one learning rate
 
 
-def defaults(asked: Settings, given: dict[str, Any], start: Any) -> list[dict[str, Any]]:
-    """Those of the first two releases, under which their runs resume, and today's. `start` is a continuing.Start."""
-    first = {"arch": "modern", "dropout": 0.0, "lr": peak_lr(asked.size)}
+def defaults(asked: Settings, given: Flags, start: Start | None) -> Flags:
+    found: Flags = {"arch": ARCH, "dropout": 0.0}
     if start:
-        found: dict[str, Any] = {"arch": ARCH, "dropout": 0.0}
         if (earlier := start.checkpoint.settings).get("recipe") == "fast":
             found["lr"] = earlier["lr"] if earlier["init"] else earlier["lr"] * CONTINUED_SHARE  # lowered only once
-        return [first, found, found]
+        return found
 
-    second = first | {"arch": ARCH}
+    found["lr"] = peak_lr(asked.size)
     if asked.size == "tiny" and asked.data != "sample":
         arch = given.get("arch", ARCH)
         if arch == ARCH:
-            second |= SHORT
+            found |= SHORT
         elif arch == "modern" and given.get("seq_len") in (None, LONG["seq_len"]):
-            return [first, second, second | LONG]
-    return [first, second, second]
+            found |= LONG
+    return found
 
 
 def peak_lr(size: str) -> float:
     return LR * 128 / max(128, Config.of_size(size, 1).hidden)
 
 
-def fine_tuning_defaults(asked: Any, source: Checkpoint) -> dict[str, Any]:
-    """`asked` is a finetune.Settings. A run that began from a published model keeps that model's pooling."""
-    found = {"pooling": source.head.pooling or "mean", "lr": max(asked.lr, FINE_TUNING_SHARE * source.settings["lr"])}
-    if "repeated" in source.settings["objective"].split("+") and not asked.from_scratch:
+def fine_tuning_defaults(source: Checkpoint, lr: float, from_scratch: bool) -> Flags:
+    """A run that began from a published model keeps that model's pooling."""
+    found = {"pooling": source.head.pooling or "mean", "lr": max(lr, FINE_TUNING_SHARE * source.settings["lr"])}
+    if "repeated" in source.settings["objective"].split("+") and not from_scratch:
         found["dropout"] = 0.0  # it has learnt to match equal tokens, which dropout makes unequal
     return found
-
-
-def optimizer(network: nn.Module, adam: Any, precision: str) -> Optimizer:
-    return Muon(network, adam, precision)
 
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
@@ -110,7 +106,7 @@ def orthogonalise_together(matrices: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class Muon(Optimizer):
-    def __init__(self, network: nn.Module, adam: Any, precision: str) -> None:
+    def __init__(self, network: nn.Module, adam: torch.optim.AdamW, precision: str) -> None:
         """Takes the layers' matrices away from `adam`, and decays them as it would have."""
         super().__init__(network, adam, precision)
         self.matrices: list[Tensor] = [p for name, p in network.named_parameters() if "layers." in name and p.ndim == 2]

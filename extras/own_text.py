@@ -11,8 +11,8 @@ from functools import partial
 from html.parser import HTMLParser
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
+from data import Corpus, Settings
 from extras.tables import header_among, json_objects, read_records, table_tops
 from extras.text import BINARY_ADVICE, is_binary, read_lines, read_pieces
 from support import hub, tables, tokenizer
@@ -61,12 +61,6 @@ class OwnReader(Reader):
         built_in = ", ".join(self.built_in)
         raise UserError(f"{name} is not a file, a folder, a Hub id (namespace/name) or one of {built_in}")
 
-    def from_hub(self, repo: str, config: str | None, first_sequence_only: bool = False) -> Source:
-        source = super().from_hub(repo, config, first_sequence_only)
-        if self.split_on == "title":  # a document may run on into the next file
-            return replace(source, shards=lambda: [source])
-        return source
-
     def documents(self, texts: Iterable[str]) -> Stream:
         """A row is a document, unless `split_on` says that rows are lines, or are to be split further."""
         if self.split_on == "title":
@@ -103,10 +97,8 @@ class OwnReader(Reader):
         for path in paths:
             form = form_of(path, self.text_column, self.encoding)
             by_form[form].append(path)
-            status = path.stat()
-            size = None if path.suffix.lower() in (*tables.COMPRESSED, ".parquet") else status.st_size
-            stream = partial(self.read_file, path, form)
-            sources.append(Source(str(path), stream, size, stamp=f"{status.st_size} {status.st_mtime_ns}"))
+            size = None if path.suffix.lower() in (*tables.COMPRESSED, ".parquet") else path.stat().st_size
+            sources.append(Source(str(path), partial(self.read_file, path, form), size))
         doubts = dict(NOTES)
         if self.text_column != "text":
             doubts["plain"] = f"has no column {self.text_column!r}, and is read as plain text"
@@ -127,8 +119,8 @@ class OwnReader(Reader):
         return split_documents(page_text(pieces) if form == "page" else pieces, self.split_on)
 
 
-def tokenizer_fit(corpus: Any, settings: Any, per_word: float) -> str:
-    """How well the tokenizer suits the text of a data.Corpus."""
+def tokenizer_fit(corpus: Corpus, settings: Settings, per_word: float) -> str:
+    """How well the tokenizer suits the text."""
     if corpus.meta["documents"] == 1 and corpus.meta["tokens"] > 1000 and not settings.split_on:
         note("the text is one document. If it holds many, add --overwrite --split-on line, or blank-line")
     starts = range(0, len(corpus.tokens), max(200, len(corpus.tokens) // 50))

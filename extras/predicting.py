@@ -4,23 +4,24 @@
 predicted label and that label's probability.
 """
 
-import dataclasses
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from extras.huggingface import exporting
-from extras.tables import as_csv, distinct, read_records
-from support import checkpoint
-from support.benchmarks import SPLIT, GlueTable, SquadFiles, label_key
-from support.checkpoint import Checkpoint, Head
+from extras.own_task import OwnFiles
+from extras.own_task.kinds import AnyRange, Labels
+from extras.tables import as_csv, read_records, with_predictions
+from finetune import DownstreamTask, Job, Outcome
+from model import Network
+from support import checkpoint, identity
+from support.benchmarks import SPLIT, GlueTable, label_key
+from support.checkpoint import Checkpoint, Head, Weights
 from support.cli import UserError, note
-from support.files import check_ours, code_hash, make_folder, read_json, write_text
-from support.jobs import RESUME_FILE, DownstreamTask, Job, Outcome
+from support.files import Record, check_ours, make_folder, read_json, write_text
 from support.tables import unpacked_name
 
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
@@ -33,7 +34,10 @@ MNLI_ENDINGS = {"test": "-m", "test_mismatched": "-mm"}
 
 
 def check(jobs: Sequence[Job]) -> None:
-    """Before any training."""
+    """Before any work."""
+    for job in jobs:
+        if job.settings.eval_only:
+            fitted_weights(job.source, job.task, aloud=True)
     if jobs[0].settings.predictions:
         check_path(Path(jobs[0].settings.predictions), jobs)
     if jobs[0].settings.save_best:
@@ -59,33 +63,17 @@ def check_path(path: Path, jobs: Sequence[Job]) -> None:
     make_folder(path.parent)
 
 
-def lacks_a_file(folder: Path, job: Job) -> bool:
-    """Of those that the flags ask of a seed."""
-    lacks_model = job.settings.save_best and not (folder / "best.pt").exists()
-    return lacks_model or bool(job.settings.predictions and not (folder / f"{predicted_split(job)}.jsonl").exists())
-
-
-def take_weights(folder: Path, job: Job) -> bool:
-    """Let the job's seed go on from the best.pt in `folder`, as if it had just been trained, if that is the same."""
-    result = read_json(folder / "result.json")
-    if hasattr(job.task.kind, "stored") or result.get("code") != code_hash("fine-tuning"):
-        return False
-    trained = {"history": result["history"], "best_weights": checkpoint.read(folder / "best.pt").weights}
-    checkpoint.write_tensors(job.folder / RESUME_FILE, trained)
-    return True
-
-
 def predicted_split(job: Job) -> str:
     return "test" if "test" in job.examples else "dev"
 
 
-def write_seed(folder: Path, job: Job, seed: int, outcome: Outcome) -> None:
+def write_seed(job: Job, outcome: Outcome, folder: Path) -> None:
     for split, found in outcome.splits.items():
         if split.startswith("test") and isinstance(job.task.files, GlueTable):
             write_submission(folder, job.task, split, found.predictions)
-    if job.settings.save_best:
+    if job.settings.save_best and outcome.network:
         checkpoint.write(folder / "best.pt", best_model(job, outcome.network))
-        print(f"{job.task.name}, seed {seed}: saved {folder / 'best.pt'}")
+        print(f"{job.task.name}: saved {folder / 'best.pt'}")
 
 
 def write_submission(folder: Path, task: DownstreamTask, split: str, predicted: Sequence[Any]) -> None:
@@ -101,22 +89,29 @@ def write_submission(folder: Path, task: DownstreamTask, split: str, predicted: 
 # Saving a model, and scoring a saved one.
 
 
-def best_model(job: Job, network: Any) -> Checkpoint:
-    """A kind of task may be `multi_label`, and may have its weights `stored` in another form than it trains them."""
+def best_model(job: Job, network: Network) -> Checkpoint:
     kind = job.task.kind
     settings = job.settings
+    weights = {name: weight.cpu() for name, weight in network.state_dict().items()}
     labels = list(job.task.classes or ["score"])
     texts = 1 + any(example.text2 is not None for example in job.examples["dev"])
-    multi_label = getattr(kind, "multi_label", None)
-    head = Head(kind.head, job.task.name, labels, settings.pooling, settings.max_length, multi_label, texts)
-    best = Checkpoint.of(network, job.source.tokenizer, head, settings, job.source.rehearsal)
-    return dataclasses.replace(best, weights=kind.stored(best.weights)) if hasattr(kind, "stored") else best
+    multi_label = isinstance(kind, Labels) or None
+    return Checkpoint(
+        weights=kind.stored(weights) if isinstance(kind, AnyRange) else weights,
+        arch=job.source.arch,
+        config=network.encoder.config,
+        tokenizer=job.source.tokenizer,
+        head=Head(kind.head, job.task.name, labels, settings.pooling, settings.max_length, multi_label, texts),
+        settings=asdict(settings),
+        code=identity.code_of("fine-tuning"),
+        rehearsal=job.source.rehearsal,
+    )
 
 
-def fitted_weights(source: Checkpoint, task: DownstreamTask, aloud: bool = False) -> dict[str, Tensor]:
+def fitted_weights(source: Checkpoint, task: DownstreamTask, aloud: bool = False) -> Weights:
     """A fine-tuned model's weights, with its outputs put in the order of the task's classes."""
     classes = task.classes
-    if source.head.kind != task.kind.head or bool(source.head.multi_label) != hasattr(task.kind, "multi_label"):
+    if source.head.kind != task.kind.head or bool(source.head.multi_label) != isinstance(task.kind, Labels):
         raise UserError(f"--eval-only needs a model fine-tuned for {task.name}, and this one has no such head")
     labels = source.head.labels or ["score"]
     if labels == list(classes):
@@ -138,8 +133,10 @@ def fitted_weights(source: Checkpoint, task: DownstreamTask, aloud: bool = False
 # --predictions
 
 
-def write_best_predictions(job: Job, job_folder: Path) -> None:
-    """Those of the seed with the best dev score."""
+def finish(job: Job, job_folder: Path) -> None:
+    """Once all its seeds have their results: the predictions of the seed with the best dev score."""
+    if isinstance(job.task.files, OwnFiles):
+        job.task.files.write_held_out(job, job_folder)
     seed = max(job.settings.seeds, key=lambda one: read_json(job_folder / f"seed{one}/result.json")["best"] or 0)
     path = Path(job.settings.predictions or job_folder / "predictions.csv")
     rows = list(predicted_rows(job_folder / f"seed{seed}", job, predicted_split(job)))
@@ -151,32 +148,22 @@ def write_best_predictions(job: Job, job_folder: Path) -> None:
     print(f"Predictions for {files[0] if files else 'the held-out rows'}{whose}: {path}")
 
 
-def predicted_rows(folder: Path, job: Job, split: str) -> Iterator[dict[str, Any]]:
+def predicted_rows(folder: Path, job: Job, split: str) -> Iterator[Record]:
     """The input's rows, with the predictions that a seed's folder holds."""
     files = job.task.files
-    if isinstance(files, SquadFiles):
-        answers = read_json(folder / f"{split}.json")
-        for id, question, context, _ in job.examples[split]:
-            yield {"id": id, "question": question, "context": context, "prediction": answers[id]}
+    if isinstance(files, OwnFiles):
+        yield from files.predicted_rows(folder, split)
     elif isinstance(files, GlueTable):
         options = (files.texts, job.settings.encoding, files.header, files.quoted)
         records = (fields for path in job.paths[split] for _, fields in read_records(path, *options) if fields)
-        yield from joined(records, folder / f"{split}.jsonl", only_predicted=False)
+        yield from with_predictions(records, folder / f"{split}.jsonl", only_predicted=False)
     else:
-        yield from files.predicted_rows(folder, job, split)
+        answers = read_json(folder / f"{split}.json")
+        for id, question, context, _ in job.examples[split]:
+            yield {"id": id, "question": question, "context": context, "prediction": answers[id]}
 
 
-def joined(records: Iterable[dict[str, Any]], path: Path, only_predicted: bool) -> Iterator[dict[str, Any]]:
-    """The input's `records` with what GlueTable.write stored at `path`."""
-    lines = {line["index"]: line for line in map(json.loads, path.read_bytes().splitlines())}
-    added = ["prediction", "probability"] if any("probability" in line for line in lines.values()) else ["prediction"]
-    for index, record in enumerate(records):
-        if index in lines or not only_predicted:
-            values = [lines.get(index, {}).get(name) for name in added]
-            yield dict(zip(distinct([*record, *added]), [*record.values(), *values], strict=True))
-
-
-def write_table(path: Path, rows: Sequence[dict[str, Any]]) -> None:
+def write_table(path: Path, rows: Sequence[Record]) -> None:
     if path.suffix.lower() in JSON_LINES:
         return write_text(path, "".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows))
     widest = max(map(list, rows), key=len)
@@ -188,7 +175,7 @@ def write_table(path: Path, rows: Sequence[dict[str, Any]]) -> None:
     write_text(path, text if text.isascii() else f"\ufeff{text}")  # without that mark, Excel garbles it
 
 
-def as_cell(value: Any, column: str) -> str:
+def as_cell(value: object, column: str) -> str:
     if isinstance(value, list) and column.startswith(("prediction", "probability")):
         return "|".join(as_cell(item, column) for item in value)
     if isinstance(value, list | dict):

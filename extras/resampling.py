@@ -3,30 +3,31 @@
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import finetune
 from extras.own_task.splits import folds_of, hold_out
+from finetune import Evaluation, Job, Outcome, with_features
+from support.benchmarks import sample
 from support.cli import UserError
 from support.files import make_folder
-from support.jobs import DownstreamTask, Evaluation, Job, Outcome, sample, with_features
-from support.results import RunSeed
 from support.runtime import Runtime
 
 AT_THE_END = 10**9  # steps between dev scores
 
 
-def resampled(jobs: Sequence[Job]) -> tuple[list[Job], RunSeed]:
-    """The jobs as the flags make them, and what runs one of their seeds."""
+def resampled(jobs: Sequence[Job]) -> list[Job]:
+    """The jobs as the flags make them."""
     asked = jobs[0].settings
     if asked.dev_from_train:
         if asked.eval_only or asked.folds or asked.predictions:
             raise UserError("--dev-from-train cannot go with --eval-only, --folds or --predictions")
-        return [on_a_slice(job) for job in jobs], finetune.run_seed
+        return [on_a_slice(job) for job in jobs]
     if len(jobs) > 1:
         raise UserError("--folds goes with --task custom alone")
     # Picking the best of several scores on a fold would flatter it, so it is scored once unless the user asks.
-    return [replace(jobs[0], settings=replace(asked, eval_every=asked.eval_every or AT_THE_END))], cross_validate
+    return [replace(jobs[0], settings=replace(asked, eval_every=asked.eval_every or AT_THE_END))]
 
 
 def on_a_slice(job: Job) -> Job:
@@ -38,24 +39,25 @@ def on_a_slice(job: Job) -> Job:
         raise UserError(f"{job.task.name} has too few different texts to hold some out")
     dev = sample([example for example in train if example.id in ids], len(job.examples["dev"]))
     examples = {"dev": dev, "train": [example for example in train if example.id not in ids]}
-    return replace(job, task=DownstreamTask(**vars(job.task)), examples=examples, formers=())  # it predicts no file
+    return replace(job, examples=examples)
 
 
-def cross_validate(job: Job, seed: int, runtime: Runtime) -> Outcome:
+def cross_validate(job: Job, seed: int, seed_folder: Path, runtime: Runtime) -> Outcome:
     """The job's dev set is all its rows. Each is predicted by the fold that held it out, and all are scored at once."""
+    assert job.settings.folds
     by_id = {example.id: example for examples in job.examples.values() for example in examples}
     fold_of = folds_of(list(by_id.values()), job.settings.folds)
     if any(len({fold_of[one.id] for one in examples}) < job.settings.folds for examples in job.examples.values()):
         raise UserError(f"there are too few different texts for {job.settings.folds} folds: lower --folds")
     predicted: dict[str, Any] = {}
-    folders = [job.folder / f"fold{fold + 1}" for fold in range(job.settings.folds)]
+    folders = [seed_folder / f"fold{fold + 1}" for fold in range(job.settings.folds)]
     for fold, folder in enumerate(folders):
         print(f"{job.task.name}, seed {seed}: fold {fold + 1} of {len(folders)}")
         dev = [example for example in job.examples["dev"] if fold_of[example.id] == fold]
         train = [example for example in job.examples["train"] if fold_of[example.id] != fold]
         make_folder(folder)
-        own = with_features(replace(job, examples={"dev": dev, "train": train}, folder=folder))
-        found = finetune.run_seed(own, seed, runtime).splits["dev"]
+        own = replace(job, settings=replace(job.settings, folds=None), examples={"dev": dev, "train": train})
+        found = finetune.run_seed(with_features(own), seed, folder, runtime).splits["dev"]
         predicted |= {example.id: answer for example, *answer in zip(dev, *found[:2], strict=True)}
     for folder in folders:  # each has kept its weights, so that a stopped command goes on after it
         shutil.rmtree(folder)

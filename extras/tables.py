@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import io
+import json
 import re
 import unicodedata
 from collections import Counter
@@ -229,6 +230,16 @@ def uses_quotes(path: Path, encoding: str | None, layout: Layout, expected: bool
     return expected or needs_quotes or all_quoted or all_commas
 
 
+def with_predictions(records: Iterable[dict[str, Any]], path: Path, only_predicted: bool) -> Iterator[dict[str, Any]]:
+    """The input's `records` with what benchmarks.write_labels stored at `path`."""
+    lines = {line["index"]: line for line in map(json.loads, path.read_bytes().splitlines())}
+    added = ["prediction", "probability"] if any("probability" in line for line in lines.values()) else ["prediction"]
+    for index, record in enumerate(records):
+        if index in lines or not only_predicted:
+            values = [lines.get(index, {}).get(name) for name in added]
+            yield dict(zip(distinct([*record, *added]), [*record.values(), *values], strict=True))
+
+
 def as_csv(rows: Iterable[Iterable[Any]], **dialect: Any) -> str:
     text = io.StringIO()
     writer = csv.writer(text, **dialect)
@@ -259,7 +270,7 @@ def json_objects(path: Path, required: Columns, encoding: str | None) -> Iterato
         yield from items_of(parse_json(line, path, number), f"{path}, line {number}", required)
 
 
-def items_of(value: Any, where: str, required: Columns) -> list[Record]:
+def items_of(value: object, where: str, required: Columns) -> list[Record]:
     """A list's, also if that is wrapped, as in {"data": [...]}; or else the value itself."""
     if isinstance(value, dict) and required[0][0] not in value and locate(list(value), required)[0] is None:
         lists = [one for one in value.values() if isinstance(one, list) and one and isinstance(one[0], dict)]

@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from support import extra, hub, sources, tables
+from support import hub, sources, tables
 from support.cli import UserError, counted, listed, note
 from support.files import write_json, write_text
 from support.tables import SURROGATE, simplified, unpacked_name
@@ -49,9 +50,6 @@ class GlueTable:
     header: Sequence[str] = ()  # of a TSV that has none
     quoted: bool = False  # whether its TSV uses quotes as CSV does
 
-    repo = "nyu-mll/glue"
-    has_test = True
-
     @property
     def texts(self) -> list[Sequence[str]]:
         return [self.text, self.text2] if self.text2 else [self.text]
@@ -78,21 +76,6 @@ class GlueTable:
             if any(re.search(r"\n.*\t", text) for text in values):
                 raise UserError(f"{where}: a spreadsheet has joined rows at a stray quote; use GLUE's own file")
             yield Example(where, values[0], values[1] if self.text2 else None, label)
-
-    @staticmethod
-    def write(folder: Path, job: Any, split: str, predicted: Sequence[Any], probabilities: Sequence[Any]) -> None:
-        """A seed's predictions, with each example's place among the rows of its file."""
-
-        def named(label: Any) -> Any:
-            return job.task.classes[label] if job.task.classes and isinstance(label, int) else label
-
-        lines = []
-        for example, prediction, probability in zip(job.examples[split], predicted, probabilities, strict=True):
-            line = {"index": int(example.id), "prediction": named(prediction), "label": named(example.label)}
-            if probability is not None:
-                line["probability"] = np.round(probability, 6).tolist()
-            lines.append(json.dumps(line, ensure_ascii=False) + "\n")
-        write_text(folder / f"{split}.jsonl", "".join(lines))
 
 
 def tidy(value: object, where: str) -> str:
@@ -156,24 +139,11 @@ def similarity(example: Example) -> float | None:
 
 
 class SquadFiles:
-    repo = "rajpurkar/squad"
-    has_test = False
-
     def read(self, paths: Paths, classes: Sequence[str], encoding: str | None) -> Splits:
         splits = {split: read_questions(files, encoding, split == "train") for split, files in paths.items()}
         if sources.lacks_spaces(" ".join(text for one in splits.get("dev", [])[:1000] for _, text in one.label or ())):
             note("these answers put no spaces between words, so their F1 is little more than exact match")
         return splits
-
-    def write(self, folder: Path, job: Any, split: str, predicted: Sequence[Any], probabilities: Sequence[Any]) -> None:
-        ids = [example.id for example in job.examples[split]]
-        write_json(folder / f"{split}.json", dict(zip(ids, predicted, strict=True)))
-        metric = job.task.metric.function
-        lines = []
-        for example, prediction in zip(job.examples[split], predicted, strict=True):
-            if example.label is not None:
-                lines.append(json.dumps({"id": example.id, "score": metric([prediction], [example.label])}) + "\n")
-        write_text(folder / f"{split}.jsonl", "".join(lines))
 
 
 def read_questions(files: Sequence[Path], encoding: str | None, for_training: bool) -> list[Example]:
@@ -193,7 +163,9 @@ def read_questions(files: Sequence[Path], encoding: str | None, for_training: bo
                 if answers and not all(is_at(context, *answer) for answer in answers):
                     misplaced.append(str(id))
             if misplaced:
-                extra(data=path).find_answers(path, questions, misplaced, for_training)
+                from extras.tables import find_answers
+
+                find_answers(path, questions, misplaced, for_training)
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             raise UserError(f"{path} is not in SQuAD v1.1's format ({type(error).__name__}: {error})") from None
     return list(questions.values())
@@ -221,31 +193,76 @@ def squad_rows(path: Path, encoding: str | None) -> Iterator[tuple[Any, Any, Any
             yield item["id"], item["question"], paragraph["context"], answers
 
 
+# A seed's predictions.
+
+
+def write_labels(
+    path: Path, examples: Sequence[Example], classes: Sequence[str], predicted: Sequence[Any], chances: Sequence[Any]
+) -> None:
+    """A line for each example, with its place among the rows of its file."""
+
+    def named(label: object) -> object:
+        return classes[label] if classes and isinstance(label, int) else label
+
+    lines = []
+    for example, prediction, probability in zip(examples, predicted, chances, strict=True):
+        line = {"index": int(example.id), "prediction": named(prediction), "label": named(example.label)}
+        if probability is not None:
+            line["probability"] = np.round(probability, 6).tolist()
+        lines.append(json.dumps(line, ensure_ascii=False) + "\n")
+    write_text(path, "".join(lines))
+
+
+def write_answers(
+    path: Path, examples: Sequence[Example], predicted: Sequence[str], metric: Callable[[Any, Any], float]
+) -> None:
+    """A line with each question's score; and beside that file, the answers as SQuAD's evaluator reads them."""
+    answers = {example.id: answer for example, answer in zip(examples, predicted, strict=True)}
+    write_json(path.with_suffix(".json"), answers)
+    lines = []
+    for example in examples:
+        if example.label is not None:
+            score = metric([answers[example.id]], [example.label])
+            lines.append(json.dumps({"id": example.id, "score": score}) + "\n")
+    write_text(path, "".join(lines))
+
+
 # Finding a task's files: in GLUE's folders, beside SQuAD's JSON, in the Hub's layouts, or on the Hub.
 
 
-def download(task: Any, advice: str = "Give a local copy with --data DIR") -> Path:
+def download(task: str, advice: str = "Give a local copy with --data DIR") -> Path:
     """The task's folder of Parquet files, from the Hub or its cache."""
-    root = hub.fetch(task.files.repo, "dataset", [f"{task.name}/*.parquet", f"{SOLE_CONFIG}/*.parquet"], advice)
-    folder = subfolder(root, task.name) or subfolder(root, SOLE_CONFIG)
+    repo = "rajpurkar/squad" if task == "squad" else "nyu-mll/glue"
+    root = hub.fetch(repo, "dataset", [f"{task}/*.parquet", f"{SOLE_CONFIG}/*.parquet"], advice)
+    folder = subfolder(root, task) or subfolder(root, SOLE_CONFIG)
     if folder is None:  # the cache holds only other tasks
-        raise hub.failure(task.files.repo, None, advice)
+        raise hub.failure(repo, None, advice)
     return folder
 
 
-def find_splits(task: Any, data: str | None, glue: Collection[str], is_only: bool = True) -> Paths:
-    """The files of train, dev and test, and of MNLI's dev_mismatched and test_mismatched. A lone file is dev."""
+def find_splits(task: str, data: str | None, glue: Collection[str], is_only: bool = True) -> Paths:
+    """The files of train, dev and test, and of MNLI's dev_mismatched and test_mismatched. A lone file is dev.
+
+    `glue` names GLUE's tasks, and `is_only` says whether the command has no other task.
+    """
     root = download(task) if data is None else Path(data)
     if not root.exists():
         raise UserError(f"--data {root} does not exist")
     if root.is_file() and is_only:
         return {"dev": [root]}
-    folder = subfolder(root, task.name) or subfolder(subfolder(root, "glue") or root, task.name)
-    is_anothers = simplified(root.resolve().name) in set(glue) - {task.name}
+    folder = subfolder(root, task) or subfolder(subfolder(root, "glue") or root, task)
+    is_anothers = simplified(root.resolve().name) in set(glue) - {task}
     if data and not folder and (is_anothers or not is_only):
-        raise UserError(f"--data {root} has no folder for {task.name}")
+        raise UserError(f"--data {root} has no folder for {task}")
     folder = folder or root
     return list_splits(subfolder(folder, SOLE_CONFIG) or folder)
+
+
+def wanted_splits(task: str, data: str | None, found: Paths, wanted: Sequence[str]) -> Paths:
+    for split in wanted:
+        if split not in found:
+            raise UserError(f"--data {data} has no {split} file for {task}, such as {split}.tsv or .json")
+    return {split: paths for split, paths in found.items() if split.removesuffix("_mismatched") in wanted}
 
 
 def subfolder(root: Path, name: str) -> Path | None:
@@ -288,3 +305,12 @@ def check_labelled(task: str, splits: Splits, paths: Paths) -> None:
         if not examples or (needs_labels and all(example.label is None for example in examples)):
             what = "rows" if split == "test" else "labelled rows"
             raise UserError(f"{', '.join(map(str, paths[split])) or split} has no {what}")
+
+
+def sample(examples: list[Example], most: int | None) -> list[Example]:
+    """The same for every seed and checkpoint. Unlabelled examples are the last to be taken."""
+    if most is None or most >= len(examples):
+        return examples
+    order = random.Random(0).sample(range(len(examples)), len(examples))
+    order.sort(key=lambda number: examples[number].label is None)
+    return [examples[number] for number in sorted(order[:most])]

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import math
 import os
 import signal
 import time
@@ -13,9 +12,9 @@ from typing import NamedTuple
 import torch
 
 from support.cli import STOP_SIGNALS, catching, show_duration
-from support.run_settings import Settings
 from support.runtime import Runtime
 
+LIMITS = ("day_length", "epochs", "steps")  # the settings that make a budget, beside the number of days
 LAUNCHED = time.monotonic()
 LAUNCHER = os.getppid()
 RESUMED = [one for one in signal.Signals if one.name == "SIGCONT"]  # which Windows lacks
@@ -33,12 +32,6 @@ class Budget:
     steps: int
     seconds: float  # may be infinite
     days: int
-
-    @classmethod
-    def of(cls, settings: Settings, sequences: int) -> "Budget":
-        epoch_steps = (settings.epochs or math.inf) * sequences / settings.batch_size
-        steps = math.ceil(min(settings.steps or math.inf, epoch_steps))
-        return cls(steps, settings.days * (settings.day_length or math.inf), settings.days)
 
     def share(self, step: int, seconds: float) -> float:
         return min(1.0, max(step / self.steps, seconds / self.seconds))

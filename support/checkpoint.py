@@ -5,17 +5,19 @@ import zipfile
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from model import Config, Encoder
-from support import extra, files, hub
-from support.cli import UserError, first_line, note
+from support import files, hub, identity, upgrade
+from support.cli import Flags, UserError, first_line, listed, note
+from support.files import Record
 
 FORMAT = 1
-ENCODERS: dict[str, type[Encoder]] = {"bert": Encoder}  # by --arch; extras/encoders adds the others
+Weights = dict[str, Tensor]
+Module = TypeVar("Module", bound=nn.Module)
 
 
 class Head(NamedTuple):
@@ -33,10 +35,9 @@ class Head(NamedTuple):
 class Pretraining(NamedTuple):
     """What a run trained on, and how far it got."""
 
-    inputs: dict[str, str | None]  # hashes of its files
+    inputs: identity.Inputs
     corpus: list[str]  # the sources
     hardware: str
-    code: str  # a hash
     day: int
     step: int
     epoch: float
@@ -45,19 +46,20 @@ class Pretraining(NamedTuple):
 
 
 class Resume(NamedTuple):
-    optimizer: dict[str, Any]
+    optimizer: Record
     log_bytes: int
     days: list[int]  # whose files are written from this one
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    weights: dict[str, Tensor]
+    weights: Weights
     arch: str
     config: Config
     tokenizer: str  # the text of its tokenizer.json
     head: Head
-    settings: dict[str, Any] = field(default_factory=dict)  # of the command that trained it
+    settings: Flags = field(default_factory=dict)  # of the command that trained it
+    code: identity.Code = field(default_factory=dict)  # of that command
     rehearsal: bool = False
     pretraining: Pretraining | None = None  # in a run's files
     resume: Resume | None = None  # in last.pt
@@ -65,13 +67,12 @@ class Checkpoint:
     path: Path | None = None  # None for the Hub
     hash: str = ""
 
-    @classmethod
-    def of(cls, network: Any, tokenizer: str, head: Head, settings: Any, rehearsal: bool) -> "Checkpoint":
-        weights = {name: weight.cpu() for name, weight in network.state_dict().items()}
-        arch = next(name for name, kind in ENCODERS.items() if type(network.encoder) is kind)
-        return cls(weights, arch, network.encoder.config, tokenizer, head, asdict(settings), rehearsal)
+    def with_weights_of(self, network: nn.Module) -> "Checkpoint":
+        """Weights that the network has no place for stay, such as a pooler that only fine-tuning uses."""
+        trained = {name: weight.cpu() for name, weight in network.state_dict().items()}
+        return replace(self, weights=self.weights | trained)
 
-    def stored(self) -> dict[str, Any]:
+    def stored(self) -> Record:
         stored = {
             "format": FORMAT,
             "model": self.weights,
@@ -80,6 +81,7 @@ class Checkpoint:
             "tokenizer": self.tokenizer,
             "head": {key: value for key, value in self.head._asdict().items() if key == "kind" or value is not None},
             "settings": self.settings,
+            "code": self.code,
             "rehearsal": self.rehearsal,
         }
         if self.pretraining:
@@ -88,16 +90,12 @@ class Checkpoint:
             stored["resume"] = self.resume._asdict()
         return stored
 
-    def __getitem__(self, key: str) -> Any:
-        """By stored key, as a subclass of extras.system.System may read its teacher."""
-        return self.stored()[key]
-
 
 def write(path: Path, checkpoint: Checkpoint) -> None:
     write_tensors(path, checkpoint.stored())
 
 
-def write_tensors(path: Path, stored: dict[str, Any]) -> None:
+def write_tensors(path: Path, stored: Record) -> None:
     with files.replacing(path) as file:
         torch.save(stored, file)
 
@@ -106,8 +104,14 @@ def load(name: str) -> Checkpoint:
     """What --ckpt names, with its path and a hash of its files."""
     path = find(name)
     if path and path.is_file():
-        return replace(read(path), path=path, hash=files.digest(path))
-    return extra(ckpt=name).load(name, path)
+        found = replace(read(path), path=path, hash=files.digest(path))
+    else:
+        from extras import huggingface
+
+        found = huggingface.load(name, path)
+    if edited := identity.changed(identity.network_edits(found.code), identity.network_edits(identity.todays_edits())):
+        note(f"{name} was trained with another {listed(edited)}, so its weights may not suit the network that is here")
+    return found
 
 
 def find(name: str) -> Path | None:
@@ -119,13 +123,26 @@ def find(name: str) -> Path | None:
         return path
     if hub.is_hub_id(name) and not name.startswith("runs/"):
         return None
-    held = sorted(run / name for run in Path("runs").glob("*") if (run / name).is_file()) if path.name == name else []
-    if not held:
+    found = under_runs(name) if path.name == name else None
+    if not found:
         raise UserError(f"no checkpoint {name}, here or under runs/: give a file, a model folder or a Hub id")
-    newest, *older = sorted(held, key=lambda path: -path.stat().st_mtime_ns)
-    others = f", the newest of {len(held)}. To take another, name it: {', '.join(map(str, older[:5]))}" if older else ""
-    note(f"{name} is {newest}{others}")
-    return newest
+    note(f"{name} is {found}")
+    return found
+
+
+def under_runs(name: str) -> Path | None:
+    """The file of that name in the one real run that has it. With no real run, the newest rehearsal's."""
+    paths = sorted(run / name for run in Path("runs").glob("*") if (run / name).is_file())
+    real = [path for path in paths if not is_rehearsal(path)]
+    if len(real) > 1:
+        raise UserError(f"{len(real)} runs have a {name}. Name one of them: {', '.join(map(str, real))}")
+    return max(real or paths, key=lambda path: path.stat().st_mtime_ns, default=None)
+
+
+def is_rehearsal(path: Path) -> bool:
+    stored = read_tensors(path, mapped=True)
+    files.check_format(stored, FORMAT, path)
+    return bool(stored.get("rehearsal"))
 
 
 def read(path: Path) -> Checkpoint:
@@ -139,13 +156,13 @@ def read(path: Path) -> Checkpoint:
             if archive.testzip():  # torch.load does not check the sums that torch.save writes
                 raise UserError(f"{path} is damaged: its checksum does not match")
 
-    extra(arch=stored["arch"])  # adds to ENCODERS
-    if stored["arch"] in ENCODERS:
-        config = ENCODERS[stored["arch"]].config_type(**stored["architecture"])
+    stored = upgrade.checkpoint(stored)
+    if encoder := encoder_class(stored["arch"]):
+        config = encoder.config_type(**stored["architecture"])
     else:  # its tokenizer and its record can still be read
         config = Config(**{field.name: stored["architecture"][field.name] for field in fields(Config)})
     head = Head(*map(stored["head"].get, Head._fields))
-    records = {key: stored[key] for key in ("settings", "rehearsal") if key in stored}
+    records: Record = {key: stored[key] for key in ("settings", "code", "rehearsal") if key in stored}
     if stored.keys() >= set(Pretraining._fields):
         records["pretraining"] = Pretraining(*(stored[key] for key in Pretraining._fields))
     if "resume" in stored:
@@ -153,9 +170,10 @@ def read(path: Path) -> Checkpoint:
     return Checkpoint(stored["model"], stored["arch"], config, stored["tokenizer"], head, **records)
 
 
-def read_tensors(path: Path) -> Any:
+def read_tensors(path: Path, mapped: bool = False) -> Record:
+    """If `mapped`, the tensors are read only when they are used."""
     try:
-        return torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     except pickle.UnpicklingError as error:
         if "GLOBAL" in str(error):
             raise UserError(f"{path} holds Python objects, which could run code when loaded; it is refused") from None
@@ -169,12 +187,19 @@ def read_tensors(path: Path) -> Any:
 # From a checkpoint to a network.
 
 
+def encoder_class(arch: str) -> type[Encoder] | None:
+    if arch == "bert":
+        return Encoder
+    from extras.encoders import ENCODERS
+
+    return ENCODERS.get(arch)
+
+
 def new_encoder(arch: str, config: Config) -> Encoder:
-    other = extra(arch=arch)
-    if arch not in ENCODERS:
+    encoder = encoder_class(arch)
+    if encoder is None:
         raise UserError(f"this version has no architecture {arch!r}: upgrade")
-    encoder = ENCODERS[arch](config)
-    return other.accepting_packings(encoder) if other else encoder
+    return encoder(config)
 
 
 def encoder_of(checkpoint: Checkpoint, fresh: bool = False, dropout: float | None = None) -> Encoder:
@@ -196,7 +221,7 @@ def load_pretrained_head(network: nn.Module, weights: Mapping[str, Tensor]) -> N
                 load_weights(getattr(network, name), weights, f"{name}.")
 
 
-def load_weights(module: nn.Module, weights: Mapping[str, Tensor], prefix: str = "") -> Any:
+def load_weights(module: Module, weights: Mapping[str, Tensor], prefix: str = "") -> Module:
     """Fill every weight of `module` from `weights[prefix + name]`. None is ever left as it was initialised."""
     own = module.state_dict()
     for name, weight in own.items():

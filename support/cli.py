@@ -5,6 +5,7 @@ import codecs
 import contextlib
 import dataclasses
 import enum
+import functools
 import math
 import multiprocessing
 import os
@@ -20,6 +21,7 @@ from typing import Any, NoReturn, TypeVar
 from tqdm import tqdm
 
 Item = TypeVar("Item")
+Flags = dict[str, Any]  # values by the names of their settings
 REQUIRED = dataclasses.MISSING
 STOP_SIGNALS = [one for one in signal.Signals if one.name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP")]  # Windows: two
 ECHO = 0.5  # seconds within which one Ctrl-C may come twice: from the terminal, and passed on by a launcher
@@ -35,32 +37,25 @@ class UserError(Exception):
 
 
 class Role(enum.Enum):
-    """What a setting does to a result. Whatever resumes, reuses or compares work goes by this."""
+    """What a setting does to a result. support/identity.py goes by this."""
 
-    RESULT = enum.auto()  # changes it, so that resuming needs the same value
-    MODEL = enum.auto()  # the same, and it decides the network or the order of the data, so it can never change
-    LIMIT = enum.auto()  # the same, and it is part of the budget
-    ADDED = enum.auto()  # the same, and it came after a release, whose results count as having had its default
-    INPUT = enum.auto()  # names an input, which counts by its contents; this and those below may differ on resuming
-    SPEED = enum.auto()  # changes how a step is computed: at most its rounding and its dropout masks
-    OUTPUT = enum.auto()  # changes only what is shown and written
-    LAUNCH = enum.auto()  # belongs to one launch of the command
-
-
-CHANGES_RESULT = (Role.RESULT, Role.MODEL, Role.LIMIT, Role.ADDED)
+    RESULT = enum.auto()  # changes it, so resuming needs the same value
+    INPUT = enum.auto()  # names or describes an input, which counts by its contents
+    OTHER = enum.auto()  # changes only the speed, the rounding, or what is shown and written
 
 
 def option(
     default: Any,
     help: str,
-    type: Callable[[str], Any] | Sequence[str] = str,
+    type: Callable[[str], object] | Sequence[str] = str,
     role: Role = Role.RESULT,
+    group: str | None = None,
     only_for: str | None = None,
-    **argument: Any,
+    **argument: object,
 ) -> Any:
     """A settings field and its flag. `type` is a parser, a list of choices, or `bool` for a switch.
 
-    `only_for` is the one objective or task that reads the flag.
+    `group` is the flag's heading in --help. `only_for` is the one objective or task that reads the flag.
     """
     if type is bool:
         argument["action"] = argparse.BooleanOptionalAction if argument.pop("negatable", False) else "store_true"
@@ -68,26 +63,27 @@ def option(
         argument["type" if callable(type) else "choices"] = type
     if only_for:
         help = f"for {only_for}: {help}"
-    if default not in (None, False, (), "", REQUIRED):
-        help += f" (default: {' '.join(map(str, default)) if isinstance(default, tuple) else default})"
+    if default not in (None, False, (), "", REQUIRED) and "(default: " not in help:
+        help += f" (default: {show_duration(default) if type is duration else show_value(default)})"
     argument["help"] = help.replace("%", "%%")
-    return dataclasses.field(default=default, metadata={"role": role, "only_for": only_for, **argument})
+    metadata = {"role": role, "group": group, "only_for": only_for, "argument": argument}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
-def named(settings: Any, *roles: Role) -> list[str]:
-    """The names of the settings that have one of these roles."""
-    return [field.name for field in dataclasses.fields(settings) if field.metadata["role"] in roles]
+def named(settings: type, role: Role) -> list[str]:
+    """The names of the settings that have this role."""
+    return [field.name for field in dataclasses.fields(settings) if field.metadata["role"] is role]
 
 
-def owners(settings: Any) -> dict[str, str]:
+def owners(settings: type) -> dict[str, str]:
     """For each setting that only one objective or task reads, the name of that one."""
     return {field.name: owner for field in dataclasses.fields(settings) if (owner := field.metadata["only_for"])}
 
 
-def refuse_stray(settings: Any, given: Collection[str], chooser: str, chosen: Collection[str]) -> None:
+def refuse_stray(settings: type, typed: Collection[str], chooser: str, chosen: Collection[str]) -> None:
     """`chosen` are the objectives or tasks that the flag `chooser` names."""
     for name, owner in owners(settings).items():
-        if name in given and owner not in chosen:
+        if name in typed and owner not in chosen:
             raise UserError(f"{flag(name)} goes with {chooser} {owner}")
 
 
@@ -96,26 +92,31 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message} (see --help)")
 
 
-def parse(settings: type[Any], description: str | None, argv: Sequence[str] | None = None) -> dict[str, Any]:
-    """The flags that the user gave, by field name. The caller fills in the defaults."""
+def parse(settings: type, description: str | None, argv: Sequence[str] | None = None) -> Flags:
+    """The flags that the user typed. The caller fills in the defaults."""
     parser = Parser(description=(description or "").split("\n\n")[0], allow_abbrev=False)
+    group_named = functools.cache(parser.add_argument_group)
     for field in dataclasses.fields(settings):
-        argument = {**field.metadata, "default": argparse.SUPPRESS}
-        del argument["role"], argument["only_for"]
+        group = group_named(field.metadata["group"]) if field.metadata["group"] else parser
+        argument = field.metadata["argument"] | {"default": argparse.SUPPRESS}
         if argument.pop("positional", False):
-            parser.add_argument(field.name, **argument)
+            group.add_argument(field.name, **argument)
         else:
-            parser.add_argument(flag(field.name), required=field.default is REQUIRED, **argument)
-    given = vars(parser.parse_args(argv))
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
+            group.add_argument(flag(field.name), required=field.default is REQUIRED, **argument)
+    return with_tuples(vars(parser.parse_args(argv)))
+
+
+def with_tuples(flags: Flags) -> Flags:
+    """argparse and JSON give lists, and a frozen dataclass holds tuples."""
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in flags.items()}
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def checked(convert: Callable[[str], Any], is_valid: Callable[[Any], object], wanted: str) -> Callable[[str], Any]:
-    def parse_value(text: str) -> Any:
+def checked(convert: Callable[[str], Item], is_valid: Callable[[Item], object], wanted: str) -> Callable[[str], Item]:
+    def parse_value(text: str) -> Item:
         with contextlib.suppress(ValueError, LookupError, argparse.ArgumentTypeError):
             if is_valid(value := convert(text)):
                 return value
@@ -124,7 +125,7 @@ def checked(convert: Callable[[str], Any], is_valid: Callable[[Any], object], wa
     return parse_value
 
 
-def at_least(least: int) -> Callable[[str], Any]:
+def at_least(least: int) -> Callable[[str], int]:
     return checked(int, lambda n: least <= n < 2**53, f"a whole number of at least {least}")
 
 
@@ -159,6 +160,9 @@ def run(main: Callable[[], object], memory_advice: str = "use a smaller model or
         fail(str(error))
     except KeyboardInterrupt:
         fail("interrupted", status=130)
+    except BrokenPipeError:  # the reader has left, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would fail too
+        sys.exit(141)
     except OSError as error:
         fail(f"{error.filename}: {error.strerror}" if error.filename else first_line(error))
     except (MemoryError, RuntimeError) as error:
@@ -222,13 +226,19 @@ def become_worker() -> None:
 # Messages.
 
 
-def note(message: str) -> None:
-    print(f"note: {message}", file=sys.stderr)
+def is_first_rank() -> bool:
+    return int(os.environ.get("RANK", 0)) == 0
+
+
+def note(message: str, every_rank: bool = False) -> None:
+    """A line on standard error, from rank 0 alone unless it is about this rank's own machine."""
+    if every_rank or is_first_rank():
+        print(f"note: {message}", file=sys.stderr)
 
 
 def say(message: str) -> None:
     """A line on standard output, from rank 0 alone."""
-    if int(os.environ.get("RANK", 0)) == 0:
+    if is_first_rank():
         with contextlib.suppress(OSError):  # a closed terminal or pipe must not cost a run its last save
             tqdm.write(message)
 
@@ -240,6 +250,20 @@ def first_line(error: BaseException) -> str:
 def listed(words: Sequence[str], most: int = 10) -> str:
     rest = f" and {len(words) - most:,} more" if len(words) > most else ""
     return ", ".join(word[:60] for word in words[:most]) + rest
+
+
+def show_value(value: object) -> str:
+    """As it is typed after its flag."""
+    return " ".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+
+def show_flags(flags: Flags) -> str:
+    return " ".join(f"{flag(name)} {show_value(value)}" for name, value in flags.items())
+
+
+def show_table(lines: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
 def show_duration(seconds: float) -> str:

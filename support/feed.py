@@ -43,22 +43,23 @@ class Slot:
 
 
 class FlatBatch(NamedTuple):
-    structure: Any  # the item, with a Slot for each tensor
+    structure: object  # the item, with a Slot for each tensor
     data: bytearray
 
 
-def replaced(item: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+def replaced(item: object, kind: type[Item], replace: Callable[[Item], object]) -> object:
     """`item`, with each `kind` in it put through `replace`."""
     if isinstance(item, kind):
         return replace(item)
     if isinstance(item, list):
         return [replaced(part, kind, replace) for part in item]
     if isinstance(item, tuple):
-        return type(item)(*(replaced(part, kind, replace) for part in item))
+        parts: list[Any] = [replaced(part, kind, replace) for part in item]
+        return type(item)(*parts)
     return item
 
 
-def flatten(item: Any) -> FlatBatch:
+def flatten(item: object) -> FlatBatch:
     data = bytearray(ALIGNMENT)  # never empty
 
     def store(tensor: Tensor) -> Slot:

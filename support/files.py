@@ -6,7 +6,7 @@ import json
 import os
 import re
 import socket
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,10 +14,7 @@ import filelock
 
 from support.cli import UserError, first_line
 
-# A stage's version is raised whenever its results change: tests/promises/test_golden.py fails until it is.
-VERSIONS = {"preparation": 1, "pretraining": 1, "fine-tuning": 1, "probe": 1}
-# Version 1 was released under these hashes.
-FIRST_HASHES = {"pretraining": "7f8e40e1f3b50efd", "fine-tuning": "4fe2bab8055d2297", "probe": "181e48c16d9fa1e5"}
+Record = dict[str, Any]  # a JSON object
 
 
 @contextlib.contextmanager
@@ -56,11 +53,11 @@ def write_text(path: Path, text: str) -> None:
         file.write(text.encode(errors="backslashreplace"))
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False) + "\n")
 
 
-def read_json(path: Path, newest_format: int | None = None) -> dict[str, Any]:
+def read_json(path: Path, newest_format: int | None = None) -> Record:
     try:
         value = json.loads(path.read_bytes())
     except ValueError as error:
@@ -120,8 +117,3 @@ def digest(*parts: object) -> str:
         else:
             state.update(json.dumps(part, sort_keys=True).encode())
     return state.hexdigest()[:16]
-
-
-def code_hash(stage: str, users_files: Iterable[Path] = ()) -> str:
-    """Stored with a result, to show later whether it would come out otherwise."""
-    return digest(FIRST_HASHES.get(stage) if VERSIONS[stage] == 1 else VERSIONS[stage], *users_files)

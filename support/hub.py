@@ -3,22 +3,15 @@
 import contextlib
 import functools
 import re
-import time
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from tqdm.auto import tqdm
 
-from support.cli import UserError, first_line, note, show_duration
+from support.cli import UserError, first_line
 
-# In seconds: for a first answer, for the end of an outage, and between two tries.
-TIMEOUT = 8
-PATIENCE = 600
-PAUSE = 5
-# By name, since the Hub's client has been built on several libraries.
-LOST_CONNECTION = {"ConnectionError", "TimeoutError", "TransportError", "RequestException"}
+TIMEOUT = 8  # seconds, for a first answer
 REVISIONS = {  # of what is fetched without being named, so that a later edit on the Hub changes no result
     "FacebookAI/roberta-base": "e2da8e2f811d1448a5b465c236feacd80ffbac7b",
     "nyu-mll/glue": "bcdcba79d07bc864c1c254ccfcedcce55bcc9a8c",
@@ -77,53 +70,29 @@ def fetch(repo: str, kind: str, patterns: list[str], advice: str) -> Path:
 
 
 class DataSet:
-    """The training split of one, streamed. Once it is open, an outage is waited out."""
+    """The training split of one. Its files are downloaded into the Hub's cache, which keeps those that are whole."""
 
     def __init__(self, repo: str, config: str | None) -> None:
-        self.repo = repo
-        self.config = config
-
-    @functools.cached_property
-    def opened(self) -> Any:
         if not answers():
-            raise failure(self.repo, None, LOCAL_ADVICE)
+            raise failure(repo, None, LOCAL_ADVICE)
         import datasets
 
+        self.repo = repo
+        with self.failing(LOCAL_ADVICE):
+            self.builder = datasets.load_dataset_builder(repo, config, revision=REVISIONS.get(repo))
+            self.first_rows = list(self.builder.as_streaming_dataset("train").take(1))  # before any download
+
+    @contextlib.contextmanager
+    def failing(self, advice: str) -> Iterator[None]:
         try:
-            revision = REVISIONS.get(self.repo)
-            return datasets.load_dataset(self.repo, self.config, split="train", revision=revision, streaming=True)
+            yield
         except Exception as error:
-            raise failure(self.repo, error, LOCAL_ADVICE) from None
+            raise failure(self.repo, error, advice) from None
 
-    def rows(self, shard: int | None = None) -> Iterator[dict[str, Any]]:
-        """Of one of its files, or of all."""
-        source = self.opened if shard is None else self.opened.shard(self.opened.num_shards, shard)
-        given = 0
-        deadline = None
-        while True:
-            try:
-                for row in islice(source, given, None):
-                    given += 1
-                    deadline = None
-                    yield row
-                return
-            except Exception as error:
-                if not is_passing(error):
-                    raise failure(self.repo, error, LOCAL_ADVICE) from None
-                if deadline is None:
-                    deadline = time.monotonic() + PATIENCE
-                    note(f"the Hub has stopped giving {self.repo}; trying again for {show_duration(PATIENCE)}")
-                if time.monotonic() > deadline:
-                    raise failure(self.repo, error, "Repeat the command when it is back") from None
-                time.sleep(PAUSE)
+    def rows(self) -> Iterator[dict[str, Any]]:
+        import datasets
 
-
-def is_passing(error: BaseException | None) -> bool:
-    """Whether the cause is a lost connection, or a server that is down or busy."""
-    while error:
-        if status := getattr(getattr(error, "response", None), "status_code", None):
-            return status >= 500 or status in (408, 429)
-        if any(kind.__name__ in LOST_CONNECTION for kind in type(error).__mro__):
-            return True
-        error = error.__cause__ or error.__context__
-    return False
+        files = self.builder.config.data_files
+        with self.failing("Repeat the command, which keeps the files that it has"):
+            files["train"] = datasets.DownloadManager().download(list(files["train"]))
+            yield from self.builder.as_streaming_dataset("train")

@@ -2,19 +2,25 @@
 
 import math
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 from tqdm import tqdm
 
 from objectives import loss_sum, predict
-from support import cli, extra
+from support import cli
 from support.budget import Progress
+from support.files import Record
 from support.optimizer import Optimizer
-from support.run_folder import Run, RunFolder
+from support.run_folder import RunFolder
 from support.runtime import Runtime
 
+Heads = dict[str, tuple[str, ...]]  # each head's prefix in the log, and its classes; none means the vocabulary
+Outputs = list[tuple[Tensor, Tensor]]  # each head's logits and labels
+
+LOG_EVERY = 100  # steps
 EVAL_EVERY = 5000  # steps, beside the end of each day
 EARLY_STEPS = (1, 2, 5, 10, 20, 35, 50, 75)  # get a line under the default --log-every, so that a short run has a curve
 FORECAST_AFTER = 10  # steps
@@ -22,39 +28,44 @@ PLATEAU = "a flat loss is normal for the first thousands of steps; --recipe fast
 BAR = "{percentage:3.0f}%|{bar}| {desc}"
 SAMPLED_SEQUENCES = 64  # whose labels are counted before the first step
 LOPSIDED = 0.9  # of all labels in one class; the paper's shuffle has 0.85
+MAX_LOSS = 1e4  # guessing costs about 10
 
 
 class Monitor:
-    def __init__(self, folder: RunFolder, optimizer: Optimizer, runtime: Runtime, start: Progress) -> None:
+    def __init__(self, folder: RunFolder, optimizer: Optimizer, runtime: Runtime, heads: Heads) -> None:
         self.folder = folder
         self.optimizer = optimizer
         self.runtime = runtime
-        self.settings = folder.run.settings
-        self.budget = folder.run.budget
-        self.start = start
-        self.logged = start
+        self.settings = folder.settings
+        self.budget = folder.budget
+        self.parts = [] if "" in heads else list(heads)  # of a sum, where every head has a prefix and a term
+        self.start = self.logged = folder.saved
         self.latest = ""  # the last training line's figures, as the bar shows them
         self.bar: tqdm[Any] | None = None
-        board = extra(tensorboard=self.settings.tensorboard)
-        self.board = board and board.Board(folder.path, start.step, writes=folder.writes)
-        if start.step:
-            cli.say(f"found step {start.step:,} in {folder.path}")
+        self.board = None
+        if self.settings["tensorboard"]:
+            from extras.tensorboard import Board
+
+            self.board = Board(folder.path, self.start.step, writes=folder.writes)
+        if self.start.step:
+            cli.say(f"found step {self.start.step:,} in {folder.path}")
 
     def evaluation_due(self, done: Progress) -> bool:
-        is_regular = done.step % (self.settings.eval_every or EVAL_EVERY) == 0
-        ends_a_day = not self.settings.eval_every and bool(self.folder.new_days(done))
+        is_regular = done.step % (self.settings["eval_every"] or EVAL_EVERY) == 0
+        ends_a_day = not self.settings["eval_every"] and bool(self.folder.new_days(done))
         return is_regular or ends_a_day or self.budget.is_spent(done)
 
-    def log(self, done: Progress, loss: Tensor, lr: float, norm: Tensor, held_out: dict[str, Any]) -> None:
+    def step(self, done: Progress, loss: Tensor, lr: float, norm: Tensor, held_out: Record) -> None:
         """Call after every step, with each term of its loss. Only a step that gets a line waits for the GPU."""
         line = {}
-        is_early = done.step in EARLY_STEPS and self.settings.log_every == type(self.settings).log_every
-        if self.budget.is_spent(done) or done.step % self.settings.log_every == 0 or is_early:
+        log_every = self.settings["log_every"]
+        is_early = done.step in EARLY_STEPS and log_every == LOG_EVERY
+        if self.budget.is_spent(done) or done.step % log_every == 0 or is_early:
             terms = self.runtime.sum(loss)
             line = {"loss": float(terms.sum()), "lr": lr, "grad_norm": float(norm)}
-            if len(weights := self.folder.run.task.terms) > 1:
-                for name, term in zip(weights, terms.tolist(), strict=True):
-                    line[f"{name}_loss"] = term / weights[name]
+            weights = self.settings["loss_weights"] or [1.0 for _ in self.parts]
+            for prefix, term, weight in zip(self.parts, terms.tolist(), weights, strict=False):
+                line[f"{prefix}loss"] = term / weight
             seconds = max(done.seconds - self.logged.seconds, 1e-9)
             line["tokens_per_second"] = (done.tokens - self.logged.tokens) / seconds
             line["skipped_steps"] = int(self.optimizer.skipped)
@@ -66,11 +77,11 @@ class Monitor:
             self.write(done, line | held_out)
         if done.step == self.start.step + FORECAST_AFTER and not self.budget.is_spent(done):
             cli.say(self.budget.forecast(done))
-            flags = self.settings
-            if not self.start.step and not extra(arch=flags.arch, init=flags.init, continue_from=flags.continue_from):
+            is_fresh = not (self.start.step or self.settings["init"] or self.settings["continue_from"])
+            if is_fresh and self.settings["arch"] == "bert":
                 cli.say(PLATEAU)
 
-    def show_progress(self, done: Progress, line: dict[str, Any]) -> None:
+    def show_progress(self, done: Progress, line: Record) -> None:
         """A bar on a terminal, and plain lines elsewhere. The step's `line` may be empty."""
         share = self.budget.share(done.step, done.seconds)
         if "loss" in line:
@@ -84,7 +95,7 @@ class Monitor:
         elif "loss" in line:
             cli.say(f"{share:4.0%} {status}")
 
-    def write(self, done: Progress, line: dict[str, Any]) -> None:
+    def write(self, done: Progress, line: Record) -> None:
         if self.runtime.rank == 0:
             self.folder.log(done._asdict() | line)
         if self.board:
@@ -105,32 +116,25 @@ class Monitor:
             cli.say(f"stopped and saved at step {done.step:,}; the same command resumes")
 
 
-def announce(run: Run, runtime: Runtime, start: Any) -> None:
-    if runtime.rank > 0:
-        return
-    note_lopsided_labels(run)
-    parameters = sum(weight.numel() for weight in run.network.parameters())
-    sizes = f"{parameters:,} parameters, {len(run.sequences):,} sequences"
-    cli.say(f"{run.settings.objective}, {sizes}, on {runtime.hardware()}")
-    if start:
-        start.begin(run)
+def max_loss(heads: Heads, weights: Sequence[float]) -> float:
+    """Weights that do worse than this have diverged. A squared error has no scale to go by."""
+    has_numbers = any(len(classes) == 1 for classes in heads.values())
+    return math.inf if has_numbers else MAX_LOSS * max(weights, default=1)
 
 
-def note_lopsided_labels(run: Run) -> None:
+def note_lopsided_labels(objective: str, labels: Tensor, heads: Heads) -> None:
     """first_char, for one, knows only the letters a to z, and calls any other "other"."""
-    numbers = range(0, len(run.sequences), math.ceil(len(run.sequences) / SAMPLED_SEQUENCES))
-    labels = getattr(run.task.batch(run.sequences, numbers, Generator().manual_seed(0)), "labels", None)
-    if labels is None or labels.is_floating_point():
+    if labels.is_floating_point():
         return
     by_head = labels.unbind(2) if labels.dim() == 3 else [labels]  # a sum has several
-    for (prefix, classes), own in zip(run.task.heads.items(), by_head, strict=False):
+    for (prefix, classes), own in zip(heads.items(), by_head, strict=False):
         counts = own[own >= 0].bincount(minlength=len(classes))
         if not classes or len(counts) > len(classes) or not counts.any():
             continue
         share = float(counts.max() / counts.sum())
         commonest = classes[int(counts.argmax())]
         if share > (0.5 if commonest == "other" and len(classes) > 2 else LOPSIDED):
-            name = prefix.removesuffix("_") or run.settings.objective
+            name = prefix.removesuffix("_") or objective
             cli.note(
                 f"{share:.0%} of {name}'s labels on this corpus are one class, {commonest!r}. Always saying so scores "
                 "that accuracy and teaches nothing: read the recall of each class, or choose another objective"
@@ -140,7 +144,7 @@ def note_lopsided_labels(run: Run) -> None:
 class Tally:
     """Adds up held-out figures over micro-batches and ranks: the loss, and each head's accuracy and recalls."""
 
-    def __init__(self, heads: dict[str, tuple[str, ...]]) -> None:
+    def __init__(self, heads: Heads) -> None:
         self.heads = heads
         self.loss = torch.zeros(())
         self.sequences = 0
@@ -148,7 +152,7 @@ class Tally:
         # For each class, the tokens that were predicted rightly, and all. The whole vocabulary counts as one class.
         self.counts = {prefix: torch.zeros(2, len(heads[prefix]) or 1, dtype=torch.int64) for prefix in heads}
 
-    def add(self, loss: Tensor, outputs: list[tuple[Tensor, Tensor]], sequences: int) -> None:
+    def add(self, loss: Tensor, outputs: Outputs, sequences: int) -> None:
         self.loss += loss.cpu()
         self.sequences += sequences
         for (prefix, classes), (logits, labels) in zip(self.heads.items(), outputs, strict=True):
@@ -157,9 +161,9 @@ class Tally:
             for counts, counted in zip(self.counts[prefix], [labels[predict(logits) == labels], labels], strict=True):
                 counts += counted.cpu().bincount(minlength=len(classes)) if len(classes) > 1 else len(counted)
 
-    def figures(self, runtime: Runtime) -> dict[str, Any]:
+    def figures(self, runtime: Runtime) -> Record:
         """Call on every rank."""
-        figures: dict[str, Any] = {"val_loss": float(runtime.sum(self.loss))}
+        figures: Record = {"val_loss": float(runtime.sum(self.loss))}
         for prefix, classes in self.heads.items():
             hits, counts = runtime.sum(self.counts[prefix])
             scored = counts.sum().clamp(min=1)

@@ -17,7 +17,7 @@ GPU_LAG = 2  # steps that may be queued on a GPU before `watch` asks how the fir
 class Optimizer:
     """It scales fp16 losses itself: GradScaler's scale has no floor, and once that reaches 0 a good step writes NaN."""
 
-    def __init__(self, network: nn.Module, adam: Any, precision: str) -> None:
+    def __init__(self, network: nn.Module, adam: torch.optim.AdamW, precision: str) -> None:
         self.parameters = list(network.parameters())
         self.adam = adam
         device = self.parameters[0].device
@@ -56,8 +56,7 @@ class Optimizer:
         for group in self.adam.param_groups:
             group["lr"] = lr
         if self.adam.defaults["fused"]:  # the kernel divides and skips on its own, in its one pass over the weights
-            self.adam.grad_scale = divisor
-            self.adam.found_inf = (~finite).float()
+            vars(self.adam).update(grad_scale=divisor, found_inf=(~finite).float())  # as GradScaler sets them
             self.adam.step()
         elif finite:
             for parameter in self.parameters:

@@ -1,23 +1,23 @@
-"""A pretraining run and its folder: the lock, config.json, the log, the day files and last.pt. Only rank 0 writes."""
+"""A pretraining run's folder: the lock, config.json, the log, the day files and last.pt. Only rank 0 writes."""
 
 import contextlib
-import copy
 import json
 import math
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import asdict, dataclass, field, replace
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
+from torch import nn
 
-from data import Corpus, Rows
-from support import checkpoint, cli, extra, files
+from support import checkpoint, cli, files, identity, upgrade
 from support.budget import Budget, Progress
-from support.checkpoint import Checkpoint, Head, Pretraining, Resume
-from support.cli import UserError, flag, note
+from support.checkpoint import Checkpoint, Pretraining, Resume
+from support.cli import Flags, UserError, note
+from support.files import Record
+from support.identity import Code, Identity
 from support.optimizer import Optimizer
-from support.run_settings import Settings, comparable, stored_config
 from support.runtime import Runtime
 
 FORMAT = 1
@@ -25,77 +25,131 @@ CORPUS = "corpus (--data)"  # among a run's inputs
 TRIAL_SEQUENCES = 8  # held-out ones, on which weights are tried before they are saved
 
 
-@dataclass(frozen=True)
-class Run:
-    settings: Settings
-    task: Any  # a train.PaperTask
-    network: Any  # a module with an `encoder`
-    sequences: Rows  # to train on
-    held_out: Any  # one batch
-    inputs: dict[str, str | None]  # hashes of the files that it depends on
-    earlier: Path | None = None  # the checkpoint that it continues
-    seen: int = 0  # sequences, by the runs that it continues
-    lr_share: float = 1.0  # below 1 if it is short beside those
-    kept: dict[str, Any] = field(default_factory=dict)  # first weights that only fine-tuning uses, such as a pooler
-    pooling: str | None = None  # that of the first weights' classifier
-
-    @property
-    def budget(self) -> Budget:
-        return Budget.of(self.settings, len(self.sequences))
-
-    @property
-    def peak_lr(self) -> float:
-        return self.lr_share * self.settings.lr
-
-    @property
-    def sources(self) -> list[str]:
-        return self.sequences.corpus.meta["sources"]
-
-    @property
-    def is_rehearsal(self) -> bool:
-        return self.sources == ["sample"]
-
-    def snapshot(self) -> Checkpoint:
-        head = Head(kind=self.settings.objective, pooling=self.pooling)
-        trained = Checkpoint.of(self.network, self.task.tokenizer.definition(), head, self.settings, self.is_rehearsal)
-        return replace(trained, weights=self.kept | trained.weights)
+# Which run a command means.
 
 
-def input_hashes(corpus: Corpus, stop_words: Collection[str], task: Any) -> dict[str, str | None]:
-    hashes = {CORPUS: corpus.meta["fingerprint"], "tokenizer": corpus.tokenizer.fingerprint()}
-    return hashes | {"--stop-words": files.digest(sorted(stop_words))} | task.inputs
+def title(objective: str) -> str:
+    """Without folders, so that a run stays the same run wherever its file is: ideas/my.py:NAME is my.py:NAME."""
+    return re.sub(r"(\w+\+)|(.+?\.py)(:\w+\+?)", lambda part: part[1] or Path(part[2]).name + part[3], objective)
 
 
+def only(flags: Flags, names: Collection[str]) -> Flags:
+    """Those of the flags that have these names, in the form in which they are compared."""
+    return {name: title(value) if name == "objective" else value for name, value in flags.items() if name in names}
+
+
+def read_config(folder: Path) -> Record:
+    """Empty if the folder holds no run's config.json."""
+    stored = files.read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    if not stored.keys() >= {"settings", "inputs", "code"}:
+        return {}
+    files.check_format(stored, FORMAT, folder / "config.json")
+    return upgrade.run_config(stored)
+
+
+def begun_run(folder: Path) -> Record:
+    """Its config.json, or nothing if no run has been saved there."""
+    return read_config(folder) if (folder / "last.pt").exists() else {}
+
+
+def folder_for(usual: str, code: Code, own_files: Sequence[Path]) -> str:
+    """The `usual` folder, unless the method has been edited since a run began there. The edit then gets its own."""
+    own = f"{usual}-{files.digest(identity.edits(code))[:6]}"
+    if Path(own).exists():
+        return own
+    config = begun_run(Path(usual))
+    edited = config and identity.changed(identity.edits(upgrade.code(config["code"], own_files)), identity.edits(code))
+    if edited:
+        note(f"{usual} was trained with another {cli.listed(edited)}, so this is a new run, in {own}")
+    return own if edited else usual
+
+
+def kept_settings(settings: Flags, typed: Flags, result_flags: Collection[str]) -> Flags:
+    """What a command that goes on with a run takes from it, in place of today's defaults.
+
+    A command goes on if it has the flags that the run was typed with. Where those are not known, it is enough that
+    each of its flags agrees with the run's settings.
+    """
+    config = begun_run(Path(settings["out"]))
+    if not config:
+        return {}
+    was = only(config["settings"], result_flags)
+    asked = only(settings, typed.keys() & result_flags)
+    if not asked.items() <= was.items() or (config["typed"] is not None and config["typed"].keys() != asked.keys()):
+        return {}
+    kept = {name: was[name] for name in identity.changed(was, only(settings, result_flags))}
+    if ".py:" in kept.get("objective", ""):  # only a file that the command line names is ever run
+        return {}
+    if kept:
+        shown = cli.show_flags(kept)
+        note(f"{settings['out']} keeps the settings that it began with: {shown}. For today's defaults, change --out")
+    return kept
+
+
+# The folder.
+
+
+@dataclass
 class RunFolder:
-    def __init__(self, run: Run, runtime: Runtime, evaluate: Callable[[Run, Runtime, Any], Any]) -> None:
-        few = type(run.held_out)(*(tensor[:TRIAL_SEQUENCES] for tensor in run.held_out))
-        alone = copy.copy(runtime)  # each rank makes the trial by itself, so that it works when another has died
-        alone.rank, alone.ranks = 0, 1
-        self.trial_loss = lambda: evaluate(run, alone, few)["val_loss"]
-        self.run = run
-        self.runtime = runtime
-        self.path = Path(run.settings.out)
-        self.writes = runtime.rank == 0
-        self.saved = Progress()
-        self.code = files.code_hash("pretraining", run.task.files)
+    about: Checkpoint  # what its checkpoints hold beside the network's weights
+    result_flags: Collection[str]  # the settings that change its result
+    inputs: identity.Inputs
+    own_files: Sequence[Path]  # of a user's objective
+    sources: list[str]  # of its corpus
+    network: nn.Module
+    budget: Budget
+    runtime: Runtime
+    trial_loss: Callable[[], float]  # on a few held-out sequences. It needs no other rank, as one may have died
+    max_loss: float  # above which the weights have diverged
+    saved: Progress = Progress()
+
+    @property
+    def settings(self) -> Flags:
+        return self.about.settings
+
+    @property
+    def path(self) -> Path:
+        return Path(self.settings["out"])
+
+    @property
+    def writes(self) -> bool:
+        return self.runtime.rank == 0
 
     def locked(self) -> contextlib.AbstractContextManager[object]:
         busy = f"{self.path} is in use by another run, or by the workers of a killed one: let it end, or change --out"
         files.make_folder(self.path)
         return files.lock(self.path / ".lock", busy) if self.writes else contextlib.nullcontext()
 
-    def resume(self, optimizer: Optimizer) -> Progress:
-        """Load what was last saved, if anything, into the run's network and `optimizer`."""
-        if last := read_last(self.run):
+    def identity_of(self, about: Checkpoint, inputs: identity.Inputs) -> Identity:
+        """For resuming. A run goes on under a later version, so of its code only the edits count."""
+        read = {name: hash for name, hash in inputs.items() if name != "lineage"}
+        return Identity(only(about.settings, self.result_flags), read, identity.edits(about.code))
+
+    def read_last(self) -> Checkpoint | None:
+        """The checkpoint to resume from, if the run has begun. That of other work is refused."""
+        path = self.path / "last.pt"
+        if not path.exists():
+            return None
+        last = checkpoint.read(path)
+        if not (last.pretraining and last.resume):
+            raise UserError(f"{path} holds weights only: start a new run from it with --continue-from or --init")
+        inputs = last.pretraining.inputs
+        last = replace(last, code=upgrade.code(last.code, self.own_files))
+        if changes := identity.differences(self.identity_of(last, inputs), self.identity_of(self.about, self.inputs)):
+            advice = f"Repeat its command to resume, or choose another --out. To extend it, use --continue-from {path}"
+            raise UserError(f"{self.path} holds another run than this one, which has {', '.join(changes)}. {advice}")
+        return last
+
+    def resume(self, optimizer: Optimizer, typed: Flags) -> None:
+        """Load what was last saved, if anything, into the network and `optimizer`."""
+        if last := self.read_last():
             assert last.pretraining and last.resume
-            checkpoint.load_weights(self.run.network, last.weights)
+            checkpoint.load_weights(self.network, last.weights)
             optimizer.load_state_dict(last.resume.optimizer)
             reached = last.pretraining
             self.saved = Progress(reached.step, reached.epoch, reached.tokens, reached.seconds)
-            if self.writes and reached.code != self.code:
-                note("the code has changed since this run was saved; it resumes under the new code")
-        elif continuing := extra(continue_from=self.run.earlier):
-            continuing.load_optimizer(self.run.earlier, optimizer, aloud=self.writes)
+            if last.code != self.about.code:
+                note("the steps so far were taken by another version of plainbert. To redo them, change --out")
         if self.runtime.sum(torch.tensor(self.saved.step)) != self.saved.step * self.runtime.ranks:
             raise UserError(f"the ranks see different checkpoints in {self.path}: --out must be on a shared disk")
 
@@ -106,20 +160,20 @@ class RunFolder:
             else:
                 self.check_nothing_lost()
             if not (last and (self.path / "config.json").exists()):
-                self.write_config()
+                self.write_config(only(self.settings, typed.keys() & self.result_flags))
             with open(self.path / "log.jsonl", "ab") as log:  # steps after the checkpoint will be taken again
                 log.truncate(min(log.tell(), last.resume.log_bytes) if last and last.resume else 0)
-        return self.saved
 
-    def write_config(self) -> None:
+    def write_config(self, typed: Flags) -> None:
         config = {
             "format": FORMAT,
-            "settings": asdict(self.run.settings),
-            "inputs": self.run.inputs,
+            "settings": self.settings,
+            "typed": typed,
+            "inputs": self.inputs,
             "hardware": self.runtime.hardware(),
-            "corpus": self.run.sources,
-            "rehearsal": self.run.is_rehearsal,
-            "code": self.code,
+            "corpus": self.sources,
+            "rehearsal": self.about.rehearsal,
+            "code": self.about.code,
         }
         files.write_json(self.path / "config.json", config)
 
@@ -127,20 +181,20 @@ class RunFolder:
         if any(self.path.glob("day*.pt")):
             raise UserError(f"{self.path} has day files but no last.pt to resume from: choose another --out")
         has_our_names = (self.path / "config.json").exists() or (self.path / "log.jsonl").exists()
-        if has_our_names and "inputs" not in stored_config(self.run.settings):
+        if has_our_names and not read_config(self.path):
             raise UserError(f"{self.path} holds another program's config.json or log.jsonl: choose another --out")
 
-    def log(self, line: dict[str, Any]) -> None:
+    def log(self, line: Record) -> None:
         line = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
         with open(self.path / "log.jsonl", "a") as log:
             log.write(json.dumps(line) + "\n")
 
     def new_days(self, done: Progress) -> range:
         """Those that have ended since the last save."""
-        return range(self.run.budget.days_done(self.saved) + 1, self.run.budget.days_done(done) + 1)
+        return range(self.budget.days_done(self.saved) + 1, self.budget.days_done(done) + 1)
 
     def save_due(self, done: Progress) -> bool:
-        return bool(self.new_days(done)) or done.seconds - self.saved.seconds >= self.run.settings.save_every
+        return bool(self.new_days(done)) or done.seconds - self.saved.seconds >= self.settings["save_every"]
 
     @contextlib.contextmanager
     def saving_on_failure(self, optimizer: Optimizer, done: Progress) -> Iterator[None]:
@@ -160,13 +214,13 @@ class RunFolder:
         """last.pt, and then the days that ended. A kill in between is mended from last.pt by the next launch.
 
         Weights that give non-finite gradients replace no checkpoint; a run that ends is allowed one such step.
-        Nor do weights that the last step has wrecked, which no gradient has shown yet.
+        Nor do weights that the last step has ruined, which no gradient has shown yet.
         """
-        if stopping or self.run.budget.is_spent(done):
+        if stopping or self.budget.is_spent(done):
             optimizer.check(limit=2)
         elif optimizer.bad:
             return
-        if not trial_loss < self.run.task.max_loss:
+        if not trial_loss < self.max_loss:
             raise UserError(f"the run has diverged by step {done.step:,}, which was not saved. Try a lower --lr")
         days = self.new_days(done)
         self.saved = done
@@ -174,9 +228,8 @@ class RunFolder:
             return
         with files.synced(self.path / "log.jsonl", "ab") as log:
             resume = Resume(optimizer.state_dict(), log.tell(), list(days))
-        day = self.run.budget.days_done(done)
-        pretraining = Pretraining(self.run.inputs, self.run.sources, self.runtime.hardware(), self.code, day, *done)
-        last = replace(self.run.snapshot(), pretraining=pretraining, resume=resume)
+        reached = Pretraining(self.inputs, self.sources, self.runtime.hardware(), self.budget.days_done(done), *done)
+        last = replace(self.about.with_weights_of(self.network), pretraining=reached, resume=resume)
         checkpoint.write(self.path / "last.pt", last)
         self.write_days(last)
 
@@ -189,26 +242,5 @@ class RunFolder:
                 checkpoint.write(path, replace(last, pretraining=pretraining, resume=None))
 
 
-def read_last(run: Run) -> Checkpoint | None:
-    """The checkpoint to resume from, if the run has begun. That of another run is refused."""
-    path = Path(run.settings.out, "last.pt")
-    if not path.exists():
-        return None
-    last = checkpoint.read(path)
-    if not (last.pretraining and last.resume):
-        raise UserError(f"{path} holds weights only: start a new run from it with --continue-from or --init")
-    was = comparable(last.settings)
-    now = comparable(asdict(run.settings))
-    keys = cli.named(Settings, *cli.CHANGES_RESULT)
-    changes = [f"{flag(key)} {now[key]} (was {was[key]})" for key in keys if now[key] != was[key]]
-    inputs = last.pretraining.inputs
-    names = [name for name in inputs | run.inputs if name != "lineage"]
-    changes += [f"another {name}" for name in names if inputs.get(name) != run.inputs.get(name)]
-    if changes:
-        advice = f"Repeat its command to resume, or choose another --out. To extend it, use --continue-from {path}"
-        raise UserError(f"{path.parent} holds a run with other settings: {', '.join(changes)}. {advice}")
-    return last
-
-
-def read_log(folder: Path) -> list[dict[str, Any]]:
+def read_log(folder: Path) -> list[Record]:
     return [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines(True) if line.endswith("\n")]

@@ -1,6 +1,6 @@
 """The process: its device and precision, its place among the ranks, and whether it may use flash attention."""
 
-import contextlib
+import copy
 import ctypes
 import hashlib
 import os
@@ -8,7 +8,6 @@ import platform
 import re
 import warnings
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -41,23 +40,29 @@ class Runtime:
         if self.device.type == "cuda":
             start_gpu(self.device)
         self.asked_precision = precision
-        self.precision = self.former_precision = choose_precision(precision, self.device)  # earlier releases' choice
+        self.precision = choose_precision(precision, self.device)
         self.flash = False
 
     @property
     def autocast_dtype(self) -> torch.dtype | None:
         return None if self.precision == "fp32" else PRECISIONS[self.precision]
 
-    def tune(self, config: Config, begun_on: str = "") -> None:
-        """Set up for training such an encoder. A run that has `begun_on` some `hardware` keeps its precision."""
+    def tune(self, config: Config) -> None:
+        """Set up for training such an encoder."""
         if self.asked_precision == "auto" and self.device.type == "cpu" and config.hidden <= NARROW:
-            self.precision = self.former_precision if begun_on.endswith(self.former_precision) else "fp32"
+            self.precision = "fp32"
         keep_freed_memory()
         # An H100 prefers cuDNN where there is a mask. It plans anew for each shape, and may round dropout coarsely.
         torch.backends.cuda.enable_cudnn_sdp(False)
         self.flash = flash_works(config, self.device, self.precision)
 
-    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+    def alone(self) -> "Runtime":
+        """The same device, as if there were no other rank."""
+        alone = copy.copy(self)
+        alone.rank, alone.ranks = 0, 1
+        return alone
+
+    def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None)
 
     def send(self, tensor: Tensor) -> Tensor:
@@ -94,7 +99,7 @@ def choose_device(name: str, local_rank: int = 0, local_ranks: int = 1) -> torch
     if name == "auto":
         name = "cuda" if gpus else "cpu"
         if not gpus and local_rank == 0 and (reason := why_gpu_is_unseen()):
-            note(f"RUNNING ON THE CPU: {reason}. If that is meant, say --device cpu")
+            note(f"RUNNING ON THE CPU: {reason}. If that is meant, say --device cpu", every_rank=True)
     if name == "mps" and (local_ranks > 1 or not torch.backends.mps.is_available()):
         raise UserError("--device mps needs a Mac and a single process: use --device cpu")
     if not name.startswith("cuda"):
@@ -182,7 +187,8 @@ def flash_works(config: Config, device: torch.device, precision: str) -> bool:
     except Exception as error:  # a private operator, which may change or be left out of a build
         fault = first_line(error)
     if fault:
-        note(f"flash attention failed its check ({fault}), so attention runs on padded sequences, which is slower")
+        outcome = "so attention runs on padded sequences, which is slower"
+        note(f"flash attention failed its check ({fault}), {outcome}", every_rank=True)
     return not fault
 
 

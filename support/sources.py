@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -38,8 +38,6 @@ class Source:
     stream: Callable[[], Stream]
     size: int | None = None  # about its characters, where the file's size tells
     first_sequence_only: bool = False  # keep only what fills one sequence of each document, as for Wikipedia
-    stamp: str = ""  # changes with a local file
-    shards: Callable[[], list["Source"]] | None = None  # of a download: the same text, in parts
 
     def passages(self) -> Iterator[Passage]:
         buffer = ""
@@ -98,19 +96,16 @@ class Reader:
         dataset = hub.DataSet(repo, config)
         name = f"{repo}:{config}" if config else repo
 
-        def stream(title: str, shard: int | None) -> Stream:
-            rows = ((f"{title}, row {number}", row) for number, row in enumerate(dataset.rows(shard), 1))
-            texts = self.documents(self.texts(tables.picked(rows, [[self.text_column]], 1)))
-            return (text and article_prose(text) for text in texts) if first_sequence_only else texts
+        def texts(rows: Iterable[dict[str, Any]]) -> Iterator[str]:
+            records = ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
+            return self.texts(tables.picked(records, [[self.text_column]], 1))
 
-        def source(title: str, shard: int | None) -> Source:
-            return Source(title, functools.partial(stream, title, shard), None, first_sequence_only)
+        def stream() -> Stream:
+            documents = self.documents(texts(dataset.rows()))
+            return (text and article_prose(text) for text in documents) if first_sequence_only else documents
 
-        def shards() -> list[Source]:
-            count = dataset.opened.num_shards
-            return [source(f"{name}, file {shard + 1} of {count}", shard) for shard in range(count)]
-
-        return replace(source(name, None), shards=shards)
+        list(texts(dataset.first_rows))  # a wrong --text-column shows before the download
+        return Source(name, stream, first_sequence_only=first_sequence_only)
 
     def documents(self, texts: Iterable[str]) -> Stream:
         """Each row of a table is a document."""

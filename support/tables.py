@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from support import extra
 from support.cli import UserError, first_line
 
 Columns = Sequence[Sequence[str]]  # for each wanted column, the names it may go by
@@ -38,7 +37,11 @@ def read_records(
     if format_of(path) in ("parquet", "arrow"):
         return read_arrow(path, required)
     published = None if encoding or path.suffix != ".tsv" else read_tsv(path, required, header, quoted)
-    return published or extra(data=path).read_records(path, required, encoding, header, quoted)
+    if published:
+        return published
+    from extras import tables
+
+    return tables.read_records(path, required, encoding, header, quoted)
 
 
 def read_tsv(path: Path, required: Columns, header: Sequence[str], quoted: bool) -> Iterator[Record] | None:
@@ -82,7 +85,9 @@ def read_json_text(path: Path, encoding: str | None) -> str:
     if not encoding and path.stat().st_size <= MAX_DOCUMENT:
         if is_plain_text(text := path.read_text("utf-8-sig", "surrogateescape")):
             return text
-    return extra(data=path).read_text(path, encoding)
+    from extras.text import read_text
+
+    return read_text(path, encoding)
 
 
 def is_plain_text(text: str) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
-from support import extra, files, hub
+from support import files, hub
 from support.cli import Item, UserError, first_line
 
 ROBERTA = "FacebookAI/roberta-base"
@@ -52,7 +52,9 @@ class Tokenizer:
         self.unk_id = vocab.get(names["unk"], self.mask_id)
         self.size: int = max(vocab.values()) + 1
         if isinstance(self.backend.model, models.Unigram):
-            self.backend = extra(tokenizer="train-unigram").without_special_pieces(self.backend, self.specials.values())
+            from extras.other_tokenizers import without_special_pieces
+
+            self.backend = without_special_pieces(self.backend, self.specials.values())
         self.backend.add_special_tokens([name for name in self.specials.values() if name not in self.special_names()])
         self.backend.no_truncation()
         self.backend.no_padding()
@@ -145,9 +147,11 @@ def load(name: str | Path) -> Tokenizer:
     """A prepared corpus's, or RoBERTa's from the Hub. An extra reads any other file, folder or Hub model."""
     if Path(name, "tokens.bin").exists():
         return read(Path(name, "tokenizer.json"))
-    if other := extra(tokenizer=str(name)):
-        return other.load(name)
-    return read(hub.fetch(str(name), "model", ["tokenizer.json"], HUB_ADVICE) / "tokenizer.json")
+    if name == ROBERTA:
+        return read(hub.fetch(ROBERTA, "model", ["tokenizer.json"], HUB_ADVICE) / "tokenizer.json")
+    from extras import other_tokenizers
+
+    return other_tokenizers.load(name)
 
 
 def read(path: Path) -> Tokenizer:
@@ -161,7 +165,11 @@ def trainer(name: str) -> Callable[[Iterable[str], int], Tokenizer] | None:
     """The function that trains the tokenizer of that name, if it is one to train."""
     if name == "train":
         return train
-    return extra(tokenizer=name).TRAINERS.get(name) if name.startswith("train-") else None
+    if not name.startswith("train-"):
+        return None
+    from extras.other_tokenizers import TRAINERS
+
+    return TRAINERS.get(name)
 
 
 def train(texts: Iterable[str], vocab_size: int) -> Tokenizer:

@@ -3,6 +3,7 @@ import csv
 import json
 import os
 import random
+import shutil
 import signal
 import socket
 import subprocess
@@ -17,16 +18,12 @@ import warm
 
 import train
 from extras import other_tokenizers
-from extras.systems import task_type
+from extras.systems import new_task
 from objectives import Vocabulary
 from support import hub
 from support.cli import UserError
-from support.run_settings import resolve_settings
-from support.runtime import Runtime
 
 ROOT = Path(__file__).parents[1]
-REAL_DATA = ROOT.parent / "shared" / "data"
-needs_real_data = pytest.mark.skipif(not REAL_DATA.is_dir(), reason="needs copies of GLUE and SQuAD beside the project")
 
 CREATURES = ["cat", "dog", "hen", "fox", "owl", "bee"]
 PATTERNS = [
@@ -114,16 +111,18 @@ def on_ranks(ranks, *arguments, script=ROOT / "train.py"):
 
 
 def resolved(given):
-    return resolve_settings(given, train.paper_settings)
+    return train.resolve(given)
 
 
-def set_up(settings, corpus):
-    return train.set_up(settings, corpus, Runtime("cpu"))
+def mean_loss(task, network, batch):
+    """Of a whole batch, with each head's logits and labels."""
+    sums, outputs = task.loss_sums(network, task.pack(batch))
+    return (torch.stack(sums) / torch.tensor(task.counts(batch))).sum(), outputs
 
 
 def task_of(settings, tokenizer):
     vocab = Vocabulary.from_texts(tokenizer.texts(), tokenizer.mask_id)
-    return task_type(settings.objective)(tokenizer, vocab, settings)
+    return new_task(settings, tokenizer, vocab)
 
 
 def load(path):
@@ -199,11 +198,13 @@ def only(pattern):
     return path
 
 
-def as_first_release(folder):
-    """Make the fine-tuning results under `folder` look as the first release stored them."""
-    for name, key in {"job.json": "splits", "result.json": "code"}.items():
-        for path in Path(folder).rglob(name):
-            path.write_text(json.dumps({other: value for other, value in read_json(path).items() if other != key}))
+def copy_of_plainbert(folder="copy"):
+    """A checkout to edit."""
+    for name in ("support", "extras", "tools"):
+        shutil.copytree(ROOT / name, Path(folder, name), ignore=shutil.ignore_patterns("__pycache__"))
+    for path in ROOT.glob("*.py"):
+        shutil.copy(path, folder)
+    return Path(folder).resolve()
 
 
 def is_alive(pid):

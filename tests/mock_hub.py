@@ -1,4 +1,4 @@
-"""As much of the Hugging Face Hub as streaming a data set of Parquet files needs, on a local port."""
+"""As much of the Hugging Face Hub as reading a data set of Parquet files needs, on a local port."""
 
 import hashlib
 import io
@@ -62,7 +62,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def answer_with_file(self, name):
         content = (self.server.files | self.server.card)[name]
-        self.server.fetched.append(name)
+        if self.command == "GET":
+            self.server.fetched.append(name)
         headers = {"ETag": hashlib.sha256(content).hexdigest(), "X-Repo-Commit": COMMIT}
         if asked := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
             first, last = int(asked[1]), min(int(asked[2] or len(content)), len(content) - 1)

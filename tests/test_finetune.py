@@ -1,4 +1,3 @@
-import dataclasses
 import os
 import shutil
 import statistics
@@ -8,14 +7,14 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import ROOT, free_port, load, only, read_json, read_jsonl, run, script
+from helpers import ROOT, free_port, labelled, load, only, read_json, read_jsonl, run, script
 from scipy import stats
 from sklearn import metrics
 
 import finetune
-from extras import own_task, predicting
+from extras import predicting
 from extras.own_task import kinds
-from support import jobs, results
+from support import benchmarks, checkpoint, results
 from support import tokenizer as tokenizers
 from support.benchmarks import Example
 from support.cli import UserError
@@ -182,17 +181,17 @@ def test_submitted_scores_stay_in_their_range():
 
 def test_a_capped_dev_set_keeps_the_labelled_rows():
     examples = [Example(str(i), "", None, None if i % 10 else 1) for i in range(50)]
-    assert jobs.sample(examples, 5) == examples[::10]
+    assert benchmarks.sample(examples, 5) == examples[::10]
 
 
 def test_a_sweep_continues_and_no_result_replaces_another(tune, pets, checkpoints, monkeypatch):
     real, trained = finetune.finetune, []
 
-    def crash_once(network, job, seed, runtime):
+    def crash_once(network, job, seed, folder, runtime):
         trained.append(seed)
         if len(trained) == 2:
             raise KeyboardInterrupt
-        return real(network, job, seed, runtime)
+        return real(network, job, seed, folder, runtime)
 
     monkeypatch.setattr(finetune, "finetune", crash_once)
     with pytest.raises(KeyboardInterrupt):
@@ -210,21 +209,31 @@ def test_a_sweep_continues_and_no_result_replaces_another(tune, pets, checkpoint
     assert merged["tasks"]["custom"]["dev_rows"] == 1
 
 
-def test_a_rehearsal_checkpoint_is_found_by_name_and_capped_aloud(checkpoints, pets, capsys, monkeypatch):
-    monkeypatch.setattr(own_task, "TASK", dataclasses.replace(own_task.TASK, rehearsal_examples=(10, 9)))
+def test_a_rehearsal_checkpoint_is_found_by_name_and_capped_aloud(checkpoints, capsys):
+    Path("many.tsv").write_text(labelled(*"ab" * 300))
     Path("runs/a").mkdir(parents=True)
     torch.save({**load(checkpoints["mlm"]), "rehearsal": True}, "runs/a/day5.pt")
-    run(finetune.main, "--task custom --data pets --ckpt day5.pt --max-length 9000")
+    run(finetune.main, "--task custom --data many.tsv --ckpt day5.pt --max-length 9000")
     task = read_json("runs/a/day5-results/results.json")["tasks"]["custom"]
-    assert (len(task["runs"]), task["train_rows"], task["settings"]["max_length"]) == (1, 10, 512)
+    assert (len(task["runs"]), task["train_rows"], task["settings"]["max_length"]) == (1, 512, 512)
     notes = capsys.readouterr().err
     assert "rehearsal" in notes and "capped at the checkpoint's 512" in notes
 
-    shutil.copytree("runs/a", "runs/b")
-    os.utime("runs/a/day5.pt", (0, 0))
-    run(finetune.main, "--task custom --data pets --ckpt day5.pt --from-scratch")
-    assert [str(path) for path in Path("runs").glob("*/*scratch*")] == ["runs/b/day5-scratch-results"]
-    assert "is runs/b/day5.pt, the newest of 2. To take another, name it: runs/a/day5.pt" in capsys.readouterr().err
+
+def test_a_bare_name_is_the_one_real_run_or_else_the_newest_rehearsal(checkpoints):
+    def add_run(name, is_rehearsal, age):
+        Path("runs", name).mkdir(parents=True)
+        torch.save({**load(checkpoints["mlm"]), "rehearsal": is_rehearsal}, f"runs/{name}/day5.pt")
+        os.utime(f"runs/{name}/day5.pt", (1000 - age, 1000 - age))
+
+    add_run("a", is_rehearsal=True, age=1)
+    add_run("b", is_rehearsal=True, age=2)
+    assert checkpoint.find("day5.pt") == Path("runs/a/day5.pt")
+    add_run("c", is_rehearsal=False, age=3)
+    assert checkpoint.find("day5.pt") == Path("runs/c/day5.pt")
+    add_run("d", is_rehearsal=False, age=4)
+    with pytest.raises(UserError, match="Name one of them: runs/c/day5.pt, runs/d/day5.pt$"):
+        checkpoint.find("day5.pt")
 
 
 def test_every_task_is_checked_before_any_is_trained(tune, glue):

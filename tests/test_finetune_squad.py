@@ -1,11 +1,14 @@
+import random
+import re
+
 import numpy as np
 import pytest
-from helpers import REAL_DATA, from_hub, needs_real_data
+from helpers import from_hub
 from hypothesis import given
 from hypothesis import strategies as st
 
 import finetune
-from support import benchmarks
+from support import sources
 from support import tokenizer as tokenizers
 from support.benchmarks import Example
 
@@ -36,14 +39,14 @@ def test_gold_positions_decode_to_the_answer(tokenizer, lead):
     assert decode_gold(examples, SPANS.features(examples, tokenizer, 64, for_training=True)) == answers
 
 
-@needs_real_data
 @pytest.mark.parametrize("name", [tokenizers.ROBERTA, "google/bert_uncased_L-2_H-128_A-2"])
-def test_gold_positions_decode_on_the_real_dev_set(name):
-    tokenizer = tokenizers.load(from_hub(name))
-    examples = benchmarks.read_questions([REAL_DATA / "squad/dev-v1.1.json"], None, for_training=True)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(finetune, "MAX_ANSWER", 128)  # a few gold answers are longer than a prediction may be
-        answers = decode_gold(examples, SPANS.features(examples, tokenizer, 384, for_training=True))
+def test_gold_positions_decode_on_real_prose(name):
+    """The contexts are from Python's language reference, and each answer is a run of up to four of their words."""
+    tokenizer, rng, examples = tokenizers.load(from_hub(name)), random.Random(0), []
+    for context in (text[:3000] for text in sources.sample() if text):
+        runs = list(re.finditer(r"(?<= )[A-Za-z]+( [A-Za-z]+){0,3}(?=[ .,])", context))
+        examples += [Example("q", "Where?", context, [(one.start(), one[0])]) for one in rng.sample(runs, 3)]
+    answers = decode_gold(examples, SPANS.features(examples, tokenizer, 384, for_training=True))
     checked = 0
     encoded = tokenizer.backend.encode_batch([example.text2 for example in examples], add_special_tokens=False)
     for example, answer, one in zip(examples, answers, encoded, strict=True):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import load, log_of, read_json, run, set_up, torchrun
+from helpers import load, log_of, read_json, run, torchrun
 
 import data
 import finetune
@@ -88,14 +88,14 @@ def test_a_run_moves_between_gpu_and_cpu(corpus):
 def test_a_step_never_waits_for_the_gpu(corpus, checkpoints, name, arch, recipe):
     gpu, teacher = Runtime("cuda"), str(checkpoints["mlm"]) if name == "distill" else None
     settings = train.Settings(name, "tiny", batch_size=4, seq_len=32, arch=arch, teacher=teacher)
-    session = set_up(settings, data.Corpus(corpus))
+    session = train.set_up(settings, data.Corpus(corpus))
     gpu.tune(session.network.encoder.config)
     loss_of = train.Loss(session.network.to(gpu.device), session.task)
     optimizer = train.optimizer_for(session.network, recipe, gpu)
     try:
         for step in range(2):
-            parts = feed.deliver(train.build_step(session, gpu, step), gpu).parts
-            loss, _ = train.train_step(loss_of, optimizer, parts, 1e-4, gpu)
+            delivered = feed.deliver(train.build_step(session, gpu, step), gpu)
+            loss, _ = train.train_step(loss_of, optimizer, delivered, 1e-4, gpu)
             torch.cuda.set_sync_debug_mode("error")
     finally:
         torch.cuda.set_sync_debug_mode("default")
@@ -113,7 +113,7 @@ def test_a_run_of_bad_gradients_is_seen_within_a_few_steps():
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_fine_tuning(checkpoints, pets, glue, precision):
+def test_fine_tuning_learns_in_half_precision(checkpoints, pets, glue, precision):
     flags = f"--device cuda --precision {precision} --lr 3e-3 --epochs 30 --seeds 1 --out out --ckpt"
     run(finetune.main, flags, checkpoints["mlm"], "--task custom --data", pets)
     run(finetune.main, flags, checkpoints["mlm"], "--task squad --max-length 48 --data", glue)

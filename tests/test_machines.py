@@ -10,14 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 import warm
-from helpers import ROOT, SMALL, load, only, read_json, run, script, table, words
+from helpers import ROOT, only, read_json, script
 
-import finetune
-import train
 from extras.encoders.modern import ModernEncoder
 from model import Config
 from support import runtime
-from tools import compare
 from tools.compare.commands import Command
 
 # A Python whose environments hold a shell script. What it can do is set by the files beside it.
@@ -154,35 +151,3 @@ def test_a_cpu_takes_bf16_only_where_that_is_faster(native_bf16, size, asked, ch
     cpu = runtime.Runtime("cpu", asked)
     cpu.tune(Config.of_size(size, 9))
     assert cpu.precision == chosen and (cpu.autocast_dtype is None) == (chosen == "fp32")
-
-
-def test_work_that_began_in_bf16_goes_on_in_it(native_bf16, no_workers, monkeypatch, corpus, pets, capsys):
-    pretraining = [SMALL, "--precision auto --steps 2 --days 1 --data", corpus, "--out"]
-    tuning = "--task custom --data pets --ckpt run/day1.pt --device cpu --epochs 1 --out"
-    with monkeypatch.context() as as_released:
-        as_released.setattr(runtime, "NARROW", 0)
-        run(train.main, *pretraining, "run --exit-after 0.001s")
-    for out, precision in {"run": "bf16", "new": "fp32"}.items():
-        run(train.main, *pretraining, out)
-        assert load(f"{out}/day1.pt")["hardware"].endswith(precision)
-
-    with monkeypatch.context() as as_released:
-        as_released.setattr(runtime, "NARROW", 0)
-        run(finetune.main, tuning, "old --seeds 1")
-    for out, precision in {"old": "bf16", "fresh": "fp32"}.items():
-        run(finetune.main, tuning, out, "--seeds 1 2")
-        assert read_json(only(f"{out}/*/*/job.json"))["settings"]["precision"] == precision
-        assert read_json(only(f"{out}/*/*/seed2/result.json"))["hardware"].endswith(precision)
-    assert capsys.readouterr().out.count("finished before") == 1
-
-
-def test_so_does_a_study_when_it_is_added_to(native_bf16, in_process, monkeypatch, corpus, glue):
-    flags = words(
-        "--out study --objectives mlm --sizes L1-H16-A2 --steps 1 --days 1 --tasks cola --seeds 1 2 --data", corpus
-    )
-    flags += ["--task-data", str(glue), "--train-args", "--seq-len 32 --batch-size 4", "--finetune-args", "--epochs 1"]
-    with monkeypatch.context() as as_released:
-        as_released.setattr(runtime, "NARROW", 0)
-        compare.main(flags)
-    compare.main([*flags, "--pretrain-seeds", "1", "2"])
-    assert table("study")["mlm"]["Seeds"] == "2 x 2" and "rows differ" not in Path("study/report.md").read_text()

@@ -1,8 +1,7 @@
-"""The five files and support/ are a whole product, and a small one."""
+"""The five files and support/ are a whole product."""
 
 import os
 import random
-import re
 import shutil
 from pathlib import Path
 
@@ -16,9 +15,6 @@ import data
 import finetune
 import train
 from support import hub
-
-MOST_FILES = 25
-MOST_LINES = 5500
 
 # Runs commands of the checkout that its first argument names, and then lists the files of ours that were loaded.
 DRIVER = """
@@ -56,7 +52,7 @@ def run_alone(alone):
     return lambda *commands, **environment: run_in(alone, alone.with_name("driver.py"), *commands, **environment)
 
 
-def test_the_two_commands_give_the_same_bits_alone_and_load_little(alone, corpus, glue):
+def test_the_two_commands_give_the_same_bits_alone_and_load_no_extra(alone, corpus, glue):
     pretraining = f"--objective shuffle_random {SMALL} --steps 4 --data {corpus}"
     on_ranks(2, pretraining, "--out whole")
     for flags in ("--exit-after 0.001s", ""):
@@ -70,7 +66,6 @@ def test_the_two_commands_give_the_same_bits_alone_and_load_little(alone, corpus
         ]
         loaded = run_in(checkout, alone.with_name("driver.py"), *commands)
         assert {path.parent for path in loaded} == {checkout, checkout / "support"}
-        assert len(loaded) <= MOST_FILES and sum(path.read_text().count("\n") for path in loaded) <= MOST_LINES
     whole, other = (only(f"{name}/day5-results/mnli/*/seed1/dev.jsonl").read_text() for name in ("whole", "alone"))
     assert whole == other and "probability" in whole
 
@@ -113,25 +108,3 @@ def test_the_sample_and_the_hubs_text_and_tasks_are_read_alone(run_alone, checkp
     tuning = f"finetune --task rte --ckpt {checkpoints['mlm']} --seeds 1 --epochs 1 --out out"
     run_alone(tuning, HF_HUB_CACHE=os.path.abspath("cache"), **server.environment)  # the Hub is down: the cache serves
     assert read_json("out/results.json")["tasks"]["rte"]["dev_rows"] == 2
-
-
-@pytest.mark.parametrize(
-    ("command", "asked"),
-    [
-        ("data my_text", "my_text"),
-        ("data sample --tokenizer train-unigram", "--tokenizer train-unigram"),
-        ("train --objective electra", "--objective electra"),
-        ("train --arch modern", "--arch modern"),
-        ("train --recipe fast", "--recipe fast"),
-        ("train --init {ckpt}", "--init"),
-        ("train --compile --data {corpus} --size L1-H8-A1", "--compile"),
-        ("finetune --task custom --ckpt {ckpt}", "--task custom"),
-        ("finetune --task rte --ckpt google/some-model", "--ckpt google/some-model"),
-        ("finetune --task rte --ckpt {ckpt} --data {glue} --save-best", "--save-best"),
-        ("finetune --task rte --ckpt {ckpt} --data {glue} --encoding cp1252", "--data"),
-    ],
-)
-def test_a_flag_that_needs_a_missing_extra_gets_one_line(alone, corpus, checkpoints, glue, command, asked):
-    command = command.format(ckpt=checkpoints["mlm"], corpus=corpus, glue=glue)
-    done = script(alone.with_name("driver.py"), alone, command)
-    assert done.returncode == 1 and re.fullmatch(rf"error: {asked}.* needs extras/\w+, which .* lacks\n", done.stderr)

@@ -20,7 +20,6 @@ from helpers import (
     resolved,
     run,
     script,
-    set_up,
     untimed,
 )
 
@@ -74,7 +73,7 @@ def test_every_objective_learns_to_use_context(pretrain, cycles, name):
 
     # The floor for any model that sees a token and its position but not its neighbours, measured on many corruptions.
     settings = train.Settings(**read_json(folder / "config.json")["settings"])
-    session = set_up(settings, data.Corpus(cycles))
+    session = train.set_up(settings, data.Corpus(cycles))
     batch = session.task.batch(session.sequences, session.sequences.for_step(0, 4000, seed=0), torch.Generator())
     scored = batch.labels != IGNORE
 
@@ -128,9 +127,9 @@ def test_seven_rows_on_two_ranks_and_steps_with_nothing_to_score(pretrain, corpu
 def test_every_parameter_gets_a_gradient(corpus, checkpoints, name, arch, rate):
     teacher = str(checkpoints["mlm"]) if name == "distill" else None
     settings = train.Settings(name, "L2-H32-A2", batch_size=4, seq_len=32, rate=rate, arch=arch, teacher=teacher)
-    session = set_up(settings, data.Corpus(corpus))
-    part = train.micro_batches(session, session.held_out, Runtime("cpu"))[0]
-    train.Loss(session.network, session.task)(part).sum().backward()
+    session = train.set_up(settings, data.Corpus(corpus))
+    inputs = train.micro_batches(session, session.held_out, Runtime("cpu"))[0]
+    train.Loss(session.network, session.task)(inputs).sum().backward()
     assert all(p.grad is not None and p.grad.isfinite().all() for p in session.network.parameters())
 
 
@@ -149,7 +148,7 @@ def test_evaluating_more_often_changes_no_weight(pretrain):
 # The budget.
 
 
-def test_the_papers_settings():
+def test_the_defaults_are_the_papers_table_2():
     for flags, expected in [
         ({"objective": "shuffle", "size": "base"}, (1e-5, 32, 10)),
         ({"objective": "first_char", "size": "L12-H768-A12"}, (5e-5, 32, 10)),
@@ -158,9 +157,9 @@ def test_the_papers_settings():
     ]:
         settings = resolved({"data": "corpus", **flags})
         assert (settings.lr, settings.batch_size, settings.epochs) == expected
-        assert train.Budget.of(settings, 6400).seconds == 5 * 86400
+        assert train.budget_of(settings, 6400).seconds == 5 * 86400
     assert settings.out == "runs/shuffle_random-small-corpus-seed1"
-    assert train.Budget.of(resolved({"data": "corpus", "steps": 10**7}), 64) == train.Budget(10**7, math.inf, 5)
+    assert train.budget_of(resolved({"data": "corpus", "steps": 10**7}), 64) == train.Budget(10**7, math.inf, 5)
 
 
 @pytest.mark.parametrize(("steps", "warm_up"), [(1_000_000, 10_000), (10_000, 600)])
@@ -211,14 +210,14 @@ def test_the_precision_reaches_the_network(pretrain):
 def test_own_stop_words_give_the_labels(corpus):
     Path("stop.txt").write_text("kittens\n")
     settings = train.Settings("stop_word", "L1-H8-A1", batch_size=4, seq_len=32, rate=1.0, stop_words="stop.txt")
-    session = set_up(settings, data.Corpus(corpus))
+    session = train.set_up(settings, data.Corpus(corpus))
     ids = torch.tensor(session.task.tokenizer.encode([" the kittens"]))
     assert session.task.corrupt(ids, torch.Generator())[1].tolist() == [[0, 1]]
 
 
 def test_held_out_figures_are_those_of_the_network_without_dropout(corpus):
     settings = train.Settings("shuffle_random", "L1-H32-A2", batch_size=4, seq_len=32, micro_batch_size=3, dropout=0.5)
-    session = set_up(settings, data.Corpus(corpus))
+    session = train.set_up(settings, data.Corpus(corpus))
     figures = train.evaluate(session, Runtime("cpu", "fp32"), session.held_out)
     assert session.network.training
 
@@ -240,6 +239,6 @@ def test_held_out_figures_are_those_of_the_network_without_dropout(corpus):
 
 
 def test_a_second_head_reports_its_own_loss(corpus):
-    session = set_up(train.Settings("mlm_sop", "L1-H32-A2", batch_size=4, seq_len=32), data.Corpus(corpus))
+    session = train.set_up(train.Settings("mlm_sop", "L1-H32-A2", batch_size=4, seq_len=32), data.Corpus(corpus))
     figures = train.evaluate(session, Runtime("cpu", "fp32"), session.held_out)
     assert figures["val_pair_loss"] == pytest.approx(math.log(2), abs=0.02)  # an untrained head guesses

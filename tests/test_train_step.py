@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from helpers import pairwise_grid, resolved, set_up
+from helpers import pairwise_grid, resolved
 from stand_ins import AsCuda, Watch
 
 import data
@@ -47,14 +47,14 @@ def watched_pretraining(corpus, gpu, optimizer_of, precision="bf16", **given):
         encoder = ENCODERS[settings.arch](
             Config.of_size(settings.size, data.Corpus(corpus).tokenizer.size, dropout=settings.dropout, segments=2)
         )
-    run = set_up(dataclasses.replace(settings, size="L1-H8-A1"), data.Corpus(corpus))
+    run = train.set_up(dataclasses.replace(settings, size="L1-H8-A1"), data.Corpus(corpus))
     network = run.task.network(encoder).to("meta")
     if settings.teacher:
         run.task.teacher_network.to("meta")
     gpu.precision = precision
     optimizer = train.optimizer_for(network, optimizer_of, gpu)
     loss_of, flat = train.Loss(network, run.task), feed.flatten(train.build_step(run, gpu, 0))
-    return watched(lambda: train.train_step(loss_of, optimizer, feed.unflatten(flat, gpu).parts, 1e-3, gpu), optimizer)
+    return watched(lambda: train.train_step(loss_of, optimizer, feed.unflatten(flat, gpu), 1e-3, gpu), optimizer)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_a_step_makes_one_pinned_copy_and_never_waits(corpus, checkpoints, gpu, 
 
 
 @pytest.mark.parametrize("arch", ENCODERS)
-def test_nor_on_an_older_card_with_micro_batches(corpus, gpu, arch):
+def test_a_step_with_micro_batches_never_waits_on_an_older_card(corpus, gpu, arch):
     gpu.flash = False
     watch = watched_pretraining(corpus, gpu, "fast", "fp16", objective="mlm", arch=arch, micro_batch_size=2)
     assert watch.copies == 1 and not watch.launches["aten._flash_attention_forward"]
@@ -78,7 +78,7 @@ def test_nor_on_an_older_card_with_micro_batches(corpus, gpu, arch):
 
 @pytest.mark.parametrize("arch", ENCODERS)
 @pytest.mark.parametrize("head", ["cls", "mean", "span"])
-def test_nor_in_fine_tuning(gpu, arch, head):
+def test_a_fine_tuning_step_never_waits(gpu, arch, head):
     encoder = ENCODERS[arch](Config.of_size("L2-H32-A2", 50))
     network = (TokenClassifier(encoder, 2) if head == "span" else SequenceClassifier(encoder, 3, head)).to("meta")
     optimizer = finetune.optimizer_for(network, gpu)
@@ -93,7 +93,7 @@ def test_nor_in_fine_tuning(gpu, arch, head):
 @pytest.mark.parametrize(
     ("size", "recipe", "most"), [("small", "paper", 215), ("small", "fast", 320), ("base", "fast", 640)]
 )
-def test_the_number_of_launches(corpus, gpu, size, recipe, most):
+def test_a_step_stays_within_its_number_of_launches(corpus, gpu, size, recipe, most):
     watch = watched_pretraining(corpus, gpu, recipe, size=size, recipe=recipe)
     print(f"{size}, {recipe}: {watch.launches.total()} launches and {watch.casts} casts")
     assert 0.9 * most < watch.launches.total() <= most

@@ -20,7 +20,7 @@ class Settings:
 def main(argv: Sequence[str] | None = None) -> None:
     settings = Settings(**cli.parse(Settings, __doc__, argv))
     for task in settings.tasks:
-        cached = benchmarks.download(TASKS[task], "Run this on a machine that reaches it, and copy the folder")
+        cached = benchmarks.download(task, "Run this on a machine that reaches it, and copy the folder")
         folder = Path(settings.folder, task)
         files.make_folder(folder)
         for source in sorted(cached.glob("*.parquet")):

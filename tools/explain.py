@@ -20,21 +20,18 @@ from torch import Tensor
 
 import data
 import train
-from extras.own_text import read_stop_words
-from extras.system import Task
-from extras.systems import SYSTEMS, choices, members, parts, task_type
-from extras.systems.bart import BartBatch
+from extras.systems import SYSTEMS, AnyTask, choices, members, new_task, objective_name, parts
+from extras.systems.bart import BartBatch, BartNetwork
 from extras.systems.electra import ElectraBatch
 from extras.systems.pairs import PairBatch
 from extras.systems.sums import Sum
-from model import Config, Encoder, MaskedLM
+from model import Config, Encoder, MaskedLM, Network
 from objectives import IGNORE, OBJECTIVES, STOP_WORDS, Vocabulary, predict
 from support import checkpoint, cli, sources, tables
 from support import tokenizer as tokenizers
 from support.checkpoint import Checkpoint
 from support.cli import UserError, option
-from support.run_settings import CORRUPTIONS, objective_name
-from support.runtime import Runtime
+from support.run_folder import title
 from support.tokenizer import Tokenizer
 
 __all__ = ["main"]
@@ -44,6 +41,7 @@ MASK = re.compile(r"\s*(?:<mask>|\[MASK\])", re.IGNORECASE)  # it stands for a t
 GUESSES = 5
 OTHER_DOCUMENT = "Rain fell on the hills all night. By morning the river was high."  # for mlm_nsp
 Cell = tuple[str, str | None]  # text and colour
+AnyBatch = train.Batch | BartBatch | ElectraBatch | PairBatch
 Lines = dict[str, list[Cell]]
 
 
@@ -52,13 +50,13 @@ Lines = dict[str, list[Cell]]
 
 @dataclass
 class View:
-    task: Any
+    task: train.Task[Any, Any]
     batch: Any  # of one sequence
     tokenizer: Tokenizer
     source: Checkpoint | None
 
     @cached_property
-    def network(self) -> Any:
+    def network(self) -> Network:
         """The checkpoint's, or an untrained one."""
         torch.manual_seed(0)
         if not self.source:
@@ -74,7 +72,9 @@ class View:
         pairs = zip(ids.tolist(), original.tolist(), strict=True)
         return [(self.token(x), YELLOW if x != y else None) for x, y in pairs]
 
-    def labels(self, head: str, labels: Tensor, logits: Any, titles: Sequence[str] = ("labels", "predicted")) -> Lines:
+    def labels(
+        self, head: str, labels: Tensor, logits: Tensor | None, titles: Sequence[str] = ("labels", "predicted")
+    ) -> Lines:
         """With a checkpoint, also what its `logits` for the scored tokens predict."""
         classes = [name.replace(" ", "-") for name in self.task.heads[head]]
 
@@ -86,7 +86,7 @@ class View:
             return classes[int(label)] if classes else self.token(int(label)), colour
 
         lines = {titles[0]: [cell(label) for label in labels.tolist()]}
-        if self.source:
+        if self.source and logits is not None:
             predicted = logits if len(classes) == 1 else predict(logits)
             guesses = labels.masked_scatter(labels != IGNORE, predicted.to(labels))
             pairs = zip(guesses.tolist(), labels.tolist(), strict=True)
@@ -105,12 +105,12 @@ class View:
             lines = self.by_part(original) if isinstance(self.task, Sum) else self.plain(original)
         return [{name: cells[1:-1] for name, cells in lines.items()}]
 
-    def corruption(self, original: Tensor, title: str = "corrupted") -> Lines:
-        return {"tokens": self.tokens(original, original), title: self.tokens(self.batch.ids[0], original)}
+    def corruption(self, original: Tensor, name: str = "corrupted") -> Lines:
+        return {"tokens": self.tokens(original, original), name: self.tokens(self.batch.ids[0], original)}
 
     def logits(self) -> list[Tensor]:
         """Each head's, for the tokens that it scores."""
-        _, outputs = self.task.loss(self.network, self.batch, self.batch, Runtime("cpu"))
+        _, outputs = self.task.loss_sums(self.network, self.task.pack(self.batch))
         return [logits for logits, _ in outputs]
 
     def plain(self, original: Tensor) -> Lines:
@@ -133,7 +133,7 @@ class View:
 
     def electra(self, original: Tensor) -> Lines:
         """Without a checkpoint, the samples are those of an untrained generator."""
-        _, (filled,), verdicts = self.network(self.task.pack(self.batch, self.batch))
+        _, (filled,), verdicts = self.network(self.task.pack(self.batch))
         labels = (filled != original).long().masked_fill(~self.batch.text[0], IGNORE)
         lines = self.corruption(original, "masked") | {"corrupted": self.tokens(filled, original)}
         return lines | self.labels("discriminator_", labels, verdicts)
@@ -144,7 +144,7 @@ class View:
         end = self.tokenizer.sep_id
         corrupted = [(self.token(x), YELLOW if x == self.tokenizer.mask_id else None) for x in ids[1:-1].tolist()]
         lines: Lines = {"tokens": [(self.token(x), None) for x in original[1:-1]], "corrupted": corrupted}
-        if self.source:
+        if self.source and isinstance(self.network, BartNetwork):
             limit = min(2 * len(original), self.network.encoder.config.max_length)
             written = self.network.rebuild(ids[None], end, limit)[0, 1:].tolist()
             pairs = zip_longest(written, original[1:])
@@ -207,7 +207,7 @@ class Settings:
     ckpt: str | None = option(None, "also show what this pretrained model predicts", cli.path)
     tokenizer: str | None = option(None, f"without --ckpt (default: {tokenizers.ROBERTA})")
     rate: float | None = option(None, "of each corruption (default: the checkpoint's, or the paper's)", cli.fraction)
-    corruptions: tuple[str, ...] = option((), "for bart (default: the checkpoint's)", CORRUPTIONS, nargs="+")
+    corruptions: tuple[str, ...] = option((), "for bart (default: the checkpoint's)", train.CORRUPTIONS, nargs="+")
     seed: int = option(1, "of the corruption", cli.at_least(0))
 
 
@@ -232,11 +232,11 @@ def sequences_of(sentence: str, tokenizer: Tokenizer, folder: Path) -> data.Rows
     return data.Rows(corpus, np.array([[start, middle], [middle, stop]]))
 
 
-def visible_corruption(task: Task, rows: data.Rows, seed: int) -> Any:
+def visible_corruption(task: AnyTask, rows: data.Rows, seed: int) -> AnyBatch:
     """A short sentence often comes out unchanged, so take the first draw that shows the objective at work."""
     draws = [task.batch(rows, [0], torch.Generator().manual_seed(100 * seed + attempt)) for attempt in range(100)]
 
-    def variety(batch: Any) -> tuple[bool, int]:
+    def variety(batch: AnyBatch) -> tuple[bool, int]:
         """Whether it has a mask, and how many classes occur."""
         by_head = batch.labels.view(batch.labels.size(1), -1).T  # a sum has labels for each head
         pairs = zip(by_head, task.heads.values(), strict=False)
@@ -251,27 +251,28 @@ def objectives_to_show(settings: Settings, source: Checkpoint | None) -> list[st
         return [settings.objective] if settings.objective else list(OBJECTIVES)
     kind = source.head.kind or ""
     name = settings.objective or kind
-    if kind in ("", "sequence", "span", "token") or parts.title(name) != parts.title(kind):
+    if kind in ("", "sequence", "span", "token") or title(name) != title(kind):
         raise UserError(f"{settings.ckpt} has no head for {settings.objective or 'a pretraining objective'}")
     if parts.files(kind) and not settings.objective:
         raise UserError(f"a checkpoint never runs a file by itself: add --objective {kind}")
     return [name]
 
 
-def described(name: str, task: Task) -> str:
+def described(name: str, task: AnyTask) -> str:
     """The first line of its docstring."""
     first, *others = members(name)
     about = first.corrupt.__doc__ if name not in SYSTEMS and not others else task.__doc__
     return (about or "").strip().partition("\n")[0]
 
 
-def tasks_to_show(names: list[str], settings: Settings, source: Checkpoint | None, tokenizer: Tokenizer) -> list[Task]:
+def tasks_to_show(
+    names: list[str], settings: Settings, source: Checkpoint | None, tokenizer: Tokenizer
+) -> list[AnyTask]:
     """As the checkpoint was trained, where no flag says otherwise."""
     trained = train.Settings(**source.settings) if source else train.Settings()
     length = source.config.max_length if source else trained.seq_len
     uses_stop_words = any(part.file or part.name in ("token_type", "stop_word") for part in parts.split(names[0]))
-    has_own = uses_stop_words and trained.stop_words.lower() != "english"  # their file may be gone
-    stop_words = read_stop_words(trained.stop_words) if has_own else STOP_WORDS
+    stop_words = train.stop_words_for(trained) if uses_stop_words else STOP_WORDS  # their file may be gone
     vocab = Vocabulary.from_texts(tokenizer.texts(), tokenizer.mask_id, stop_words)
     tasks = []
     for name in names:
@@ -279,7 +280,7 @@ def tasks_to_show(names: list[str], settings: Settings, source: Checkpoint | Non
         if rate:
             rate = min(rate, *(member.max_rate for member in members(name)))
         own = train.Settings(name, seq_len=length, rate=rate, corruptions=settings.corruptions or trained.corruptions)
-        tasks.append(task_type(name)(tokenizer, vocab, own))
+        tasks.append(new_task(own, tokenizer, vocab))
     return tasks
 
 

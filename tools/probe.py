@@ -22,10 +22,10 @@ from extras.conll import PLACE, ConllFile, fitting_runs
 from extras.tables import Layout
 from extras.text import read_lines
 from model import Encoder
-from support import checkpoint, cli, runtime
+from support import checkpoint, cli, identity, runtime, upgrade
 from support.checkpoint import Checkpoint, encoder_of
 from support.cli import UserError, note, option
-from support.files import check_ours, code_hash, digest, make_folder, read_json, write_json
+from support.files import Record, check_ours, digest, make_folder, read_json, write_json
 from support.tokenizer import Tokenizer, pad
 
 __all__ = ["main"]
@@ -233,18 +233,29 @@ def accuracies(hits: Hits, bank: Treebank) -> dict[str, float]:
     return {probe: 100 * sum(hits[probe]) / sum(words[probe]) for probe in PROBES}
 
 
+def read_stored(path: Path) -> Record:
+    return upgrade.result(read_json(path, FORMAT))
+
+
+def identity_of(stored: Record) -> identity.Identity:
+    return identity.Identity(stored["model"], {"--data": stored["data"]}, stored["code"])
+
+
 def keep(folder: Path, name: str, bank: Treebank, fresh: bool, device: torch.device) -> Hits:
     """Probe a checkpoint into its results folder, unless that was done before."""
     source = checkpoint.load(name)
-    about = {"format": FORMAT, "model": {"hash": source.hash, "from_scratch": fresh}, "data": bank.hash}
+    model = {"hash": source.hash, "from_scratch": fresh}
+    about = {"format": FORMAT, "model": model, "data": bank.hash, "code": identity.code_of("probe")}
+    for path in folder.glob(STORED.format("*")):
+        stored = read_stored(path)
+        if not identity.differences(identity_of(stored), identity_of(about)):
+            path.touch()  # a report shows the latest
+            return stored["hits"]
     path = folder / STORED.format(digest(about)[:12])
-    if path.exists():
-        path.touch()  # a report shows the latest
-        return read_json(path, FORMAT)["hits"]
     make_folder(folder)
     hits = probe_hits(source, bank, fresh, device)
     counts = {"words": tagged_words(bank), "hits": hits, **floors(bank)}
-    write_json(path, about | {"checkpoint": name, "code": code_hash("probe"), **accuracies(hits, bank), **counts})
+    write_json(path, about | {"checkpoint": name, **accuracies(hits, bank), **counts})
     return hits
 
 

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 
 from torch import Tensor, nn
 
-from model import Config, Encoder, Packing, SequenceClassifier, initialise
+from model import Config, Encoder, Network, Packing, SequenceClassifier, initialise
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,8 @@ class ElectraEncoder(Encoder):
             self.project = nn.Linear(width, config.hidden)
             initialise(self)
 
-    def embed(self, ids: Tensor, rows: Packing, segments: Tensor | None = None) -> Tensor:
-        return self.project(super().embed(ids, rows, segments))
+    def embed(self, ids: Tensor, packing: Packing, segments: Tensor | None = None) -> Tensor:
+        return self.project(super().embed(ids, packing, segments))
 
-    def sequence_classifier(self, outputs: int, pooling: str) -> nn.Module:
+    def sequence_classifier(self, outputs: int, pooling: str) -> Network:
         return SequenceClassifier(self, outputs, pooling, "gelu")

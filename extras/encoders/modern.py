@@ -31,15 +31,15 @@ class ModernEncoder(Encoder):
         assert self.segments is not None
         self.segments.weight.data[0] = 0
 
-    def encode(self, x: Tensor, rows: Packing, keep: Tensor | None = None) -> Tensor:
+    def encode(self, x: Tensor, packing: Packing, keep: Tensor | None = None) -> Tensor:
         size = self.config.hidden // self.config.heads
         device = "cpu" if x.is_mps else x.device  # which has no logspace
         frequencies = torch.logspace(0, -1, size // 2 + 1, base=ROTARY_BASE, device=device)[:-1]
-        angles = rotary_angles(rows.places(), frequencies.to(x.device), size)
+        angles = rotary_angles(packing.positions, frequencies.to(x.device), size)
         *lower, last = self.layers
         for layer in lower:
-            x = layer(x, rows, angles)
-        return self.final_norm(last(x, rows, angles, keep))
+            x = layer(x, packing, angles)
+        return self.final_norm(last(x, packing, angles, keep))
 
 
 class Layer(nn.Module):

@@ -17,14 +17,13 @@ Shapes are as in model.py.
 """
 
 from dataclasses import asdict, dataclass, replace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from extras.encoders.rotary import Angles, Rotation, rotary_angles
-from model import Config, Dropout, Encoder, Mask, Packing, initialise, pooled, self_attention
+from model import Config, Dropout, Encoder, Mask, Network, Packing, initialise, pooled, self_attention
 
 SAME_TOKEN = 0
 TARGETS = [[-1, 1, -2, 2], [-1, SAME_TOKEN, 1, SAME_TOKEN]]  # by layer and head; all others stay random
@@ -68,6 +67,7 @@ class ModernBertEncoder(Encoder):
         self.layers[0].attention_norm = nn.Identity()  # the embeddings have just been normalised
         if self.config.attention_bias:
             for layer, targets in zip(self.layers, TARGETS, strict=False):
+                assert isinstance(layer, Layer)
                 aim_heads(layer, targets, self.frequencies(is_local=False))
 
     def frequencies(self, is_local: bool, device: torch.device | None = None) -> Tensor:
@@ -76,26 +76,26 @@ class ModernBertEncoder(Encoder):
         size = self.config.hidden // self.config.heads
         return 1 / base ** (torch.arange(0, size - 1, 2, device=device) / size)
 
-    def encode(self, x: Tensor, rows: Packing, keep: Tensor | None = None) -> Tensor:
+    def encode(self, x: Tensor, packing: Packing, keep: Tensor | None = None) -> Tensor:
         config = self.config
         size = config.hidden // config.heads
         angles: dict[bool, Angles] = {}
         for number, layer in enumerate(self.layers):
             is_local = number in config.local_layers
             if is_local not in angles:
-                angles[is_local] = rotary_angles(rows.places(), self.frequencies(is_local, x.device), size)
+                angles[is_local] = rotary_angles(packing.positions, self.frequencies(is_local, x.device), size)
             reach = config.reach if is_local else None
-            x = layer(x, rows, angles[is_local], reach, keep if layer is self.layers[-1] else None)
+            x = layer(x, packing, angles[is_local], reach, keep if layer is self.layers[-1] else None)
         return self.final_norm(x)
 
     def head_layers(self) -> tuple[nn.Module, nn.Module]:
         hidden = self.config.hidden
         return initialise(nn.Linear(hidden, hidden, self.config.head_bias)), norm_of(self.config)
 
-    def sequence_classifier(self, outputs: int, pooling: str) -> nn.Module:
+    def sequence_classifier(self, outputs: int, pooling: str) -> Network:
         return Classifier(self, outputs, pooling)
 
-    def token_classifier(self, outputs: int) -> nn.Module:
+    def token_classifier(self, outputs: int) -> Network:
         return Classifier(self, outputs, pooling=None)
 
 
@@ -126,12 +126,11 @@ class Layer(nn.Module):
         return x + self.down(self.dropout(F.gelu(value) * gate))
 
 
-class Classifier(nn.Module):
+class Classifier(Network):
     """Of each sequence; or, with no pooling, of each token. Its first two layers are those of the masked-LM head."""
 
     def __init__(self, encoder: ModernBertEncoder, outputs: int, pooling: str | None) -> None:
-        super().__init__()
-        self.encoder = encoder
+        super().__init__(encoder)
         self.pooling = pooling
         self.transform, self.norm = encoder.head_layers()
         self.dropout = Dropout(encoder.config.dropout)
@@ -143,7 +142,7 @@ class Classifier(nn.Module):
 
 
 @torch.no_grad()
-def aim_heads(layer: Any, targets: list[int], frequencies: Tensor) -> None:
+def aim_heads(layer: Layer, targets: list[int], frequencies: Tensor) -> None:
     """Dimension i of a head pairs with i + D / 2. Shapes are as in model.py."""
     query, key, value = layer.qkv.weight.unflatten(0, (3, layer.heads, -1))  # (A, D, H)
     query_bias, key_bias, _ = layer.qkv.bias.unflatten(0, (3, layer.heads, -1))  # (A, D)

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from extras import other_tokenizers
 from extras.encoders import ENCODERS
@@ -14,11 +13,10 @@ from extras.huggingface import families
 from extras.huggingface.families import FAMILIES, HEAD_CLASSES, Family
 from model import Config, MaskedLM
 from support import hub
-from support.checkpoint import Checkpoint, Head, read_tensors
+from support.checkpoint import Checkpoint, Head, Weights, read_tensors
 from support.cli import UserError, first_line, note
-from support.files import digest, read_json
+from support.files import Record, digest, read_json
 
-Weights = dict[str, Tensor]
 WEIGHT_FILES = [name + ending for name in ("model.safetensors", "pytorch_model.bin") for ending in ("", ".index.json")]
 DEFAULTS: dict[str, Any] = {  # transformers', for settings that a config.json may leave out
     "type_vocab_size": 2,
@@ -51,7 +49,7 @@ def load(name: str, path: Path | None) -> Checkpoint:
 
 
 def with_our_record(imported: Checkpoint, theirs: dict[str, Any], tokenizer_settings: dict[str, Any]) -> Checkpoint:
-    """An export of ours records what transformers has no key for. An earlier release's has only its length."""
+    """An export of ours records what transformers has no key for. With no such record, it has only its length."""
     head = imported.head
     if isinstance(record := theirs.get("plainbert"), dict):
         is_rehearsal = bool(record.get("rehearsal"))
@@ -89,7 +87,7 @@ def weight_files(folder: Path) -> list[str]:
     return []
 
 
-def our_weights(stored: Weights, theirs: Any, family: Family, config: Config, name: str) -> tuple[Weights, Head]:
+def our_weights(stored: Weights, theirs: Record, family: Family, config: Config, name: str) -> tuple[Weights, Head]:
     """The encoder's, and those of the first head that is whole. `theirs` is the config.json."""
     if family is families.MODERNBERT:  # whose output matrix may stand in for the embeddings, and may have no bias
         stored.setdefault("decoder.bias", torch.zeros(config.vocab_size))

@@ -12,11 +12,11 @@ from extras import other_tokenizers
 from extras.encoders.modernbert import ModernBertConfig
 from extras.huggingface import families
 from extras.huggingface.families import FAMILIES, HEAD_CLASSES, Family
-from extras.systems import parts
 from model import Config
-from support import checkpoint, files
+from support import checkpoint, files, identity
 from support.checkpoint import Checkpoint
-from support.cli import UserError, note
+from support.cli import UserError, listed, note
+from support.run_folder import title
 from support.tokenizer import Tokenizer
 
 # The settings of a checkpoint's command from which later commands take their defaults.
@@ -30,6 +30,8 @@ LEFTOVERS += ["generation_config.json"]
 def why_not(source: Checkpoint, head: str | None, pooling: str | None) -> str | None:
     """What keeps this encoder, under such a head, from being exported."""
     config = source.config
+    if edited := identity.network_edits(source.code | identity.todays_edits()):
+        return f"an edit to {listed(sorted(edited))} may make it another network than the stock class"
     family = FAMILIES.get(source.arch)
     if family is None or family.arch != source.arch:
         return f"no stock transformers class has the layers of --arch {source.arch}; modernbert and bert have one"
@@ -76,7 +78,7 @@ def write(source: Checkpoint, folder: Path, with_head: bool = True) -> str:
     write_tokenizer(tokenizer, head, config.segments, trained_length or config.max_length, folder)
     for path in sorted(path for pattern in LEFTOVERS for path in folder.glob(pattern)):
         path.unlink()
-        note(f"removed the former model's {path}")
+        note(f"removed the replaced model's {path}")
 
     model_class = family.title + (HEAD_CLASSES[head] if head else "Model")
     theirs = {"model_type": model_type, "architectures": [model_class], **their_config(config, family, tokenizer)}
@@ -97,7 +99,7 @@ def our_record(source: Checkpoint, max_length: int | None) -> dict[str, Any]:
     """What transformers has no key for, so that the folder gets the checkpoint's defaults. It names no folder."""
     settings = {key: source.settings[key] for key in RECORDED if key in source.settings}
     if "objective" in settings:
-        settings |= {"objective": parts.title(settings["objective"]), "init": bool(source.settings.get("init"))}
+        settings |= {"objective": title(settings["objective"]), "init": bool(source.settings.get("init"))}
     head = {"pooling": source.head.pooling, "max_length": max_length}
     return head | {"rehearsal": source.rehearsal, "settings": settings}
 

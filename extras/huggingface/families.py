@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from types import ModuleType
 from typing import Any
 
 from support.cli import UserError
@@ -43,7 +44,7 @@ class Family:
         return [module for module in self.heads.get("sequence", {}) if module != "output"]
 
 
-def safetensors() -> Any:
+def safetensors() -> ModuleType:
     try:
         import safetensors.torch
     except ImportError:

@@ -1,84 +1,69 @@
 """--task custom. reading.py turns a user's files into rows; this step decides what they mean, and says so."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
-from typing import Any
 
-from extras import predicting
 from extras.other_tokenizers import adding_spaces, needs_spaces
 from extras.own_task import columns, labels
 from extras.own_task.examples import examples_of
 from extras.own_task.kinds import fitted_kind
 from extras.own_task.reading import Table, by_sentence, open_table, splits_like
 from extras.own_task.splits import HELD_OUT_SEED, HELD_OUT_SHARE, find_files, hold_out, to_evaluate
-from finetune import ACCURACY, GLUE_RECIPE, Classes
-from support.benchmarks import GlueTable, Paths, Splits, check_labelled
+from extras.tables import with_predictions
+from finetune import DownstreamTask, Examples, Job, Settings
+from support.benchmarks import Paths, Splits, check_labelled
 from support.checkpoint import Checkpoint
 from support.cli import UserError, listed
-from support.files import write_json
-from support.jobs import DownstreamTask, Job
+from support.files import Record, write_json
 from support.tables import MissingColumn
 from support.tokenizer import Tokenizer
 
+TITLE = "Custom"
 COLUMN_ADVICE = (
     "Name them with --text-column and --label-column, which takes several if each label has a 0/1 column. "
     "If the file has no header, number them from 1"
 )
 
 
-class OwnTask(DownstreamTask):
-    """Its kind, metrics and classes are known only once its files are read."""
+def read_job(settings: Settings, source: Checkpoint) -> Job:
+    """The task's kind, metrics and classes are known only once its files are read."""
+    files = OwnFiles(columns.Asked.of(settings, source), settings)
+    paths = find_files(settings, files.main)
+    try:
+        splits = files.read(paths, (), settings.encoding)
+    except MissingColumn as error:
+        raise UserError(f"{error}. {COLUMN_ADVICE}") from None
+    files_of = {split: paths.get(split, paths[files.main]) for split in splits}
+    check_pairs(splits, files_of, source.head.texts if settings.eval_only else None)
 
-    def rehearsal_settings(self, asked: Any) -> dict[str, Any]:
-        return {} if asked.eval_only or asked.folds else super().rehearsal_settings(asked)  # every row is predicted
+    name = str(files.asked.kind)
+    fixed = tuple(source.head.labels or ()) if settings.eval_only else files.label_columns
+    classes = labels.READERS[name](splits, fixed, bool(settings.kind))
+    for split, examples in splits.items():
+        for number, place in enumerate(files.places[split]):
+            examples[number] = examples[number]._replace(id=str(place))
+    check_labelled("custom", splits, files_of)
+    kind, metrics = fitted_kind(name, classes, splits.get("train", []))
+    if "train" in splits:
+        print(f"--kind {name}, scored by {metrics[0].name}, with {described(splits['train'], classes)}")
+    if settings.folds and (splits.keys() != {"train"} or settings.save_best):
+        raise UserError("--folds takes rows with no dev or test set, and trains no single model to keep or score")
+    if settings.folds:
+        splits = {"dev": splits["train"]} | splits
+    elif "dev" not in splits:
+        splits = with_dev_set(splits, paths)
+    print("Examples:", ", ".join(f"{len(examples):,} {split}" for split, examples in splits.items()))
 
-    def read(self, settings: Any, source: Checkpoint, glue: Collection[str], is_only: bool) -> Job:
-        files = OwnFiles(columns.Asked.of(settings, source), settings)
-        paths = find_files(settings, files.main)
-        try:
-            splits = files.read(paths)
-        except MissingColumn as error:
-            raise UserError(f"{error}. {COLUMN_ADVICE}") from None
-        files_of = {split: paths.get(split, paths[files.main]) for split in splits}
-        check_pairs(splits, files_of, source.head.texts if settings.eval_only else None)
-
-        name = str(files.asked.kind)
-        fixed = tuple(source.head.labels or ()) if settings.eval_only else files.label_columns
-        classes = labels.READERS[name](splits, fixed, bool(settings.kind))
-        for split, examples in splits.items():
-            for number, place in enumerate(files.places[split]):
-                examples[number] = examples[number]._replace(id=str(place))
-        check_labelled(self.name, splits, files_of)
-        kind, metrics = fitted_kind(name, classes, splits.get("train", []))
-        if "train" in splits:
-            print(f"--kind {name}, scored by {metrics[0].name}, with {described(splits['train'], classes)}")
-        if settings.folds and (splits.keys() != {"train"} or settings.save_best):
-            raise UserError("--folds takes rows with no dev or test set, and trains no single model to keep or score")
-        if settings.folds:
-            splits = {"dev": splits["train"]} | splits
-        elif "dev" not in splits:
-            splits = with_dev_set(splits, paths)
-        print("Examples:", ", ".join(f"{len(examples):,} {split}" for split, examples in splits.items()))
-
-        task = replace(self, kind=kind, metrics=metrics, classes=classes, files=files)
-        job = Job(task, replace(settings, kind=name), source, splits, paths, {"kind": name})
-        if name != "tags" or settings.eval_only or not needs_spaces(tokenizer := Tokenizer(source.tokenizer)):
-            return job
-        # A tagger is called on split words. It keeps a tokenizer that spaces them as they were in its training.
-        source = replace(source, tokenizer=adding_spaces(tokenizer).definition())
-        return replace(job, source=source, variant={"spacing of words": "each after a space"}, formers=[job])
-
-    def finish(self, job: Job, folder: Path) -> None:
-        if "dev" not in self.files.places and not job.settings.folds:
-            how = {"files": list(map(str, job.paths["train"])), "seed": HELD_OUT_SEED, "share": HELD_OUT_SHARE}
-            write_json(folder / "split.json", how | {"dev_rows": [int(example.id) for example in job.examples["dev"]]})
-        predicting.write_best_predictions(job, folder)
-
-
-TASK = OwnTask("custom", "Custom", Classes(), [ACCURACY], (), None, GLUE_RECIPE)
+    task = DownstreamTask("custom", TITLE, kind, metrics, classes, files)
+    job = Job(task, replace(settings, kind=name), source, splits, paths)
+    if name != "tags" or settings.eval_only or not needs_spaces(tokenizer := Tokenizer(source.tokenizer)):
+        return job
+    # A tagger is called on split words. It keeps a tokenizer that spaces them as they were in its training.
+    source = replace(source, tokenizer=adding_spaces(tokenizer).definition())
+    return replace(job, source=source, variant={"spacing of words": "each after a space"})
 
 
 @dataclass
@@ -86,12 +71,10 @@ class OwnFiles:
     """From a task's files to its examples, and from their predictions back to the files' rows."""
 
     asked: columns.Asked
-    settings: Any
+    settings: Settings
     tables: dict[str, list[Table]] = field(default_factory=dict)  # of each split that has files of its own
     places: dict[str, list[int]] = field(default_factory=dict)  # of each example among the rows, the empty ones too
     stamps: dict[Path, int] = field(default_factory=dict)  # when each file was last changed
-
-    write = staticmethod(GlueTable.write)
 
     @property
     def main(self) -> str:
@@ -102,7 +85,7 @@ class OwnFiles:
     def label_columns(self) -> list[str] | None:
         return [names[0] for names in self.asked.labels] if self.asked.labels[1:] else None
 
-    def read(self, paths: Paths) -> Splits:
+    def read(self, paths: Paths, classes: Sequence[str], encoding: str | None) -> Splits:
         """With each label as it is written, and each example's file and line as its id."""
         splits: Splits = {}
         for split in sorted(paths, key=lambda split: split != self.main):
@@ -133,17 +116,24 @@ class OwnFiles:
             table = open_table(path, self.asked, True, self.settings.encoding)
         return by_sentence(table, self.asked.group) if self.asked.group else table
 
-    def predicted_rows(self, folder: Path, job: Job, split: str) -> Iterator[dict[str, Any]]:
+    def write_held_out(self, job: Job, job_folder: Path) -> None:
+        """Which rows of the training file stood in for a dev set, if any did."""
+        if "dev" not in self.places and not job.settings.folds:
+            how = {"files": list(map(str, job.paths["train"])), "seed": HELD_OUT_SEED, "share": HELD_OUT_SHARE}
+            rows = [int(example.id) for example in job.examples["dev"]]
+            write_json(job_folder / "split.json", how | {"dev_rows": rows})
+
+    def predicted_rows(self, folder: Path, split: str) -> Iterator[Record]:
         for path, stamp in self.stamps.items():
             if path.stat().st_mtime_ns != stamp:
                 raise UserError(f"{path} has changed since it was read: repeat the command for its predictions")
         tables = self.tables.get(split) or self.tables[self.main]
         records = (fields for table in tables for _, fields in table.records())
-        rows = predicting.joined(records, folder / f"{split}.jsonl", only_predicted=split not in self.tables)
+        rows = with_predictions(records, folder / f"{split}.jsonl", only_predicted=split not in self.tables)
         return by_word(rows) if tables[0].is_by_word else rows
 
 
-def by_word(sentences: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+def by_word(sentences: Iterator[Record]) -> Iterator[Record]:
     for number, sentence in enumerate(sentences, 1):
         for place in range(len(next(iter(sentence.values())))):
             yield {"sentence": number} | {name: values and values[place] for name, values in sentence.items()}
@@ -159,7 +149,7 @@ def check_pairs(splits: Splits, paths: Paths, trained_on: int | None) -> None:
         raise UserError(f"{max(counts, key=counts.__getitem__)} has a second text column, and other files have none")
 
 
-def described(train: Sequence[Any], classes: Sequence[str]) -> str:
+def described(train: Examples, classes: Sequence[str]) -> str:
     values = [example.label for example in train]
     if not classes:
         return f"{len(values):,} scores, from {min(values):g} to {max(values):g}"

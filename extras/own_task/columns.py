@@ -5,13 +5,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 from shlex import quote
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from extras import conll
 from extras.conll import TAGS, WORDS
 from extras.own_task.labels import as_list
 from extras.own_task.reading import Table, name_in
 from extras.own_task.splits import split_of
+from finetune import Settings
 from support.checkpoint import Checkpoint
 from support.cli import UserError, listed, note
 from support.tables import Columns, format_of
@@ -50,9 +51,9 @@ class Asked:
     finds_split: bool  # whether to look for that column, if no flag names it
 
     @classmethod
-    def of(cls, settings: Any, source: Checkpoint) -> "Asked":
+    def of(cls, settings: Settings, source: Checkpoint) -> "Asked":
         texts = settings.text_column
-        labels = settings.label_column or ()
+        labels = settings.label_column
         names = [*texts, *labels, *filter(None, [settings.split_column, settings.group_column])]
         if len(set(names)) < len(names) or "0" in names:
             raise UserError("the flags must name different columns, whose numbers start at 1")
@@ -80,7 +81,6 @@ class Asked:
             raise UserError(f"this model was fine-tuned for --kind {kind}: leave --kind out")
         texts = source.settings.get("text_column") or ()
         labels = source.settings.get("label_column") or ()
-        labels = [labels] if isinstance(labels, str) else labels  # as earlier releases stored it
         if any(name.isdecimal() for name in [*texts, *labels]):
             return replace(self, kind=kind)
         texts = [[name, *usual] for name, usual in zip(texts, (USUAL[kind][0], SECONDS), strict=False)]

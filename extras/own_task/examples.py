@@ -44,7 +44,7 @@ def examples_of(table: Table, roles: Roles, asked: Asked, numbers: Iterator[int]
         check_ends(found, asked, has_header=table.names[0] != "1")
 
 
-def tagged_words(where: str, text: Any, label: Any, names: dict[str, str]) -> Example:
+def tagged_words(where: str, text: object, label: object, names: dict[str, str]) -> Example:
     """`names` are those of numbered tags."""
     words = labels.as_list(text)
     if words is None:
@@ -73,14 +73,14 @@ def check_tags(found: Sequence[Example], is_by_word: bool) -> None:
                 raise UserError(f"{where}: {word[:40]!r} has the tag {tag[:40]!r}, among BIO tags such as O: mend it")
 
 
-def split_named(where: str, cell: Any) -> str:
+def split_named(where: str, cell: object) -> str:
     name = str(cell[0] if isinstance(cell, list) and cell else cell)
     if not (split := split_of(name)):
         raise UserError(f"{where}: the split {name[:40]!r} is not train, dev or test: write one, or remove such rows")
     return split
 
 
-def is_blank(cell: Any) -> bool:
+def is_blank(cell: object) -> bool:
     return cell is None or not str(cell).strip()
 
 

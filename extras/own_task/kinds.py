@@ -14,11 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from extras.conll import fitting_runs
-from finetune import ACCURACY, CORRELATIONS, Classes, Examples, Kind, Logits, Scores, f1, likeliest_share
-from model import Encoder, initialise
+from finetune import ACCURACY, CORRELATIONS, Classes, Examples, Kind, Logits, Metric, Scores, f1, likeliest_share
+from model import Encoder, Network, initialise
 from objectives import IGNORE
 from support.cli import counted
-from support.jobs import Metric
 from support.tokenizer import Tokenizer
 
 NEXT_WORD = "\n"  # between the words of a text that has a tag for each
@@ -55,7 +54,7 @@ class AnyRange(Scores):
             examples = [one._replace(label=(one.label - self.mean) / self.deviation) for one in examples]
         return super().features(examples, tokenizer, length, for_training)
 
-    def network(self, encoder: Encoder, classes: Sequence[str], pooling: str) -> nn.Module:
+    def network(self, encoder: Encoder, classes: Sequence[str], pooling: str) -> Network:
         network = super().network(encoder, classes, pooling)
         network.output = initialise(FullPrecision(encoder.config.hidden, 1))
         return network
@@ -89,8 +88,6 @@ class Labels(Classes):
     """Any number of labels for a text. Each has a logit of its own, and is given if that is above 0."""
 
     classes: Sequence[str]
-
-    multi_label = True
 
     def features(self, examples: Examples, tokenizer: Tokenizer, length: int, for_training: bool) -> list[Any]:
         if for_training:
@@ -165,7 +162,7 @@ class Tags(Kind):
                 features.append(Words(array("i", ids), second, target, sentence, firsts))
         return features
 
-    def network(self, encoder: Encoder, classes: Sequence[str], pooling: str) -> nn.Module:
+    def network(self, encoder: Encoder, classes: Sequence[str], pooling: str) -> Network:
         return encoder.token_classifier(len(classes))
 
     def loss(self, logits: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
@@ -218,7 +215,7 @@ def word_accuracy(predictions: Names, labels: Names) -> float:
 
 METRICS = {
     "class": [ACCURACY, Metric("macro_f1", macro_f1)],
-    "score": [*CORRELATIONS, Metric("mean_error", mean_error, scale=1, lower_is_better=True)],
+    "score": [*CORRELATIONS, Metric("mean_error", mean_error, scale=1)],
     "labels": [Metric("micro_f1", micro_f1), Metric("macro_f1", labels_macro_f1)],
     "tags": [Metric("entity_f1", entity_f1), Metric("accuracy", word_accuracy)],
 }

@@ -33,7 +33,7 @@ STRUCTURE_ADVICE = (
 )
 
 
-def inside(cell: Any) -> str | None:
+def inside(cell: object) -> str | None:
     """What stands between the brackets of a list, a set or a tuple. A word in parentheses is none of those."""
     match = BRACKETED.fullmatch(cell.strip()) if isinstance(cell, str) else None
     return match[match.lastindex or 0] if match else None
@@ -44,7 +44,7 @@ def is_nested(cell: str) -> bool:
     return bool(re.search(r"[\[{(:]", ITEM.sub("", inside(cell) or "")))
 
 
-def as_list(cell: Any) -> list[Any] | None:
+def as_list(cell: object) -> list[Any] | None:
     """Also of a flat one that Python, JSON, numpy or R wrote into a table's cell."""
     if isinstance(cell, list):
         return cell
@@ -203,7 +203,7 @@ def read_label_lists(splits: Splits, classes: Classes | None, is_asked: bool) ->
     for examples in splits.values():
         check_empty_cells(examples)
 
-    def names_in(cell: Any, where: str) -> list[str] | None:
+    def names_in(cell: object, where: str) -> list[str] | None:
         if cell is None or str(cell).strip().casefold() in missing:
             return None
         if (items := as_list(cell)) is None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from extras import conll
 from extras.tables import Layout, header_among, named_rows, read_records, without_header
@@ -16,6 +16,9 @@ from support.benchmarks import KEPT
 from support.cli import UserError, first_line, listed, note
 from support.files import read_json
 from support.tables import FORMATS, Columns, MissingColumn, Record, class_names, format_of, locate
+
+if TYPE_CHECKING:
+    from extras.own_task.columns import Asked
 
 WORKBOOKS = {"xlsx", "xlsm", "xlsb", "xls", "ods"}
 SAMPLE = 1000  # rows, from which the columns are told
@@ -48,7 +51,7 @@ def name_in(table: Table, names: Sequence[str]) -> str | None:
     return None if at is None else table.names[at]
 
 
-def open_table(path: Path, asked: Any, needs_labels: bool, encoding: str | None) -> Table:
+def open_table(path: Path, asked: "Asked", needs_labels: bool, encoding: str | None) -> Table:
     """The header is the line that names the columns that a columns.Asked wants. If they are numbers, there is none."""
     wanted = asked.wanted(needs_labels)
     if path.is_dir():

@@ -12,6 +12,7 @@ from typing import Any
 
 from extras import conll
 from extras.own_task.reading import TAG_FILES, WORKBOOKS, note_unused
+from finetune import Settings
 from support.benchmarks import SOLE_CONFIG, SPLIT, Example, Paths, subfolder
 from support.cli import UserError
 from support.tables import FORMATS, format_of, unpacked_name
@@ -26,11 +27,11 @@ HELD_OUT_SEED = 0
 HELD_OUT_SHARE = 0.1
 
 
-def split_of(cell: Any) -> str | None:
+def split_of(cell: object) -> str | None:
     return SPLIT_OF.get(re.sub(r"[ _-]?(set|data)$", "", str(cell).strip().lower()))
 
 
-def find_files(settings: Any, main: str) -> Paths:
+def find_files(settings: Settings, main: str) -> Paths:
     """A single file, or a folder that has a folder for each class, is the `main` split."""
     if settings.data is None:
         raise UserError("--task custom needs --data: a file, or a folder with train and optionally dev and test files")

@@ -1,19 +1,21 @@
-"""What --objective can name beside objectives.OBJECTIVES, and the flags that go with those. Each is a system.Task."""
+"""What --objective can name beside objectives.OBJECTIVES, and the flags that go with those. Each is a train.Task."""
 
 from argparse import ArgumentTypeError
 from collections.abc import Collection
-from typing import Any
+from dataclasses import replace
 
-from extras.system import OwnLoss, Task
+from data import Corpus
 from extras.systems import bart, distill, electra, pairs, parts, sums, words
-from objectives import OBJECTIVES, Objective, Vocabulary, mlm
-from support import checkpoint
+from extras.systems.base import OneHead
+from objectives import OBJECTIVES, Objective, Vocabulary
+from support import checkpoint, identity
+from support.checkpoint import Checkpoint
 from support.cli import UserError, flag, note
-from support.run_settings import Settings
-from support.runtime import Runtime
 from support.tokenizer import Tokenizer
+from train import Settings
 
-SYSTEMS: dict[str, type[Task]] = {
+AnyTask = OneHead | pairs.SentenceOrder | electra.Electra | bart.Bart | sums.Sum
+SYSTEMS: dict[str, type[AnyTask]] = {
     "mlm_nsp": pairs.NextSentence,
     "mlm_sop": pairs.SentenceOrder,
     "mlm_whole_word": words.WholeWordMasking,
@@ -26,8 +28,6 @@ LEFT_BEHIND = {  # of the objectives that train a second network
     "bart": "only its encoder is fine-tuned, not its decoder",
     "electra": "only its discriminator is fine-tuned, not its generator",
 }
-
-title = parts.title
 
 
 def choices() -> str:
@@ -50,15 +50,18 @@ def objective_name(text: str) -> str:
 
 
 def members(objective: str) -> list[Objective]:
-    """The parts of a sum, or the one objective. A system counts as MLM with the system's own rates."""
-    if system := SYSTEMS.get(objective):
-        return [Objective(mlm, (), system.lr_base, system.lr, system.max_rate)]
+    """The parts of a sum, or the one objective."""
+    if objective in SYSTEMS:
+        return [SYSTEMS[objective].objective]
     return [OBJECTIVES[objective]] if objective in OBJECTIVES else [parts.load(part) for part in parts.split(objective)]
 
 
-def defaults(asked: Settings, typed: Collection[str]) -> dict[str, Any]:
-    """Check the flags that were `typed`, and give the rate from which one of the paper's objectives moves."""
-    name = asked.objective
+def objective_for(asked: Settings, typed: Collection[str]) -> Objective:
+    """With the lowest learning rates and the lowest `max_rate` of its parts. It checks the flags that were `typed`."""
+    try:
+        name = objective_name(asked.objective)
+    except ArgumentTypeError as error:
+        raise UserError(f"--objective: {error}") from None
     found = members(name)
     for key in ("final_rate", "rate"):
         if key in typed and not any(map(parts.takes_rate, found)):
@@ -70,22 +73,28 @@ def defaults(asked: Settings, typed: Collection[str]) -> dict[str, Any]:
         raise UserError(f"--loss-weights takes a number for each part of a sum, and {name} has {len(found)}")
     if asked.loss_weights and len(found) == 1:
         raise UserError("--loss-weights goes with a sum, such as --objective mlm+repeated")
-    return {"rate": parts.default_rate(OBJECTIVES[name])} if asked.final_rate and name in OBJECTIVES else {}
+    lowest = {key: min(getattr(part, key) for part in found) for key in ("lr_base", "lr", "max_rate")}
+    return replace(found[0], **lowest)
 
 
-def task_type(objective: str) -> type[Task]:
-    is_plain = objective in OBJECTIVES and len(OBJECTIVES[objective].classes) != 1
-    return SYSTEMS.get(objective, Task if is_plain else sums.Sum)
+def new_task(settings: Settings, tokenizer: Tokenizer, vocab: Vocabulary, teacher: Checkpoint | None = None) -> AnyTask:
+    """For any --objective. One of objectives.py keeps the network that it has in train.py."""
+    objective = OBJECTIVES.get(settings.objective)
+    if objective is None or len(objective.classes) == 1:
+        return SYSTEMS.get(settings.objective, sums.Sum)(settings, tokenizer, vocab, teacher)
+    task = OneHead(settings, tokenizer, vocab)
+    task.objective = objective
+    task.default_rate = parts.default_rate(objective) or 0
+    return task
 
 
-def task_for(tokenizer: Tokenizer, vocab: Vocabulary, settings: Settings, runtime: Runtime) -> Any:
+def task_for(settings: Settings, corpus: Corpus, vocab: Vocabulary) -> tuple[AnyTask, identity.Inputs]:
     teacher = checkpoint.load(settings.teacher) if settings.teacher else None
-    task = task_type(settings.objective)(tokenizer, vocab, settings, teacher)
-    if settings.seq_len - task.added_tokens < 4:
-        raise UserError(f"--seq-len is at least {4 + task.added_tokens} for {settings.objective}")
-    task.inputs = {"--teacher": teacher.hash} if teacher else {}
-    task.files = parts.files(settings.objective)
-    return task if type(task).loss is Task.loss else OwnLoss(task, runtime)
+    task = new_task(settings, corpus.tokenizer, vocab, teacher)
+    if task.length < 4:
+        raise UserError(f"--seq-len is at least {4 + settings.seq_len - task.length} for {settings.objective}")
+    task.check(corpus.rows(task.length, settings.rows))
+    return task, {"--teacher": teacher.hash} if teacher else {}
 
 
 def note_what_is_fine_tuned(objective: str) -> None:

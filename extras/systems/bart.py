@@ -3,6 +3,7 @@
 Fine-tuning uses the encoder alone. Shapes are as in model.py.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,11 +12,13 @@ import torch.nn.functional as F
 from torch import Generator, Tensor, nn
 
 from data import Rows
-from extras.system import Outputs, Scored, Task
+from extras.systems.base import BaseTask
 from extras.systems.words import place_spans
-from model import Config, Dropout, Encoder, Packing, initialise, vocabulary_logits
+from model import Config, Dropout, Encoder, Network, Packing, initialise, vocabulary_logits
 from objectives import IGNORE, Vocabulary, choose, loss_sum, uniform
 from support.cli import UserError
+from support.monitor import Outputs
+from train import Scored, count_scored
 
 POISSON_MEAN = 3.0
 
@@ -31,17 +34,16 @@ class BartInputs(NamedTuple):
     ids: Tensor
     source: Packing
     written: Tensor  # the original, of which the decoder sees all that has a next token
-    rows: Packing
+    packing: Packing
     following: Scored
 
 
-class BartNetwork(nn.Module):
+class BartNetwork(Network):
     """The decoder shares the encoder's token embeddings, as its input and as its output matrix."""
 
     def __init__(self, encoder: Encoder) -> None:
-        super().__init__()
+        super().__init__(encoder)
         config = encoder.config
-        self.encoder = encoder
         self.positions = initialise(nn.Embedding(config.max_length, config.hidden))
         self.norm = nn.LayerNorm(config.hidden, config.norm_eps)
         self.dropout = Dropout(config.dropout)
@@ -50,7 +52,7 @@ class BartNetwork(nn.Module):
     def forward(self, inputs: BartInputs) -> Tensor:
         """Logits of the token after each written one."""
         memory = inputs.source.pack(self.encoder(inputs.ids, inputs.source))
-        x = self.decode(memory, inputs.source, inputs.written, inputs.rows)
+        x = self.decode(memory, inputs.source, inputs.written, inputs.packing)
         table = self.encoder.tokens.weight
         return vocabulary_logits(x.index_select(0, inputs.following.tokens), table, table.new_zeros(len(table)))
 
@@ -110,32 +112,33 @@ class Attention(nn.Module):
         return self.norm(x + self.dropout(self.out(packing.pack(context.transpose(1, 2).flatten(2)))))
 
 
-class Bart(Task):
+class Bart(BaseTask):
     """Rebuilding corrupted text (BART, Lewis et al. 2020)."""
 
+    objective = dataclasses.replace(BaseTask.objective, max_rate=0.5)
     default_rate = 0.3
-    max_rate = 0.5
 
-    def network(self, encoder: Encoder) -> nn.Module:
+    def network(self, encoder: Encoder) -> Network:
         if encoder.tokens.embedding_dim != encoder.config.hidden:
             raise UserError("bart's decoder shares the embeddings, and those of --init are narrower than its layers")
         return BartNetwork(encoder)
 
-    def batch(self, rows: Rows, numbers: Sequence[int], rng: Generator) -> BartBatch:
+    def batch(self, rows: Rows, numbers: Sequence[int], rng: Generator, progress: float = 0.0) -> BartBatch:
         ids = original = torch.from_numpy(rows.batch(numbers))
         vocab = self.vocab
         pad_id = self.tokenizer.pad_id
+        rate = self.rate(progress)
         asked = self.settings.corruptions
         if "permute" in asked:
             ids = permute_sentences(ids, self.sentence_marks(rows, numbers, ids), vocab, rng)
         if "rotate" in asked:
             ids = rotate(ids, vocab, rng)
         if "infill" in asked:
-            ids = infill(ids, vocab, pad_id, rng, self.rate)
+            ids = infill(ids, vocab, pad_id, rng, rate)
         if "delete" in asked:
-            ids = delete_tokens(ids, vocab, pad_id, rng, self.rate)
+            ids = delete_tokens(ids, vocab, pad_id, rng, rate)
         if "mask" in asked:
-            ids = mask_tokens(ids, vocab, rng, self.rate)
+            ids = mask_tokens(ids, vocab, rng, rate)
         following = F.pad(original[:, 1:], (0, 1), value=pad_id)
         return BartBatch(ids, original != pad_id, following.masked_fill(following == pad_id, IGNORE), original)
 
@@ -146,12 +149,15 @@ class Bart(Task):
             mark[stored[rows.sentence_starts(number)]] = True
         return marks
 
-    def pack(self, part: BartBatch, whole: BartBatch) -> BartInputs:
-        source = Packing.of(part.ids != self.tokenizer.pad_id)
-        written = part.labels != IGNORE
-        return BartInputs(part.ids, source, part.original, Packing.of(written), Scored.of(part.labels, written))
+    def counts(self, batch: BartBatch) -> list[int]:
+        return [count_scored(batch.labels)]
 
-    def loss_sums(self, network: nn.Module, inputs: BartInputs) -> tuple[list[Tensor], Outputs]:
+    def pack(self, batch: BartBatch) -> BartInputs:
+        source = Packing.of(batch.ids != self.tokenizer.pad_id)
+        written = batch.labels != IGNORE
+        return BartInputs(batch.ids, source, batch.original, Packing.of(written), Scored.of(batch.labels, written))
+
+    def loss_sums(self, network: Network, inputs: BartInputs) -> tuple[list[Tensor], Outputs]:
         logits = network(inputs)
         return [loss_sum(logits, inputs.following.labels)], [(logits, inputs.following.labels)]
 

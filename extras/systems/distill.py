@@ -4,15 +4,17 @@ from functools import cached_property
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from data import Rows
-from extras.system import Inputs, MaskedTask, Outputs
-from model import MaskedLM
+from extras.systems.base import OneHead
+from model import MaskedLM, Network
 from objectives import IGNORE
 from support import checkpoint
 from support.cli import UserError
+from support.monitor import Outputs
 from support.tokenizer import Tokenizer
+from train import Inputs
 
 
 def soft_losses(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
@@ -21,7 +23,7 @@ def soft_losses(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
     return temperature**2 * F.kl_div(ours, theirs, reduction="none", log_target=True).sum(-1)
 
 
-class Distillation(MaskedTask):
+class Distillation(OneHead):
     """Distillation from a masked language model (Hinton et al. 2015)."""
 
     def check(self, rows: Rows) -> None:
@@ -42,13 +44,13 @@ class Distillation(MaskedTask):
         network = MaskedLM(checkpoint.encoder_of(self.teacher))
         return checkpoint.load_weights(network, self.teacher.weights).eval().requires_grad_(False)
 
-    def loss_sums(self, network: nn.Module, inputs: Inputs) -> tuple[list[Tensor], Outputs]:
-        ids, rows, scored = inputs
+    def loss_sums(self, network: Network, inputs: Inputs) -> tuple[list[Tensor], Outputs]:
+        ids, packing, scored = inputs
         size = self.tokenizer.size  # both may have more logits
         if self.teacher_network.bias.device != ids.device:
             self.teacher_network.to(ids.device)
         with torch.no_grad():
-            targets = self.teacher_network(ids, rows, scored=scored.tokens)[:, :size]
-        logits = network(ids, rows, scored=scored.tokens)[:, :size]
+            targets = self.teacher_network(ids, packing, scored=scored.tokens)[:, :size]
+        logits = network(ids, packing, scored=scored.tokens)[:, :size]
         losses = soft_losses(logits, targets, self.settings.temperature)
         return [(losses * (scored.labels != IGNORE)).sum()], [(logits, scored.labels)]

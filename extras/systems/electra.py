@@ -12,9 +12,11 @@ import torch.nn.functional as F
 from torch import Generator, Tensor, nn
 
 from data import Rows
-from extras.system import MaskedTask, Outputs, Scored, count_scored
-from model import Encoder, Packing, initialise, vocabulary_logits
+from extras.systems.base import BaseTask
+from model import Encoder, Network, Packing, initialise, vocabulary_logits
 from objectives import IGNORE, choose, loss_sum, uniform
+from support.monitor import Outputs
+from train import Scored, count_scored
 
 DISCRIMINATOR_WEIGHT = 50
 SHRINK = 4  # the generator has the encoder's depth, and about a quarter of its heads and width
@@ -31,7 +33,7 @@ class ElectraBatch(NamedTuple):
 class ElectraInputs(NamedTuple):
     ids: Tensor
     draws: Tensor
-    rows: Packing
+    packing: Packing
     masked: Scored
     text: Scored  # both have the original tokens as their labels
 
@@ -65,12 +67,11 @@ class SmallGenerator(nn.Module):
         return vocabulary_logits(self.norm(F.gelu(self.transform(x))), encoder.tokens.weight, self.bias)
 
 
-class ElectraNetwork(nn.Module):
+class ElectraNetwork(Network):
     text_ids: Tensor
 
     def __init__(self, encoder: Encoder, text_ids: Tensor) -> None:
-        super().__init__()
-        self.encoder = encoder
+        super().__init__(encoder)
         self.generator = SmallGenerator(encoder)
         self.dense = initialise(nn.Linear(encoder.config.hidden, encoder.config.hidden))
         self.output = initialise(nn.Linear(encoder.config.hidden, 1))
@@ -86,36 +87,37 @@ class ElectraNetwork(nn.Module):
         return guesses, filled, self.output(F.gelu(self.dense(self.encoder(filled, packing, scored=text.tokens))))
 
 
-class Electra(MaskedTask):
+class Electra(BaseTask):
     """Replaced token detection (ELECTRA, Clark et al. 2020)."""
 
     heads = {"": (), "discriminator_": ("original", "replaced")}
 
-    def network(self, encoder: Encoder) -> nn.Module:
+    def network(self, encoder: Encoder) -> Network:
         return ElectraNetwork(encoder, self.vocab.text_ids)
 
-    def corrupt(self, ids: Tensor, rng: Generator) -> tuple[Tensor, Tensor]:
-        chosen = choose(self.vocab.is_text[ids], self.rate, rng)
+    def corrupt(self, ids: Tensor, rng: Generator, progress: float = 0.0) -> tuple[Tensor, Tensor]:
+        chosen = choose(self.vocab.is_text[ids], self.rate(progress), rng)
         return ids.masked_fill(chosen, self.vocab.mask_id), ids.masked_fill(~chosen, IGNORE)
 
-    def batch(self, rows: Rows, numbers: Sequence[int], rng: Generator) -> ElectraBatch:
-        ids, mask, labels = super().batch(rows, numbers, rng)
+    def batch(self, rows: Rows, numbers: Sequence[int], rng: Generator, progress: float = 0.0) -> ElectraBatch:
+        ids, mask, labels = self.corrupted(rows, numbers, rng, progress)
         masked = labels != IGNORE
         return ElectraBatch(ids, mask, labels, masked | self.vocab.is_text[ids], uniform(masked, rng))
 
-    def counts(self, whole: ElectraBatch) -> list[int]:
-        return [count_scored(whole.labels), max(1, int(whole.text.sum()))]
+    def counts(self, batch: ElectraBatch) -> list[int]:
+        return [count_scored(batch.labels), max(1, int(batch.text.sum()))]
 
-    def pack(self, part: ElectraBatch, whole: ElectraBatch) -> ElectraInputs:
-        original = torch.where(part.labels == IGNORE, part.ids, part.labels)
-        text = Scored.of(original.masked_fill(~part.text, IGNORE), part.mask)
-        return ElectraInputs(part.ids, part.draws, Packing.of(part.mask), Scored.of(part.labels, part.mask), text)
+    def pack(self, batch: ElectraBatch) -> ElectraInputs:
+        original = torch.where(batch.labels == IGNORE, batch.ids, batch.labels)
+        text = Scored.of(original.masked_fill(~batch.text, IGNORE), batch.mask)
+        masked = Scored.of(batch.labels, batch.mask)
+        return ElectraInputs(batch.ids, batch.draws, Packing.of(batch.mask), masked, text)
 
-    def loss_sums(self, network: nn.Module, inputs: ElectraInputs) -> tuple[list[Tensor], Outputs]:
+    def loss_sums(self, network: Network, inputs: ElectraInputs) -> tuple[list[Tensor], Outputs]:
         guesses, filled, verdicts = network(inputs)
         hidden = inputs.masked.labels
         original = inputs.text.labels
-        seen = inputs.rows.pack(filled)[inputs.text.tokens]
+        seen = inputs.packing.pack(filled)[inputs.text.tokens]
         replaced = (seen != original).long().masked_fill(original == IGNORE, IGNORE)  # a right sample is original
         sums = [loss_sum(guesses, hidden), DISCRIMINATOR_WEIGHT * loss_sum(verdicts, replaced)]
         return sums, [(guesses, hidden), (verdicts, replaced)]

@@ -12,11 +12,13 @@ import torch
 from torch import Generator, Tensor, nn
 
 from data import Rows
-from extras.system import MaskedTask, Outputs, Scored, count_scored
-from model import Encoder, MaskedLM, Packing, initialise
+from extras.systems.base import BaseTask
+from model import Encoder, MaskedLM, Network, Packing, initialise
 from objectives import IGNORE, loss_sum
 from support.cli import UserError
+from support.monitor import Outputs
 from support.tokenizer import pad
+from train import Scored, count_scored
 
 Pair = tuple[list[int], list[int], int]  # two segments and their label
 
@@ -32,7 +34,7 @@ class PairBatch(NamedTuple):
 class PairInputs(NamedTuple):
     ids: Tensor
     segments: Tensor
-    rows: Packing
+    packing: Packing
     masked: Scored
     pairs: Scored
 
@@ -101,50 +103,50 @@ class PairNetwork(MaskedLM):
         """Logits over the vocabulary for the masked tokens, and one for each pair."""
         masked = inputs.masked.tokens
         firsts = inputs.pairs.tokens
-        x = self.encoder(inputs.ids, inputs.rows, inputs.segments, torch.cat([masked, firsts]))
+        x = self.encoder(inputs.ids, inputs.packing, inputs.segments, torch.cat([masked, firsts]))
         masked_states, first_states = x.split([len(masked), len(firsts)])
         return self.wide_head(masked_states), self.pair(self.pooler(first_states).tanh())
 
 
-class SentenceOrder(MaskedTask):
+class SentenceOrder(BaseTask):
     """MLM and sentence-order prediction (ALBERT, Lan et al. 2020)."""
 
     heads = {"": (), "pair_": ("in order", "swapped")}
     segments = 2
 
     @property
-    def added_tokens(self) -> int:  # type: ignore[override]
-        return len(self.tokenizer.pair_separator)
+    def length(self) -> int:
+        return self.settings.seq_len - len(self.tokenizer.pair_separator)
 
     def check(self, rows: Rows) -> None:
         if self.settings.rows != "doc":
             raise UserError(f"{self.settings.objective} cuts pairs from one document: leave --rows full out")
 
-    def network(self, encoder: Encoder) -> nn.Module:
+    def network(self, encoder: Encoder) -> Network:
         return PairNetwork(encoder)
 
     def pairs(self, rows: Rows, numbers: Sequence[int], rng: random.Random) -> list[Pair]:
         return [sentence_order(rows, number, rng) for number in numbers]
 
-    def batch(self, rows: Rows, numbers: Sequence[int], rng: Generator) -> PairBatch:
+    def batch(self, rows: Rows, numbers: Sequence[int], rng: Generator, progress: float = 0.0) -> PairBatch:
         pairs = self.pairs(rows, numbers, random.Random(int(torch.randint(2**62, (), generator=rng))))
         joined, second_starts = zip(*(self.tokenizer.join(first, second) for first, second, _ in pairs), strict=True)
         ids, mask = map(torch.from_numpy, pad(joined, self.tokenizer.pad_id))
         segments = (torch.arange(ids.size(1)) >= torch.tensor(second_starts)[:, None]).long()
         pair_labels = torch.full_like(ids, IGNORE)
         pair_labels[:, 0] = torch.tensor([label if first and second else IGNORE for first, second, label in pairs])
-        corrupted, labels = self.corrupt(ids, rng)
+        corrupted, labels = self.corrupt(ids, rng, progress)
         return PairBatch(corrupted, mask, labels, segments, pair_labels)
 
-    def counts(self, whole: PairBatch) -> list[int]:
-        return [count_scored(whole.labels), count_scored(whole.pair_labels)]
+    def counts(self, batch: PairBatch) -> list[int]:
+        return [count_scored(batch.labels), count_scored(batch.pair_labels)]
 
-    def pack(self, part: PairBatch, whole: PairBatch) -> PairInputs:
-        masked = Scored.of(part.labels, part.mask)
-        pairs = Scored.of(part.pair_labels, part.mask)
-        return PairInputs(part.ids, part.segments, Packing.of(part.mask), masked, pairs)
+    def pack(self, batch: PairBatch) -> PairInputs:
+        masked = Scored.of(batch.labels, batch.mask)
+        pairs = Scored.of(batch.pair_labels, batch.mask)
+        return PairInputs(batch.ids, batch.segments, Packing.of(batch.mask), masked, pairs)
 
-    def loss_sums(self, network: nn.Module, inputs: PairInputs) -> tuple[list[Tensor], Outputs]:
+    def loss_sums(self, network: Network, inputs: PairInputs) -> tuple[list[Tensor], Outputs]:
         tokens, pairs = network(inputs)
         outputs = [(tokens, inputs.masked.labels), (pairs, inputs.pairs.labels)]
         return [loss_sum(logits, labels) for logits, labels in outputs], outputs
@@ -161,6 +163,5 @@ class NextSentence(SentenceOrder):
             raise UserError("mlm_nsp needs several documents and the corpus has one: prepare it with --split-on")
 
     def pairs(self, rows: Rows, numbers: Sequence[int], rng: random.Random) -> list[Pair]:
-        length = self.settings.seq_len - self.added_tokens
-        pool = rows.corpus.rows(length) if is_one_document(rows) else rows  # held-out text may be one document
-        return [next_sentence(rows, number, pool, length - 2, rng) for number in numbers]
+        pool = rows.corpus.rows(self.length) if is_one_document(rows) else rows  # held-out text may be one document
+        return [next_sentence(rows, number, pool, self.length - 2, rng) for number in numbers]

@@ -28,7 +28,7 @@ from support.cli import UserError, first_line
 from support.files import digest
 
 PART = re.compile(r"(?:(?P<name>\w+)|(?P<file>.+?\.py):(?P<own>\w+))(?:\+(?=.)|$)")
-Corrupt = Callable[[Tensor, Vocabulary, Generator], Any]
+Corrupt = Callable[[Tensor, Vocabulary, Generator], tuple[Tensor, Tensor]]
 
 
 def repeated(ids: Tensor, vocab: Vocabulary, rng: Generator) -> tuple[Tensor, Tensor]:
@@ -66,11 +66,6 @@ def split(objective: str) -> list[Part]:
     return [Part(match["name"]) if match["name"] else Part(match["own"], Path(match["file"])) for match in matches]
 
 
-def title(objective: str) -> str:
-    """Without folders, so that a run stays the same run wherever its file is: ideas/my.py:NAME is my.py:NAME."""
-    return "+".join(f"{file.name}:{name}" if file else name for name, file in split(objective)) or objective
-
-
 def files(objective: str) -> list[Path]:
     """A user's files, and those beside them that they import, directly or not. None of them is run."""
     own = [part.file.expanduser() for part in split(objective) if part.file]
@@ -106,7 +101,7 @@ def run_file(path: Path, version: str) -> dict[str, Any]:
     for module in (model, objectives):
         setattr(package, module.__name__, module)
         sys.modules[f"plainbert.{module.__name__}"] = module
-    own_imports = importing_from(path.parent, {})
+    own_imports = importing_from(path, {})
     try:
         names = own_imports(runpy.run_path)(str(path), run_name="own_objective")
     except Exception as error:  # a user's code

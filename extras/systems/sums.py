@@ -9,29 +9,31 @@
 Shapes are as in model.py, with P for the parts.
 """
 
+from collections.abc import Sequence
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Generator, Tensor, nn
 
 from data import Rows
-from extras.system import Batch, Outputs, Scored, Task, count_scored
 from extras.systems import parts
-from model import Encoder, MaskedLM, Packing
+from extras.systems.base import BaseTask, moving_rate
+from model import Encoder, MaskedLM, Network, Packing, TokenClassifier
 from objectives import IGNORE, Objective, Vocabulary, loss_sum
 from support.cli import UserError
-from train import with_head
+from support.monitor import Heads, Outputs
+from train import Batch, Scored, count_scored, with_head
 
 
 class SumInputs(NamedTuple):
     ids: Tensor
-    rows: Packing
+    packing: Packing
     scored: Scored  # by any part; these labels mean nothing
     by_part: list[Scored]  # each token by its index among those
 
 
-def head_alone(encoder: Encoder, objective: Objective) -> nn.Module:
+def head_alone(encoder: Encoder, objective: Objective) -> TokenClassifier | MaskedLM:
     """The objective's usual network, but with the encoder as a plain attribute, so that it is stored only once."""
     head = with_head(encoder, objective)
     del head.encoder
@@ -39,7 +41,7 @@ def head_alone(encoder: Encoder, objective: Objective) -> nn.Module:
     return head
 
 
-class Sum(Task):
+class Sum(BaseTask):
     """A sum of objectives, each with a head of its own."""
 
     @cached_property
@@ -47,17 +49,19 @@ class Sum(Task):
         return {part.name: parts.load(part) for part in parts.split(self.settings.objective)}
 
     @property
-    def heads(self) -> dict[str, tuple[str, ...]]:
+    def heads(self) -> Heads:
         is_alone = len(self.objectives) == 1
         return {"" if is_alone else f"{name}_": tuple(one.classes) for name, one in self.objectives.items()}
 
     @property
-    def terms(self) -> dict[str, float]:  # type: ignore[override]
+    def weights(self) -> dict[str, float]:
         weights = self.settings.loss_weights or [1.0 for _ in self.objectives]
         return dict(zip(self.objectives, weights, strict=True))
 
     def check(self, rows: Rows) -> None:
-        self.check_rules(torch.from_numpy(rows.batch(rows.for_step(0, self.settings.batch_size, self.settings.seed))))
+        numbers = rows.for_step(0, self.settings.batch_size, self.settings.seed) if len(rows) else []
+        if numbers:
+            self.check_rules(torch.from_numpy(rows.batch(numbers)))
 
     def check_rules(self, ids: Tensor) -> None:
         for name, file in parts.split(self.settings.objective):
@@ -72,12 +76,14 @@ class Sum(Task):
 
     # The corruption.
 
-    def apply(self, name: str, ids: Tensor, vocab: Vocabulary, rng: Generator) -> tuple[Tensor, Tensor]:
+    def apply(
+        self, name: str, ids: Tensor, vocab: Vocabulary, rng: Generator, progress: float = 0.0
+    ) -> tuple[Tensor, Tensor]:
         objective = self.objectives[name]
-        rate = self.rate_from(parts.default_rate(objective))
-        if rate is None or not parts.takes_rate(objective):
+        first_rate = self.settings.rate or parts.default_rate(objective)
+        if first_rate is None or not parts.takes_rate(objective):
             return objective.corrupt(ids, vocab, rng)
-        return objective.corrupt(ids, vocab, rng, rate)
+        return objective.corrupt(ids, vocab, rng, moving_rate(self.settings, first_rate, progress))
 
     @cached_property
     def corrupting(self) -> list[str]:
@@ -91,13 +97,13 @@ class Sum(Task):
         ids[:, -1] = self.tokenizer.sep_id
         return [name for name, one in self.objectives.items() if changes(one, ids, self.vocab, rng)]
 
-    def corrupt(self, ids: Tensor, rng: Generator) -> tuple[Tensor, Tensor]:
+    def corrupt(self, ids: Tensor, rng: Generator, progress: float = 0.0) -> tuple[Tensor, Tensor]:
         """Labels are (B, T, P), and are all floats if a part predicts a number."""
         seen = ids
         labels: dict[str, Tensor] = {}
         for name in sorted(self.objectives, key=lambda name: name not in self.corrupting):
             shown = seen.masked_fill(seen != ids, self.vocab.mask_id) if name in self.corrupting else seen
-            corrupted, own_labels = self.apply(name, shown, self.vocab, rng)
+            corrupted, own_labels = self.apply(name, shown, self.vocab, rng, progress)
             changed = corrupted != shown
             labels = {earlier: theirs.masked_fill(changed, IGNORE) for earlier, theirs in labels.items()}
             if own_labels.is_floating_point():
@@ -108,6 +114,9 @@ class Sum(Task):
             seen = torch.where(changed, corrupted, seen)
         return seen, torch.stack([labels[name] for name in self.objectives], dim=2)
 
+    def batch(self, rows: Rows, numbers: Sequence[int], rng: Generator, progress: float = 0.0) -> Batch:
+        return self.corrupted(rows, numbers, rng, progress)
+
     # The network and the loss.
 
     @cached_property
@@ -116,33 +125,34 @@ class Sum(Task):
         over_vocabulary = [name for name, one in self.objectives.items() if not one.classes]
         return "mlm" if "mlm" in over_vocabulary else next(iter(over_vocabulary), None)
 
-    def network(self, encoder: Encoder) -> nn.Module:
-        network = MaskedLM(encoder) if self.masked_lm else nn.ModuleDict({"encoder": encoder})
+    def network(self, encoder: Encoder) -> Network:
+        network = MaskedLM(encoder) if self.masked_lm else Network(encoder)
         heads = [head_alone(encoder, one) for name, one in self.objectives.items() if name != self.masked_lm]
         network.add_module("heads", nn.ModuleList(heads))
         return network
 
-    def counts(self, whole: Batch) -> list[int]:
-        return [count_scored(labels) for labels in whole.labels.unbind(2)]
+    def counts(self, batch: Batch) -> list[int]:
+        return [count_scored(labels) for labels in batch.labels.unbind(2)]
 
-    def pack(self, part: Batch, whole: Batch) -> SumInputs:
-        is_scored = part.mask & (part.labels != IGNORE).any(2)  # (B, T)
-        scored = Scored.of(torch.where(is_scored, 0, IGNORE), part.mask)
+    def pack(self, batch: Batch) -> SumInputs:
+        is_scored = batch.mask & (batch.labels != IGNORE).any(2)  # (B, T)
+        scored = Scored.of(torch.where(is_scored, 0, IGNORE), batch.mask)
         by_part = []
-        for objective, labels in zip(self.objectives.values(), part.labels.unbind(2), strict=True):
+        for objective, labels in zip(self.objectives.values(), batch.labels.unbind(2), strict=True):
             by_part.append(Scored.of(labels if len(objective.classes) == 1 else labels.long(), is_scored))
-        return SumInputs(part.ids, Packing.of(part.mask), scored, by_part)
+        return SumInputs(batch.ids, Packing.of(batch.mask), scored, by_part)
 
-    def loss_sums(self, network: Any, inputs: SumInputs) -> tuple[list[Tensor], Outputs]:
-        hidden = network.encoder(inputs.ids, inputs.rows, scored=inputs.scored.tokens)  # (S, H)
-        heads = iter(network.heads)
+    def loss_sums(self, network: Network, inputs: SumInputs) -> tuple[list[Tensor], Outputs]:
+        hidden = network.encoder(inputs.ids, inputs.packing, scored=inputs.scored.tokens)  # (S, H)
+        heads = network.get_submodule("heads").children()
         sums = []
         outputs = []
         for (name, objective), scored in zip(self.objectives.items(), inputs.by_part, strict=True):
             x = hidden.index_select(0, scored.tokens)
             own = network if name == self.masked_lm else next(heads)
-            outputs.append((own.head(x) if objective.classes else own.wide_head(x), scored.labels))
-            sums.append(self.terms[name] * loss_sum(*outputs[-1], is_number=len(objective.classes) == 1))
+            assert isinstance(own, MaskedLM | TokenClassifier)
+            outputs.append((own.wide_head(x) if isinstance(own, MaskedLM) else own.head(x), scored.labels))
+            sums.append(self.weights[name] * loss_sum(*outputs[-1], is_number=len(objective.classes) == 1))
         return sums, outputs
 
 

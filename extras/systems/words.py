@@ -3,6 +3,7 @@
 Shapes are as in objectives.py.
 """
 
+import dataclasses
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from functools import cached_property
 import torch
 from torch import Generator, Tensor
 
-from extras.system import MaskedTask
+from extras.systems.base import OneHead
 from objectives import IGNORE, Vocabulary, choose, random_order, replace, round_at_random, uniform
 
 SPAN_P = 0.2  # SpanBERT's geometric distribution, whose mean is 3.8 words
@@ -99,21 +100,21 @@ def place_spans(units: Tensor, lengths: Tensor, rate: float, rng: Generator) -> 
     return inside, opening, empty
 
 
-class WholeWordMasking(MaskedTask):
+class WholeWordMasking(OneHead):
     """Whole-word masking (CamemBERT, Martin et al. 2020)."""
 
     @cached_property
     def words(self) -> Words:
         return Words.from_texts(self.tokenizer.texts())
 
-    def corrupt(self, ids: Tensor, rng: Generator) -> Corrupted:
-        return whole_word(ids, self.vocab, self.words, rng, self.rate)
+    def corrupt(self, ids: Tensor, rng: Generator, progress: float = 0.0) -> Corrupted:
+        return whole_word(ids, self.vocab, self.words, rng, self.rate(progress))
 
 
 class SpanMasking(WholeWordMasking):
     """Span masking (SpanBERT, Joshi et al. 2020)."""
 
-    max_rate = 0.5
+    objective = dataclasses.replace(OneHead.objective, max_rate=0.5)
 
-    def corrupt(self, ids: Tensor, rng: Generator) -> Corrupted:
-        return span(ids, self.vocab, self.words, rng, self.rate)
+    def corrupt(self, ids: Tensor, rng: Generator, progress: float = 0.0) -> Corrupted:
+        return span(ids, self.vocab, self.words, rng, self.rate(progress))

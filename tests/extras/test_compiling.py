@@ -6,7 +6,7 @@ import time
 
 import pytest
 import torch
-from helpers import assert_same_weights, log_of, run, set_up
+from helpers import assert_same_weights, log_of, run
 from stand_ins import flash_on_the_cpu
 from torch._dynamo.backends.common import aot_autograd
 
@@ -53,19 +53,22 @@ def backend(monkeypatch):
 
 def session_of(corpus, objective, **settings):
     settings = {"size": "L1-H16-A2", "batch_size": 8, "seq_len": 32, "dropout": 0.0, "compile": True} | settings
-    return set_up(train.Settings(objective, **settings), data.Corpus(corpus))
+    return train.set_up(train.Settings(objective, **settings), data.Corpus(corpus))
 
 
 @pytest.mark.parametrize("name", ["mlm", "shuffle", "token_type", "mlm+shuffle_random+repeated", *SYSTEMS])
 @pytest.mark.parametrize("arch", ["bert", "modern", "convbert"])
 def test_filler_changes_neither_loss_nor_gradient(corpus, checkpoints, name, arch):
     session = session_of(corpus, name, arch=arch, teacher=str(checkpoints["mlm"]) if name == "distill" else None)
-    parts = [train.build_step(session, CPU, step).parts[0] for step in range(10)]
-    chosen = compiling.choose_shapes([part.inputs for part in parts])
+    steps = [train.build_step(session, CPU, step) for step in range(10)]
+    parts = [step.micro_batches[0] for step in steps]
+    chosen = compiling.choose_shapes(parts)
     static = [compiling.as_static(part, chosen) for part in parts]
     assert all(isinstance(part, compiling.Static) and compiling.shape_of(part.inputs) in chosen for part in static)
     loss_of = train.Loss(session.network, session.task)
-    found, expected = (compiling.loss_and_gradient(loss_of, part, CPU) for part in (static[0], parts[0]))
+    found, expected = (
+        compiling.loss_and_gradient(loss_of, one, steps[0].counts, CPU) for one in (static[0].inputs, parts[0])
+    )
     assert all(runtime.is_close(ours, plain, 1e-5) for ours, plain in zip(found, expected, strict=True))
 
 
@@ -80,7 +83,7 @@ def test_200_steps_on_real_rows_compile_at_most_four_graphs_and_none_on_the_cloc
     monkeypatch.setattr(time, "monotonic", lambda: real_clock() + sum(lost))
     graphs = backend(forward=lambda graph: lost.append(10_000) or graph, most_shapes=compiling.MOST_SHAPES)
     seen, real_step = [], train.train_step
-    monkeypatch.setattr(train, "train_step", lambda *args: seen.extend(args[2]) or real_step(*args))
+    monkeypatch.setattr(train, "train_step", lambda *args: seen.extend(args[2].micro_batches) or real_step(*args))
 
     run(
         train.main, SMALL, "--objective mlm --compile --seq-len 64 --steps 200 --eval-every 200 --out run --data", prose
@@ -88,7 +91,7 @@ def test_200_steps_on_real_rows_compile_at_most_four_graphs_and_none_on_the_cloc
     static = [compiling.shape_of(part.inputs) for part in seen if isinstance(part, compiling.Static)]
     assert len(seen) == 200 and len(static) >= 190 and len(set(map(str, static))) == len(graphs) - 1 <= 3
     assert log_of("run")[-1]["seconds"] < 10_000
-    assert sum(shape.tokens["rows"] for shape in static) < 1.2 * log_of("run")[-1]["tokens"]
+    assert sum(shape.tokens["packing"] for shape in static) < 1.2 * log_of("run")[-1]["tokens"]
 
 
 @pytest.mark.parametrize(
@@ -162,13 +165,13 @@ def test_gradients_accumulate_although_a_replay_reuses_its_memory(corpus, backen
 
     backend(backward=replayed)
     session = session_of(corpus, "shuffle", micro_batch_size=3)
-    plain, parts = train.Loss(session.network, session.task), train.build_step(session, CPU, 0).parts
-    chosen = compiling.choose_shapes([part.inputs for part in parts])
+    plain, parts = train.Loss(session.network, session.task), train.build_step(session, CPU, 0).micro_batches
+    chosen = compiling.choose_shapes(parts)
 
     def gradient(loss_of):
         plain.zero_grad()
         for part in parts:
-            loss_of(feed.deliver(compiling.as_static(part, chosen), CPU)).backward()
+            loss_of(feed.deliver(part if loss_of is plain else compiling.as_static(part, chosen), CPU)).backward()
         return torch.cat([parameter.grad.flatten() for parameter in plain.parameters()])
 
     expected, compiled = gradient(plain), compiling.Compiled(plain, graphs=True)
@@ -191,5 +194,7 @@ def test_shapes_hold_their_sample_however_odd_its_rows():
         for inputs in sample:
             shape = next(shape for shape in chosen if shape.holds(compiling.shape_of(inputs)))
             filled = compiling.filled(inputs, shape)
-            assert compiling.shape_of(filled) == shape and filled.rows.starts.diff().min() >= 1
-            assert filled.rows.starts[-1] == len(filled.rows.real) and filled.ids.shape == filled.rows.mask.shape
+            assert compiling.shape_of(filled) == shape and filled.packing.starts.diff().min() >= 1
+            assert (
+                filled.packing.starts[-1] == len(filled.packing.real) and filled.ids.shape == filled.packing.mask.shape
+            )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import SMALL, assert_same_weights, load, log_of, on_ranks, only, read_json, refused, resolved, run, set_up
+from helpers import SMALL, assert_same_weights, load, log_of, on_ranks, only, read_json, refused, resolved, run
 
 import data
 import train
@@ -17,13 +17,16 @@ pytestmark = pytest.mark.usefixtures("no_workers")
 RECORD_BATCHES = """
 import os, sys, train
 
-def recording(run, batch, runtime, deal=train.micro_batches):
-    if batch is not run.held_out:
-        with open(f"rank{os.environ['RANK']}.txt", "a") as file:
-            file.write(f"{run.task.rate} {hash(tuple(batch.ids.flatten().tolist()))}\\n")
-    return deal(run, batch, runtime)
+from extras.systems.base import OneHead
 
-train.micro_batches = recording
+def recording(task, rows, numbers, rng, progress=None, build=OneHead.batch):
+    batch = build(task, rows, numbers, rng, progress or 0.0)
+    if progress is not None:  # or else it is no step's
+        with open(f"rank{os.environ['RANK']}.txt", "a") as file:
+            file.write(f"{task.rate(progress)} {hash(tuple(batch.ids.flatten().tolist()))}\\n")
+    return batch
+
+OneHead.batch = recording
 train.main(sys.argv[1:])
 """
 
@@ -55,7 +58,7 @@ def test_no_row_comes_again_before_the_corpus_is_used_up(pretrain, corpus, drawn
 
 
 @pytest.mark.parametrize("case", ["mlm --recipe fast", "mlm+repeated"])
-def test_it_keeps_the_settings_and_its_held_out_loss_goes_on_falling(pretrain, case):
+def test_a_continued_run_keeps_the_settings_and_its_held_out_loss_goes_on_falling(pretrain, case):
     first = pretrain("first", f"--objective {case} --steps 30 --seed 5")
     run(train.main, "--continue-from first/day5.pt --steps 30")
     second = Path("runs/first-continued")
@@ -96,7 +99,7 @@ def test_the_same_command_resumes_though_last_pt_has_moved_on(pretrain, name, ha
     run(train.main, f"--continue-from {name} --steps 6 --exit-after 0.001s")
     if has_copy:
         pretrain("runs/first", "--steps 12")
-    else:  # as an earlier release left it
+    else:
         only("runs/first-continued/started-from-*.pt").unlink()
     for _ in range(2):
         run(train.main, f"--continue-from {name} --steps 6")
@@ -104,12 +107,21 @@ def test_the_same_command_resumes_though_last_pt_has_moved_on(pretrain, name, ha
     assert_same_weights("whole/day5.pt", "runs/first-continued/day5.pt")
 
 
-def test_so_does_one_with_init_and_step_0_is_logged_once(pretrain):
+def test_a_run_with_init_resumes_and_logs_step_0_once(pretrain):
     pretrain("runs/first", "--steps 2")
     for flags in ("--exit-after 0.001s", ""):
         folder = pretrain("runs/second", f"--steps 3 --init last.pt {flags}")
     assert [line["step"] for line in log_of(folder)] == [0, 1, 2, 3]
     assert log_of(folder)[0]["val_loss"] == log_of("runs/first")[-1]["val_loss"]
+
+
+def test_a_refused_run_leaves_no_copy_of_its_first_weights(pretrain, corpus):
+    pretrain("first", "--steps 2")
+    pretrain("other", "--steps 3")
+    Path("other/last.pt").rename("kept.pt")
+    before = sorted(Path("other").iterdir())
+    assert "no last.pt" in refused(train.main, SMALL, "--steps 2 --init first/last.pt --out other --data", corpus)
+    assert sorted(Path("other").iterdir()) == before
 
 
 def test_a_fine_tuned_or_exported_model_cannot_be_continued(tune, pets, checkpoints):
@@ -157,10 +169,10 @@ def test_init_says_what_it_leaves_and_both_it_and_a_refusal_point_to_continuing(
 )
 def test_the_rate_moves_in_a_line(corpus, given, rates):
     given |= {"data": str(corpus), "size": "L1-H8-A1", "seq_len": 32, "batch_size": 400, "final_rate": 0.45}
-    session = set_up(resolved(given), data.Corpus(corpus))
+    session = train.set_up(resolved(given), data.Corpus(corpus))
     for progress, rate in zip([0, 0.5, 1], rates, strict=True):
         step = train.build_step(session, Runtime("cpu"), 0, progress)
-        assert step.parts[0].counts[-1] / (step.tokens - 2 * 400) == pytest.approx(rate, abs=0.02)
+        assert step.counts[-1] / (step.tokens - 2 * 400) == pytest.approx(rate, abs=0.02)
     held_out = session.held_out.labels.view(session.held_out.ids.numel(), -1)[:, -1]
     assert (held_out != IGNORE).sum() / session.held_out.mask.sum() == pytest.approx(rates[0], rel=0.25)
 

@@ -133,11 +133,8 @@ def test_two_ranks_then_fine_tuning_with_mean_pooling(corpus, pets):
     assert merged["tasks"]["custom"]["settings"]["lr"] == 1e-3
 
 
-@pytest.mark.parametrize(
-    ("flags", "expected"), [("", {"dropout": 0.0}), ("--dropout 0.2", {"dropout": 0.2}), ("--from-scratch", {})]
-)
+@pytest.mark.parametrize(("flags", "expected"), [("", 0.0), ("--dropout 0.2", 0.2), ("--from-scratch", 0.1)])
 def test_fine_tuning_after_repeated_has_no_dropout_unless_told_otherwise(pretrain, tune, pets, flags, expected):
     path = pretrain("run", "--objective mlm+repeated --recipe fast --steps 1") / "day5.pt"
     settings = tune("--task custom --data pets --save-best --ckpt", path, flags)["tasks"]["custom"]["settings"]
-    assert {key: settings[key] for key in settings.keys() & {"dropout", "freeze_embeddings"}} == expected
-    assert load(only("out/*/*/*/best.pt"))["architecture"]["dropout"] == expected.get("dropout", 0.1)
+    assert settings["dropout"] == load(only("out/*/*/*/best.pt"))["architecture"]["dropout"] == expected

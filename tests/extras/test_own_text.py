@@ -190,10 +190,10 @@ def local_hub(monkeypatch):
     """`datasets` streams from the folder hub/namespace/name[/config] in place of the Hub."""
     import datasets
 
-    load = datasets.load_dataset
+    load = datasets.load_dataset_builder
     monkeypatch.setattr(hub, "answers", lambda: True)
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(datasets, "load_dataset", lambda repo, config, **kw: load(f"hub/{repo}/{config or ''}", **kw))
+    monkeypatch.setattr(datasets, "load_dataset_builder", lambda repo, config, **kw: load(f"hub/{repo}/{config or ''}"))
 
 
 def test_wikibooks_has_each_articles_first_row_and_whole_books(prepare, local_hub):

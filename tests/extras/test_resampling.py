@@ -16,8 +16,8 @@ from support.cli import UserError
 @pytest.fixture
 def seen(monkeypatch):
     """The examples of each training, by split."""
-    jobs, run_seed = [], finetune.run_seed
-    monkeypatch.setattr(finetune, "run_seed", lambda job, *rest: jobs.append(job.examples) or run_seed(job, *rest))
+    jobs, build = [], finetune.build
+    monkeypatch.setattr(finetune, "build", lambda job: jobs.append(job.examples) or build(job))
     return jobs
 
 
@@ -51,8 +51,8 @@ def test_a_stopped_cross_validation_keeps_its_finished_folds(tune, monkeypatch, 
     Path("out").rename("whole")
     run_seed = finetune.run_seed
 
-    def only_the_first(job, *rest):
-        return run_seed(job, *rest) if job.folder.name == "fold1" else 1 / 0
+    def only_the_first(job, seed, folder, runtime):
+        return 1 / 0 if folder.name == "fold2" else run_seed(job, seed, folder, runtime)
 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(finetune, "run_seed", only_the_first)

@@ -1,12 +1,14 @@
 """What a release stored must open in every later one. The files under fixtures/ are never written again."""
 
+import shlex
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import big_store
 import pytest
 import torch
-from helpers import ROOT, log_of, read_json, run, task_of
+from helpers import ROOT, log_of, read_json, run, table, task_of
 
 import data
 import finetune
@@ -14,7 +16,7 @@ import train
 from model import TokenClassifier
 from support import checkpoint, results
 from support.files import digest
-from support.run_folder import Run
+from tools import compare
 
 
 @pytest.fixture
@@ -46,20 +48,63 @@ def test_a_format_1_run_gives_its_outputs_and_resumes(expected, recipe):
 def test_a_seed_and_a_step_give_the_releases_rows_and_corruption(expected, monkeypatch, name):
     corpus, settings = data.Corpus("corpus"), train.Settings(name, seq_len=16, batch_size=4, seed=3)
     task = task_of(settings, corpus.tokenizer)
-    session = Run(settings, task, None, corpus.rows(16 - task.added_tokens), None, {})
+    session = SimpleNamespace(settings=settings, task=task, sequences=corpus.rows(task.length), seen=0)
     monkeypatch.setattr(train, "micro_batches", lambda run, batch, runtime: list(batch))
-    batches = [train.build_step(session, None, step).parts for step in (0, 1, 1000)]
+    batches = [train.build_step(session, None, step).micro_batches for step in (0, 1, 1000)]
     assert digest([[field.tolist() for field in batch] for batch in batches]) == read_json("batches.json")[name]
 
 
-def test_format_1_results_are_merged_and_reused(expected, capsys):
+def is_within(stored, merged):
+    """Whether all that was stored is still there. The code is now named, where it was a hash."""
+    if isinstance(stored, dict):
+        return all(key == "code" or is_within(value, merged[key]) for key, value in stored.items())
+    if isinstance(stored, list):
+        return all(is_within(one, other) for one, other in zip(stored, merged, strict=True))
+    return stored == merged
+
+
+def test_format_1_results_are_merged_whole(expected):
     stored = read_json("results/results.json")
-    assert (
-        results.merge(Path("results"), finetune.GLUE_NAMES) == stored
-        and stored["tasks"]["custom"]["mean"] == expected["mean"]
-    )
-    run(finetune.main, expected["finetune"])
-    assert capsys.readouterr().out.count("finished before") == 2
+    assert is_within(stored, results.merge(Path("results"), finetune.GLUE_NAMES))
+    assert stored["tasks"]["custom"]["mean"] == expected["mean"]
+
+
+# What each release really wrote: a corpus, runs that were stopped after one step, results and a study.
+
+
+@pytest.fixture(params=sorted(path.name for path in (ROOT / "tests/fixtures/releases").iterdir()))
+def release(request, in_process):
+    shutil.copytree(ROOT / "tests/fixtures/releases" / request.param, ".", dirs_exist_ok=True)
+    return read_json("expected.json")
+
+
+def test_a_releases_runs_resume_by_their_commands_and_end_as_they_would_have(release):
+    for out, command in release["train"].items():
+        run(train.main, command)
+        assert [line["loss"] for line in log_of(out)] == pytest.approx(release["losses"][out], rel=1e-3)
+        assert checkpoint.read(Path(out, "day1.pt")).pretraining.step == 4
+
+
+def test_a_releases_results_stay_in_results_json_when_its_command_is_repeated(release):
+    stored = read_json("results/results.json")["tasks"]["custom"]
+    run(finetune.main, release["finetune"])
+    merged = read_json("results/results.json")
+    (kept,) = [
+        job for job in [*merged["tasks"].values(), *merged.get("others", [])] if job["folder"] == stored["folder"]
+    ]
+    assert is_within(stored, kept)
+
+
+def test_a_releases_study_reports_its_scores_and_is_added_to_without_retraining(release):
+    stored = table("study")
+    run(compare.main, "--report-only --out study")
+    assert {name: row["Custom"] for name, row in table("study").items()} == {
+        name: row["Custom"] for name, row in stored.items()
+    }
+    written = {path: path.read_bytes() for path in Path("study").rglob("*.pt")}
+    compare.main([*shlex.split(release["compare"]), "--objectives", "mlm", "shuffle"])
+    assert all(path.read_bytes() == content for path, content in written.items())
+    assert [name.partition(",")[0] for name in table("study")][:2] == ["mlm", "shuffle"]
 
 
 def test_offsets_past_2_to_the_31_and_ids_past_65535():

@@ -9,7 +9,7 @@ import venv
 import zipfile
 from pathlib import Path
 
-from helpers import ROOT, load, log_of, only, patterned_text, python, read_json, script, table, words
+from helpers import ROOT, copy_of_plainbert, load, log_of, only, patterned_text, python, read_json, script, table, words
 
 BLOCKS = re.findall(r"```(\w*)\n(.*?)```", (ROOT / "docs/adding-an-objective.md").read_text(), re.DOTALL)
 OBJECTIVE = next(text for language, text in BLOCKS if language == "python")
@@ -76,8 +76,7 @@ def test_the_page_on_adding_an_objective_can_be_followed(corpus, bank, in_proces
 
 
 def test_an_objective_added_to_the_table_learns(corpus):
-    for path in [*ROOT.glob("*.py"), ROOT / "support", ROOT / "extras"]:
-        (shutil.copytree if path.is_dir() else shutil.copy)(path, path.name)
+    copy_of_plainbert(".")
     definition = OBJECTIVE[OBJECTIVE.index("def ") :]
     source = Path("objectives.py").read_text()
     Path("objectives.py").write_text(

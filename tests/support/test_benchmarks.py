@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 import pytest
-from helpers import REAL_DATA, needs_real_data, refused, run, squad_file
+from helpers import refused, run, squad_file
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -19,8 +19,10 @@ from tools import download
 
 
 def read(task, folder="."):
-    task = TASKS[task]
-    return task.read_splits(benchmarks.find_splits(task, str(folder), GLUE_NAMES))
+    paths = benchmarks.find_splits(task, str(folder), GLUE_NAMES)
+    splits = TASKS[task].files.read(paths, TASKS[task].classes, encoding=None)
+    benchmarks.check_labelled(task, splits, paths)
+    return splits
 
 
 def rows(task, content, name="train.tsv"):
@@ -28,33 +30,27 @@ def rows(task, content, name="train.tsv"):
     return [tuple(example[1:]) for example in read(task)["train"]]
 
 
-@needs_real_data
-@pytest.mark.parametrize(
-    ("task", "folder", "counts"),
-    [
-        ("cola", "glue", {"train": 8551, "dev": 1043, "test": 1063}),
-        ("sst2", "glue", {"train": 67349, "dev": 872, "test": 1821}),
-        ("mrpc", "glue", {"train": 3668, "dev": 408, "test": 1725}),
-        ("stsb", "glue", {"train": 5749, "dev": 1500, "test": 1379}),
-        ("rte", "glue", {"train": 2490, "dev": 277, "test": 3000}),
-        ("qnli", "glue", {"train": 9999, "dev": 5463, "test": 5463}),
-        ("mnli", "glue", {"train": 9999, "dev": 9815, "dev_mismatched": 9832}),
-        ("qqp", "glue", {"train": 20496, "dev": 3000}),
-        ("mnli", "glue-forms", {"train": 48, "dev": 48}),
-        ("mnli", "glue-hub/mnli-parquet", {"dev": 9815, "dev_mismatched": 9832}),
-        ("squad", ".", {"train": 11877, "dev": 4961}),
-        ("squad", "squad/xquad.zh.json", {"dev": 1190}),
-    ],
-)
-def test_real_files_have_their_row_counts_and_need_no_extra(monkeypatch, task, folder, counts):
-    monkeypatch.setattr(tables, "extra", lambda data: pytest.fail(f"{data} was not taken for a published file"))
-    assert {split: len(examples) for split, examples in read(task, REAL_DATA / folder).items()} == counts
+@pytest.mark.parametrize("task", GLUE_NAMES)
+def test_each_split_of_glues_layout_is_found_with_all_its_rows(glue, task):
+    others = ["dev_mismatched", "test_mismatched"] if task == "mnli" else []
+    counts = {split: len(examples) for split, examples in read(task, glue).items()}
+    assert counts == dict.fromkeys(["train", "dev", "test", *others], 20)
 
 
-@needs_real_data
-@pytest.mark.parametrize("folder", ["rte-arrow", "rte-parquet"])
-def test_the_hubs_layouts_equal_the_tsv(folder):
-    assert read("rte", REAL_DATA / "glue-hub" / folder) == read("rte", REAL_DATA / "glue")
+@pytest.mark.parametrize("layout", ["save_to_disk", "parquet"])
+def test_the_hubs_layouts_equal_the_tsv(glue, layout):
+    import datasets
+
+    expected = read("rte", glue)
+    names = datasets.ClassLabel(names=list(TASKS["rte"].classes))
+    for split, examples in expected.items():
+        rows = [
+            {"sentence1": a, "sentence2": b, "label": -1 if label is None else label} for _, a, b, label in examples
+        ]
+        table = datasets.Dataset.from_list(rows).cast_column("label", names)
+        name = split.replace("dev", "validation")
+        table.save_to_disk(name) if layout == "save_to_disk" else table.to_parquet(f"{name}-00000-of-00001.parquet")
+    assert read("rte") == expected
 
 
 def test_glues_quotes_are_text_except_in_qqp():

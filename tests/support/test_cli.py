@@ -1,5 +1,7 @@
 import dataclasses
 import re
+import subprocess
+import sys
 
 import pytest
 from helpers import ROOT, python, refused
@@ -75,7 +77,7 @@ def test_senseless_numbers_are_refused_by_name(command, field):
         (export, "missing.pt folder", "no checkpoint missing.pt"),
     ],
 )
-def test_other_mistakes(corpus, checkpoints, command, flags, message):
+def test_a_mistake_in_the_flags_is_named(corpus, checkpoints, command, flags, message):
     assert message in refused(command.main, flags.format(corpus=corpus, ckpt=checkpoints["mlm"]))
 
 
@@ -98,17 +100,39 @@ def test_every_flag_is_explained_by_help(command, capsys):
         command.main(["--help"])
     shown = capsys.readouterr().out
     for field in dataclasses.fields(command.Settings):
-        assert (
-            field.metadata["help"] and (field.name if "positional" in field.metadata else cli.flag(field.name)) in shown
-        )
+        argument = field.metadata["argument"]
+        assert argument["help"] and (field.name if "positional" in argument else cli.flag(field.name)) in shown
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_default_that_help_shows_can_be_typed(command):
+    for field in dataclasses.fields(command.Settings):
+        argument = field.metadata["argument"]
+        shown = cli.show_duration(field.default) if field.default and argument.get("type") is cli.duration else None
+        if shown and f"(default: {shown})" in argument["help"]:
+            assert cli.duration(shown) == field.default
+        elif "type" in argument and f"(default: {field.default})" in argument["help"]:
+            assert argument["type"](str(field.default)) == field.default
+
+
+@pytest.mark.parametrize("command", [train, finetune])
+def test_help_has_the_papers_flags_first_and_every_flag_in_a_group(command, capsys):
+    with pytest.raises(SystemExit):
+        command.main(["--help"])
+    general, first, *_ = re.split(r"\n\n(?=\S[^\n]*:\n)", capsys.readouterr().out)[1:]
+    assert re.findall(r"--[\w-]+", general) == ["--help"]
+    assert first.startswith("the paper's settings") and "--lr" in first and "--precision" not in first
+
+
+def test_a_reader_that_leaves_early_ends_the_command_quietly():
+    program = "from support import cli; cli.run(lambda: [print(n) for n in range(10**6)])"
+    done = subprocess.run(f'{sys.executable} -c "{program}" | head -1', shell=True, cwd=ROOT, capture_output=True)
+    assert (done.stdout, done.stderr) == (b"0\n", b"")
 
 
 def test_help_names_the_objectives_and_encoders_of_the_extras():
-    words = {field.name: re.findall(r"\w+", field.metadata["help"]) for field in dataclasses.fields(train.Settings)}
+    words = {
+        field.name: re.findall(r"\w+", field.metadata["argument"]["help"])
+        for field in dataclasses.fields(train.Settings)
+    }
     assert {*parts.built_in(), *SYSTEMS} <= set(words["objective"]) and ENCODERS.keys() - {"bert"} <= set(words["arch"])
-
-
-def test_the_docs_name_only_real_flags():
-    real = {cli.flag(field.name) for command in COMMANDS for field in dataclasses.fields(command.Settings)}
-    text = (ROOT / "docs/reference.md").read_text()
-    assert set(re.findall(r"(?<![\w#-])--[a-z][a-z_-]+", text)) <= real | {"--help", "--local_addr"}  # torchrun's

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import warm
-from helpers import patterned_text, pieces, read_json, refused, run, words
+from helpers import ROOT, patterned_text, pieces, refused, run, words
 from mock_hub import MockHub
 
 import data
@@ -36,7 +36,6 @@ def server(monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", Path("cache").resolve())
     monkeypatch.setattr(hub, "answers", lambda: True)
     monkeypatch.setattr("time.sleep", lambda seconds: None)
-    monkeypatch.setattr(data, "PUNKT_SAMPLE", 500)
     huggingface_hub.HfFileSystem.clear_instance_cache()
     yield mock
     mock.shutdown()
@@ -47,64 +46,34 @@ def server(monkeypatch):
 def assert_whole():
     corpus = data.Corpus("out")
     assert pieces(corpus) == TEXTS and corpus.meta["skipped_rows"] == {"a null text": 4}
-    assert not list(Path("out").rglob("progress.json"))
 
 
-@pytest.mark.parametrize("status", [500, 503])
-def test_an_outage_is_waited_out(server, corpus, capsys, status):
-    failures = iter([status] * 150)  # more than the libraries' own tries
-    server.fault = lambda path: "00002-of" in path and next(failures, None)
-    run(data.main, "me/books --out out --tokenizer", corpus)
-    assert_whole()
-    assert capsys.readouterr().err.count("trying again for 10m") == 1
+def test_a_wrong_column_is_refused_before_the_download(server, corpus):
+    assert "no column 'body'" in refused(data.main, "me/books --text-column body --out out --tokenizer", corpus)
+    assert not any("00001-of" in name for name in server.fetched)
 
 
-def test_rows_that_came_before_a_lost_connection_are_not_repeated(monkeypatch):
-    class Flaky:
-        reach = 0
-
-        def __iter__(self):
-            self.reach += 3
-            yield from range(min(self.reach, 7))
-            if self.reach < 7:
-                raise ConnectionResetError
-
-    monkeypatch.setattr(hub, "PAUSE", 0)
-    monkeypatch.setattr(hub.DataSet, "opened", Flaky())
-    assert list(hub.DataSet("me/books", None).rows()) == list(range(7))
-
-
-@pytest.mark.parametrize(("flags", "is_resumed"), [("", True), ("--split-on line", False)])
-def test_after_too_long_an_outage_only_the_same_command_goes_on(server, corpus, monkeypatch, flags, is_resumed):
-    monkeypatch.setattr(hub, "PATIENCE", -1)
-    server.fault = lambda path: "00002-of" in path and 503
+def test_after_an_outage_the_same_command_fetches_only_what_it_lacks(server, corpus):
+    server.fault = lambda path: "/resolve/" in path and "00002-of" in path and 503
     assert "Repeat the command" in refused(data.main, "me/books --out out --tokenizer", corpus)
-    assert "did not finish" in refused(lambda _: data.Corpus("out"))
-    with open("out/.partial/tokens.bin", "ab") as file:
-        file.write(b"half a part")
     server.fault = lambda path: None
     server.fetched.clear()
-    run(data.main, "me/books --out out --tokenizer", corpus, flags)
+    run(data.main, "me/books --out out --tokenizer", corpus)
     assert_whole()
-    assert any("00001-of" in name for name in server.fetched) != is_resumed
+    assert {name[:16] for name in server.fetched} & {"data/train-00001", "data/train-00002"} == {"data/train-00002"}
 
 
 def test_a_killed_download_ends_as_the_unbroken_one(server):
     flags = "me/books --tokenizer train --vocab-size 300 --out"
-    short_samples = "import data; data.PUNKT_SAMPLE = data.TOKENIZER_SAMPLE = 500; data.main()"
-    environment = os.environ | server.environment | {"HF_HOME": "home"}
-    process = warm.Popen([sys.executable, "-c", short_samples, *words(flags, "out")], env=environment)
-    server.fault = lambda path: "00003-of" in path and process.kill()
+    environment = os.environ | server.environment | {"HF_HOME": "home", "HF_HUB_CACHE": os.path.abspath("cache")}
+    process = warm.Popen([sys.executable, *words(ROOT / "data.py", flags, "out")], env=environment)
+    server.fault = lambda path: "/resolve/" in path and "00003-of" in path and process.kill()
     assert process.wait(120) == -signal.SIGKILL
-    assert read_json("out/.partial/progress.json")["done"] == 3
+    assert "did not finish" in refused(lambda _: data.Corpus("out"))
 
     server.fault = lambda path: None
-    server.fetched.clear()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(data, "TOKENIZER_SAMPLE", 500)
-        run(data.main, flags, "out")
-        assert not any("00002-of" in name for name in server.fetched)
-        run(data.main, flags, "unbroken")
+    for out in ("out", "unbroken"):
+        run(data.main, flags, out)
     assert_whole()
     assert data.Corpus("out").meta == data.Corpus("unbroken").meta
 

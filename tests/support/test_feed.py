@@ -56,7 +56,7 @@ def first_two(start):
 
 
 @on_linux
-def test_it_works_inside_a_users_pool():
+def test_the_feed_works_inside_a_users_pool():
     with multiprocessing.get_context("fork").Pool(1) as pool:
         assert pool.apply(first_two, (3,)) == [3, 4]
 

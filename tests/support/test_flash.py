@@ -45,14 +45,14 @@ def test_a_faulty_one_gives_way_aloud(card, capsys, fault, message):
 
 
 @pytest.mark.parametrize(("size", "precision"), [("small", "fp32"), ("L1-H12-A1", "bf16"), ("L1-H512-A1", "bf16")])
-def test_it_is_not_tried_on_what_it_cannot_take(card, capsys, size, precision):
+def test_flash_attention_is_not_tried_on_what_it_cannot_take(card, capsys, size, precision):
     with flash_on_the_cpu() as calls:
         assert not runtime.flash_works(Config.of_size(size, 9), torch.device("cpu"), precision)
     assert not calls and not capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("capability", "expected"), [((7, 0), False), ((7, 5), False), ((8, 0), True), ((9, 0), True)])
-def test_it_needs_ampere(monkeypatch, capability, expected):
+def test_flash_attention_needs_ampere(monkeypatch, capability, expected):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     assert runtime.has_flash(torch.device("cuda")) == expected and not runtime.has_flash(torch.device("cpu"))
 

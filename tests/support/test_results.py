@@ -8,10 +8,10 @@ import signal
 from pathlib import Path
 
 import pytest
-from helpers import CREATURES, as_first_release, only, read_json, refused, run
+from helpers import CREATURES, only, read_json, refused, run
 
 import finetune
-from support import checkpoint, files
+from support import checkpoint, identity
 from support.cli import UserError
 
 pytestmark = pytest.mark.usefixtures("no_workers")
@@ -67,11 +67,11 @@ def test_a_score_on_labels_that_were_corrected_since_is_not_averaged_in(tune, pe
     write_split("pets/test.csv", 6, seed=1)
     merged = tune(LEARNS, "--data pets --seeds 1")
     printed = capsys.readouterr().out
-    assert "test_accuracy 100.00," in printed and "differs in its test set" in printed
+    assert "test_accuracy 100.00," in printed and "another test set" in printed
     assert [len(job["runs"]) for job in (merged["tasks"]["custom"], *merged["others"])] == [1, 2]
 
 
-def test_nor_is_one_that_an_earlier_release_left_among_the_others(tune, pets, capsys):
+def test_a_stored_seed_on_another_test_set_is_not_averaged_in(tune, pets, capsys):
     tune("--task custom --data pets --seeds 2 1")
     job, stale = only("out/*/*/job.json"), only("out/*/*/seed2/result.json")
     job.write_text(json.dumps({key: value for key, value in read_json(job).items() if key != "splits"}))
@@ -95,8 +95,8 @@ def test_seeds_merge_where_their_splits_match_and_a_score_says_if_it_lacks_some(
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [
-        ("--lr 1e-3", "differs in its --lr"),
-        ("--max-eval 5", "--max-eval, data"),
+        ("--lr 1e-3", "--lr 0.001 (was 3e-05)"),
+        ("--max-eval 5", "--max-eval 5 (was None), another train or dev set"),
         ("--save-best", "lacks"),
     ],
 )
@@ -163,47 +163,14 @@ def test_any_sequence_of_commands_reports_what_an_empty_folder_would(checkpoints
         assert predictions == reported(f"empty{number}", flags, seeds)[2]
 
 
-# Earlier releases.
-
-
-def test_the_first_releases_results_are_found_under_its_defaults_unless_todays_are_stored(pretrain, pets, capsys):
-    pretrain("run", "--steps 1 --recipe fast --lr 5e-3")
-
-    def rates(flags):
-        run(finetune.main, "--task custom --data pets --ckpt run/day5.pt --epochs 1 --out out", flags)
-        job = read_json("out/results.json")["tasks"]["custom"]
-        return job["settings"]["lr"], len(job["runs"])
-
-    rates("--seeds 1 --lr 3e-5")
-    shutil.copytree("out", "by-choice")
-    as_first_release("out")
-    capsys.readouterr()
-    assert rates("--seeds 1 2") == rates("--seeds 2") == (3e-5, 2)
-    printed, notes = capsys.readouterr()
-    assert "--lr 3e-05" in printed and "seed 1: finished before" in printed and "earlier release's defaults" in notes
-    assert rates("--seeds 3 --lr 1e-3") == rates("--seeds 3") == (1e-3, 1)
-
-    shutil.rmtree("out")
-    shutil.move("by-choice", "out")
-    assert rates("--seeds 1") == (1e-3, 1)
-
-
-def test_the_tasks_that_it_did_not_reach_get_its_defaults_too(pretrain, tune, glue):
-    source = pretrain("run", "--steps 1 --recipe fast --lr 5e-3") / "day5.pt"
-    tune("--task rte --lr 3e-5 --data", glue, "--ckpt", source)
-    as_first_release("out")
+def test_a_result_of_another_version_is_redone_with_that_reason_and_kept(tune, pets, monkeypatch, capsys):
     for _ in range(2):
-        merged = tune("--task rte cola --data", glue, "--ckpt", source)
-    assert [job["settings"]["lr"] for job in merged["tasks"].values()] == [3e-5, 3e-5] and "others" not in merged
-
-
-def test_other_code_is_named_only_when_the_version_differs(tune, pets, monkeypatch, capsys):
-    for _ in range(2):
-        tune("--task custom --data pets")
-    assert "other code" not in capsys.readouterr().err
-    monkeypatch.setitem(files.VERSIONS, "fine-tuning", "later")
-    tune("--task custom --data pets")
-    assert "other code" in capsys.readouterr().err
+        earlier = tune("--task custom --data pets")["tasks"]["custom"]
+    assert "finished before" in capsys.readouterr().out
+    monkeypatch.setitem(identity.VERSIONS, "fine-tuning", "later")
+    merged = tune("--task custom --data pets")
+    assert "another version" in capsys.readouterr().out
+    assert merged["others"] == [earlier] and merged["tasks"]["custom"]["code"] == {"version": "later"}
 
 
 # Lost work.

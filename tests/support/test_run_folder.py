@@ -19,11 +19,11 @@ from helpers import (
 
 import data
 import train
-from support import checkpoint, files
+from support import checkpoint, identity
 from support.cli import UserError
 
 
-def test_the_run_folder(pretrain, capsys):
+def test_a_run_writes_its_day_files_and_its_log(pretrain, capsys):
     folder = pretrain("run", "--steps 12 --log-every 5")
     assert days(folder) == {"day1.pt": 3, "day2.pt": 5, "day3.pt": 8, "day4.pt": 10, "day5.pt": 12}
     log, last = log_of(folder), load(folder / "day5.pt")
@@ -102,7 +102,7 @@ def test_a_run_resumes_on_other_ranks_and_under_another_precision(pretrain):
         assert log[-1]["val_loss"] == pytest.approx(whole[-1]["val_loss"], rel=1e-5 if precision == "fp32" else 0.1)
 
 
-def test_other_settings_are_refused_by_name_and_other_code_is_noted(pretrain, corpus, monkeypatch, capsys):
+def test_other_settings_are_refused_by_name_and_another_version_is_noted(pretrain, corpus, monkeypatch, capsys):
     pretrain("run", "--steps 12 --exit-after 0.001s")
     Path("other.txt").write_text("Some other text. " * 200)
     run(data.main, "other.txt --tokenizer train")
@@ -116,10 +116,10 @@ def test_other_settings_are_refused_by_name_and_other_code_is_noted(pretrain, co
     }.items():
         assert name in refused(train.main, SMALL, "--data", corpus, "--out run --steps 12", flags)
 
-    monkeypatch.setitem(files.VERSIONS, "pretraining", "later")
+    monkeypatch.setitem(identity.VERSIONS, "pretraining", "later")
     shutil.copytree(corpus, "moved")
     assert len(days(pretrain("run", "--steps 12 --data moved"))) == 5
-    assert "the code has changed" in capsys.readouterr().err
+    assert "another version" in capsys.readouterr().err
 
 
 def test_init_starts_from_old_weights(pretrain, checkpoints, corpus):

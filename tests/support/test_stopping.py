@@ -12,8 +12,8 @@ import pytest
 import warm
 from helpers import ROOT, SMALL, assert_same_weights, is_alive, load, torchrun_command, wait_until, words
 
-from extras.system import System
 from extras.systems import SYSTEMS
+from extras.systems.base import OneHead
 from support import cli
 from support.optimizer import Optimizer
 
@@ -71,21 +71,21 @@ def test_an_objective_that_raises_or_a_dead_worker_costs_no_step(pretrain, capsy
     assert_resumes(pretrain)
 
 
-def test_nor_does_a_dead_worker_of_another_rank(pretrain, corpus):
+def test_a_dead_worker_of_another_rank_costs_no_step(pretrain, corpus):
     arm(DIES)
     with launched(torchrun_command(2, SMALL, FLAGS, "--out run --data", corpus)) as (launcher, _):
         assert launcher.wait()
     assert_resumes(pretrain, ranks=2)
 
 
-def test_nor_does_a_loss_that_keeps_failing(pretrain, monkeypatch):
-    class Failing(System):
+def test_a_loss_that_keeps_failing_costs_no_step(pretrain, monkeypatch):
+    class Failing(OneHead):
         calls = 0
 
-        def loss(self, *arguments):
+        def loss_sums(self, *arguments):
             Failing.calls += 1
             assert Failing.calls <= 3, "a bug"
-            return super().loss(*arguments)
+            return super().loss_sums(*arguments)
 
     monkeypatch.setitem(SYSTEMS, "mine", Failing)
     with pytest.raises(AssertionError, match="a bug"):

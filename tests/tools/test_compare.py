@@ -7,6 +7,7 @@ import signal
 import statistics
 import sys
 import time
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -147,13 +148,11 @@ def test_pretrainings_run_side_by_side(corpus, bank, capsys, monkeypatch, warm_p
     [((100, 210, 310), 10, False), ((100, 250, 360), 10, True), ((100, 250, 360), None, False)],
 )
 def test_a_drifting_machine_is_named_when_the_budget_is_time(tokens, day_length, is_cautioned):
-    facts = {"code": "", "inputs": {"corpus (--data)": ""}, "hardware": "", "rehearsal": False}
+    facts = {"code": {}, "inputs": {"corpus (--data)": ""}, "hardware": "", "rehearsal": False}
     settings = {"objective": "mlm", "size": "tiny", "days": 3, "day_length": day_length, "epochs": None, "steps": 9}
-    reached = [
-        Pretraining(facts["inputs"], [], "", "", day, 3 * day, 0, n, 10 * day) for day, n in enumerate(tokens, 1)
-    ]
+    reached = [Pretraining(facts["inputs"], [], "", day, 3 * day, 0, n, 10 * day) for day, n in enumerate(tokens, 1)]
     days = {one.day: Day(one, None, {}, {}) for one in reached}
-    row = Arm("", "tiny", runs=[StoredRun(Path(), facts | {"settings": settings | {"device": "cpu"}})])
+    row = Arm("", "tiny", runs=[StoredRun(Path(), facts | {"settings": asdict(train.Settings()) | settings})])
     row.runs[0].days = days
     said = " ".join(verdict.cautions([row]))
     assert ("not steady" in said) == ("1.5 times as fast" in said) == is_cautioned

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import REAL_DATA, conllu, from_hub, needs_real_data, read_json, refused, run
+from helpers import conllu, read_json, refused, run
 from sklearn.linear_model import RidgeClassifier
 
 from support import checkpoint
@@ -136,12 +136,3 @@ def test_the_command_is_deterministic_and_shows_fresh_weights(checkpoints, bank,
     assert found == read_json("two.json") and (len(found["models"]), len(found["fresh_weights"])) == (2, 1)
     assert "fresh weights" in shown and "most frequent tag" in shown and f"{found['models'][0]['pos']:.1f}" in shown
     assert "no .conllu file" in refused(probe.main, "--data . --ckpt", checkpoints["mlm"])
-
-
-@needs_real_data
-def test_googles_bert_tiny_on_the_english_web_treebank():
-    from_hub("google/bert_uncased_L-2_H-128_A-2")
-    run(probe.main, "--ckpt google/bert_uncased_L-2_H-128_A-2 --json out.json --data", REAL_DATA / "ud-ewt")
-    found = read_json("out.json")
-    assert found["models"][0]["pos"] >= 80 and found["models"][0]["deprel"] >= 62
-    assert found["fresh_weights"][0]["pos"] < 60

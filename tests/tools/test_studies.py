@@ -5,9 +5,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import as_first_release, load, read_json, refused, table, words
+from helpers import load, read_json, refused, table, words
 
-from support import files
+from support import identity
 from support.cli import UserError
 from tools import compare, probe
 from tools.compare import figures
@@ -72,7 +72,7 @@ def test_scores_of_an_edited_objective_are_called_old_and_redone_only_on_request
     assert "Old scores" not in conduct(flags)
 
 
-def test_so_are_those_of_an_edited_helper(conduct):
+def test_scores_are_called_old_after_an_edit_to_a_helper(conduct):
     Path("my.py").write_text(MINE.replace("plainbert.objectives", "helper"))
     Path("helper.py").write_text("from plainbert.objectives import Objective, random")
     assert "Old scores" not in conduct("--objectives my.py:MINE --tasks cola")
@@ -99,21 +99,6 @@ def test_rows_scored_on_different_data_get_no_verdict_lead_or_mark_until_they_ar
     assert "other data" not in text and "No verdict" not in text and "RTE," in Path("study/leads.csv").read_text()
 
 
-def test_a_study_that_the_first_release_began_ends_under_its_defaults(conduct, capsys):
-    fast = ["--train-args", "--recipe fast --seq-len 32 --batch-size 8"]
-    former = ["--train-args", f"{fast[1]} --arch modern", "--finetune-args", "--epochs 1 --lr 3e-5"]
-    conduct("--objectives mlm --tasks cola", also=former)
-    (folder,) = Path("study/runs").iterdir()
-    folder = folder.rename(str(folder).removesuffix("-modern"))
-    as_first_release("study")
-    before = files_of(folder)
-    for _ in range(2):
-        assert "Not comparable" not in conduct("--objectives mlm shuffle --tasks cola", also=fast)
-    assert files_of(folder) == before and "earlier release's defaults" in capsys.readouterr().err
-    assert [load(path)["arch"] for path in Path("study/runs").glob("*/day2.pt")] == ["modern", "modern"]
-    assert {read_json(path)["settings"]["lr"] for path in Path("study").rglob("job.json")} == {3e-5}
-
-
 @pytest.mark.parametrize("name", ["report.md", "seeds.csv", "table1.tex", "seeds.png"])
 def test_a_users_file_by_the_name_of_a_reports_stays(conduct, name):
     Path("study").mkdir()
@@ -123,11 +108,11 @@ def test_a_users_file_by_the_name_of_a_reports_stays(conduct, name):
     assert "My own" in Path("study", name).read_text() and Path("study/runs").exists() == name.endswith("png")
 
 
-def test_scores_of_another_fine_tuner_stay_in_use_and_are_named(conduct, monkeypatch):
+def test_scores_of_another_fine_tuner_are_named_in_a_report_and_redone_by_the_study(conduct, monkeypatch):
     conduct("--tasks cola")
-    before = table("study")
-    monkeypatch.setitem(files.VERSIONS, "fine-tuning", "later")
-    assert "when fine-tuned or probed" in conduct("--tasks cola") and table("study") == before
+    monkeypatch.setitem(identity.VERSIONS, "fine-tuning", "later")
+    assert "when fine-tuned or probed" in conduct("--report-only")
+    assert "Old scores" not in conduct("--tasks cola")
 
 
 def test_a_replicate_is_another_seed_and_nothing_else(conduct, corpus):

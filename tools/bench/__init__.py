@@ -26,7 +26,7 @@ import train
 from extras.own_text import OwnReader
 from model import Config
 from objectives import IGNORE, OBJECTIVES
-from support import benchmarks, cli, files, run_settings, sentences
+from support import benchmarks, cli, files, sentences
 from support import tokenizer as tokenizers
 from support.cli import UserError, option
 from support.runtime import PRECISIONS, Runtime, device_name
@@ -49,7 +49,7 @@ SLOWED_TO = 0.8  # of a step
 @dataclass(frozen=True)
 class Settings:
     cases: tuple[str, ...] = option(USUAL_CASES, "what to time", CASES, nargs="+")
-    size: str = option("small", "of the encoder", run_settings.size_name)
+    size: str = option("small", "of the encoder", train.size_name)
     batch_size: int | None = option(None, "sequences a pretraining step (default: 32 on a GPU, else 8)", cli.count)
     rounds: int | None = option(None, "timed turns of each contender (default: 10 on a GPU, else 4)", cli.count)
     task_data: str | None = option(None, "a GLUE root, for the mrpc case (default: the Hub)", cli.path)
@@ -120,10 +120,12 @@ def pretraining(case: str, settings: Settings, runtime: Runtime, rounds: int, pe
 def fine_tuning(settings: Settings, runtime: Runtime, rounds: int) -> list[dict[str, Any]]:
     tokenizer = tokenizers.load(settings.tokenizer)
     task = finetune.TASKS["mrpc"]
-    folder = settings.task_data or str(benchmarks.download(task, "Give a local copy with --task-data DIR"))
-    examples = task.read_splits(benchmarks.find_splits(task, folder, finetune.GLUE_NAMES))
-    features = task.kind.features(examples["train"], tokenizer, task.recipe.max_length, for_training=True)
-    stream = finetune.shuffled_batches(features, task.recipe.batch_size, seed=0)
+    folder = settings.task_data or str(benchmarks.download(task.name, "Give a local copy with --task-data DIR"))
+    paths = benchmarks.find_splits(task.name, folder, finetune.GLUE_NAMES)
+    examples = task.files.read(paths, task.classes, encoding=None)
+    benchmarks.check_labelled(task.name, examples, paths)
+    features = task.kind.features(examples["train"], tokenizer, finetune.Settings.max_length, for_training=True)
+    stream = finetune.shuffled_batches(features, finetune.Settings.batch_size, seed=0)
     batches: list[Any] = [next(stream) for _ in range(20 if runtime.device.type == "cuda" else 4)]
     config = Config.of_size(settings.size, tokenizer.size)
     sides = {

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
@@ -15,12 +15,15 @@ import finetune
 import train
 from extras.compiling import Build, Compiled, compile_step
 from model import Config, Encoder, SequenceClassifier, true_positions
-from objectives import IGNORE, Vocabulary
+from objectives import IGNORE, OBJECTIVES, Vocabulary
 from support import feed
 from support.cli import UserError
-from support.run_folder import Run
 from support.runtime import Runtime, keep_freed_memory
+from support.tokenizer import Tokenizer
 from tools.bench.race import Steps
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 VOCAB_SIZE = 50_265  # RoBERTa's
 PAD = 1
@@ -55,11 +58,11 @@ class MixedSequences:
         return self.ids[numbers].numpy()
 
 
-def task_for(objective: str) -> train.PaperTask:
+def task_for(objective: str) -> train.TokenTask:
     texts = [None] * 4 + ["word"] * (VOCAB_SIZE - 5) + [None]
-    tokenizer: Any = SimpleNamespace(pad_id=PAD)
+    tokenizer = cast(Tokenizer, SimpleNamespace(pad_id=PAD))
     vocab = Vocabulary.from_texts(texts, VOCAB_SIZE - 1)
-    return train.PaperTask(tokenizer, vocab, train.Settings(objective))
+    return train.TokenTask(OBJECTIVES[objective], tokenizer, vocab, rate=None, length=LENGTH)
 
 
 # Ours, as the commands run it.
@@ -71,8 +74,9 @@ def our_pretraining(config: Config, objective: str, ids: Tensor, compiled: bool,
     network = task.network(Encoder(config)).to(runtime.device)
     optimizer = train.optimizer_for(network, "paper", runtime)
     size = len(ids) // BATCHES
-    sequences: Any = MixedSequences(ids)
-    run = Run(train.Settings(objective, batch_size=size, micro_batch_size=size), task, network, sequences, None, {})
+    settings = train.Settings(objective, batch_size=size, micro_batch_size=size)
+    parts = SimpleNamespace(settings=settings, task=task, sequences=MixedSequences(ids), seen=0)
+    run = cast(train.Run, parts)  # as much of one as a step uses
 
     loss_of: nn.Module = train.Loss(network, task)
     build: Build = partial(train.build_step, run, runtime)
@@ -80,9 +84,9 @@ def our_pretraining(config: Config, objective: str, ids: Tensor, compiled: bool,
         loss_of, build = compile_step(loss_of, build, runtime)
         if not isinstance(loss_of, Compiled):
             raise UserError("there is no compiled step to time")
-    with feed.steps(build, zip(itertools.count(), itertools.repeat(0.0)), runtime) as batches:
-        for batch in batches:
-            yield train.train_step(loss_of, optimizer, batch.parts, LR, runtime)
+    with feed.steps(build, zip(itertools.count(), itertools.repeat(0.0)), runtime) as steps:
+        for step in steps:
+            yield train.train_step(loss_of, optimizer, step, LR, runtime)
 
 
 def our_fine_tuning(config: Config, batches: Sequence[list[finetune.Feature]], runtime: Runtime) -> Steps:
@@ -146,12 +150,12 @@ def their_fine_tuning(config: Config, batches: Sequence[list[finetune.Feature]],
         yield step(ids, ids != PAD, torch.tensor([one.target for one in sequences]))
 
 
-def stock_pretrainer(config: Config, task: train.PaperTask, runtime: Runtime) -> Any:
+def stock_pretrainer(config: Config, task: train.TokenTask, runtime: Runtime) -> "PreTrainedModel":
     classes = task.objective.classes
     return stock_network("TokenClassification" if classes else "MaskedLM", config, len(classes) or 2, runtime)
 
 
-def stock_network(head: str, config: Config, labels: int, runtime: Runtime) -> Any:
+def stock_network(head: str, config: Config, labels: int, runtime: Runtime) -> "PreTrainedModel":
     import transformers
 
     theirs = transformers.RobertaConfig(

@@ -1,11 +1,15 @@
 """A study's pictures: each seed's score, scores by epoch and day (the paper's Figures 2 and 6), and losses (3 to 5)."""
 
+from __future__ import annotations
+
 import itertools
 import math
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from finetune import GLUE_NAMES
 from support import results, run_folder
@@ -13,6 +17,10 @@ from support.files import check_ours, replacing
 from tools.compare import evidence
 from tools.compare.study import Arm, scores
 from tools.compare.verdict import Columns
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 CREATOR = "plainbert's report"
 
@@ -33,14 +41,14 @@ def draw(out: Path, arms: Sequence[Arm], columns: Columns, headlines: Columns) -
         pictures["seeds"] = seed_dots(arms, columns)
     earlier_report = (out / "report.md").read_text("utf-8") if (out / "report.md").exists() else ""
     for name, kind in itertools.product(pictures, ["png", "pdf"]):
-        mark = "(?i)matplotlib" if f"({name}.png)" in earlier_report else CREATOR  # earlier releases named no creator
+        mark = "(?i)matplotlib" if f"({name}.png)" in earlier_report else CREATOR  # a stored one may name no creator
         check_ours(out / f"{name}.{kind}", mark, "--out")
         with replacing(out / f"{name}.{kind}") as file, rc_context({"pdf.fonttype": 42}):  # publishers refuse Type 3
             pictures[name].savefig(file, format=kind, dpi=110, metadata={"Creator": CREATOR})
     return list(pictures)
 
 
-def panels(count: int, most_across: int, sharey: bool = False) -> tuple[Any, Any]:
+def panels(count: int, most_across: int, sharey: bool = False) -> tuple[Figure, np.ndarray]:
     """A figure and its grid of panels, of which the first `count` are shown."""
     from matplotlib.figure import Figure
 
@@ -60,7 +68,7 @@ def label(arm: Arm) -> str:
 # Each seed's score.
 
 
-def seed_dots(arms: Sequence[Arm], columns: Columns) -> Any:
+def seed_dots(arms: Sequence[Arm], columns: Columns) -> Figure:
     """A panel for each column of the table, and in it a line for each arm."""
     figure, grid = panels(len(columns), most_across=5, sharey=True)
     down, across = grid.shape
@@ -76,7 +84,7 @@ def seed_dots(arms: Sequence[Arm], columns: Columns) -> Any:
     return figure
 
 
-def draw_dots(panel: Any, arms: Sequence[Arm], tasks: Sequence[str]) -> None:
+def draw_dots(panel: Axes, arms: Sequence[Arm], tasks: Sequence[str]) -> None:
     for place, arm in enumerate(arms):
         if values := scores(arm.jobs, tasks):
             not_pretrained = "C1" if arm.size == "other" else "C7"
@@ -94,7 +102,7 @@ def draw_dots(panel: Any, arms: Sequence[Arm], tasks: Sequence[str]) -> None:
 # Scores by epoch and by day.
 
 
-def score_curves(arms: Sequence[Arm], sizes: Sequence[str], heading: str, tasks: Sequence[str]) -> Any:
+def score_curves(arms: Sequence[Arm], sizes: Sequence[str], heading: str, tasks: Sequence[str]) -> Figure:
     """A column for each size: scores by epoch, and below them by day if several were fine-tuned."""
     has_days = any(len(curve(arm, tasks, "day")) > 1 for arm in arms)
     figure, grid = panels(2 * len(sizes) if has_days else len(sizes), most_across=len(sizes), sharey=True)
@@ -113,7 +121,7 @@ def score_curves(arms: Sequence[Arm], sizes: Sequence[str], heading: str, tasks:
     return figure
 
 
-def draw_scores(panel: Any, arms: Sequence[Arm], size: str, tasks: Sequence[str], along: str) -> None:
+def draw_scores(panel: Axes, arms: Sequence[Arm], size: str, tasks: Sequence[str], along: str) -> None:
     """Arms that we did not pretrain are level lines. A name has one style in all panels."""
     pretrained = list(dict.fromkeys(arm.name for arm in arms if arm.runs))
     level = list(dict.fromkeys(arm.name for arm in arms if not arm.runs))
@@ -122,8 +130,9 @@ def draw_scores(panel: Any, arms: Sequence[Arm], size: str, tasks: Sequence[str]
             continue
         if points := curve(arm, tasks, along):
             number = pretrained.index(arm.name)
-            style = {"color": f"C{number % 10}", "marker": "os^D"[number // 10 % 4], "capsize": 3}
-            panel.errorbar(*zip(*points, strict=True), label=label(arm), **style)
+            places, means, deviations = zip(*points, strict=True)
+            colour, marker = f"C{number % 10}", "os^D"[number // 10 % 4]
+            panel.errorbar(places, means, deviations, label=label(arm), color=colour, marker=marker, capsize=3)
         elif values := scores(arm.jobs, tasks):
             dashes = ("--", ":", "-.", "-")[level.index(arm.name) % 4]
             panel.axhline(statistics.fmean(values), color="0.3", ls=dashes, linewidth=1, label=label(arm))
@@ -143,7 +152,7 @@ def curve(arm: Arm, tasks: Sequence[str], along: str) -> list[tuple[float, float
 # Losses.
 
 
-def loss_curves(arms: Sequence[Arm]) -> Any:
+def loss_curves(arms: Sequence[Arm]) -> Figure:
     """A panel for each objective, since their losses are on different scales."""
     objectives = dict.fromkeys(arm.runs[0].title for arm in arms)
     figure, grid = panels(len(objectives), most_across=3)
@@ -156,7 +165,7 @@ def loss_curves(arms: Sequence[Arm]) -> Any:
     return figure
 
 
-def draw_losses(panel: Any, arm: Arm, colour: str) -> None:
+def draw_losses(panel: Axes, arm: Arm, colour: str) -> None:
     for run in arm.runs:
         log = run_folder.read_log(run.folder)
         training = {line["step"]: line["loss"] for line in log if line.get("loss") is not None}

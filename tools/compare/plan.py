@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import data
 import finetune
 import train
-from extras.systems import choices, parts
-from model import Config
-from support import checkpoint, cli, files, jobs, run_settings
+from extras.continuing import Start
+from extras.systems import choices, objective_name, parts
+from support import checkpoint, cli, files, upgrade
+from support.budget import LIMITS
 from support.cli import UserError, note, option
-from support.results import results_folder, stored_identity
-from support.run_folder import read_last
-from support.run_settings import has_begun, objective_name, settings_by_release, size_name, starting_point, usual_name
-from support.runtime import NARROW, Runtime, choose_device
+from support.results import results_folder
+from support.run_folder import kept_settings, read_config, title
+from support.runtime import Runtime, choose_device
 from tools.compare.commands import Command
 from tools.compare.study import OWN_TASK, StoredRun, first_config, holds_results, traits
 from tools.probe import PROBES
@@ -44,8 +44,8 @@ class Settings:
     out: str = option(cli.REQUIRED, "the study's folder", cli.path)
     objectives: tuple[str, ...] = option(("mlm", "shuffle_random"), f"from {choices()}", objective_name, nargs="+")
     also: tuple[list[str], ...] = option((), 'arms with flags of their own, as "mlm --recipe paper"', arm, nargs="+")
-    sizes: tuple[str, ...] = option(("small",), "to pretrain each at", size_name, nargs="+")
-    data: str = option(run_settings.WIKIBOOKS, "a prepared corpus, or sample", cli.path)
+    sizes: tuple[str, ...] = option(("small",), "to pretrain each at", train.size_name, nargs="+")
+    data: str = option(train.Settings.data, "a prepared corpus, or sample", cli.path)
     prepare: tuple[str, ...] = option((), 'make --data if it is missing: "my_text/ --tokenizer train"', arguments)
     days: int | None = option(None, "as for train.py", cli.count)
     day_length: float | None = option(None, "as for train.py", cli.duration)
@@ -78,7 +78,7 @@ class Settings:
 class PlannedRun(NamedTuple):
     job: Command
     settings: train.Settings  # as train.py will resolve them
-    start: Any  # what --init or --continue-from names
+    start: Start | None  # what --init or --continue-from names
 
 
 class Model(NamedTuple):
@@ -88,7 +88,7 @@ class Model(NamedTuple):
     out: Path
     fresh_as: tuple[str, str] | None = None  # its size and architecture, if only those are taken from the checkpoint
     defaults: tuple[str, ...] = ()  # for fine-tuning, in place of the checkpoint's own
-    arm: Any = None  # equal for the models that share one search for their fine-tuning's rate
+    arm: train.Settings | None = None  # equal for the models that share one search for their fine-tuning's rate
 
     @property
     def flags(self) -> list[str]:
@@ -137,45 +137,29 @@ def plan_corpus(settings: Settings) -> list[Command]:
     return [Command(data.__file__, [*settings.prepare, "--out", settings.data], final=Path(settings.data, "meta.json"))]
 
 
-def former_precision(settings: Settings) -> list[str]:
-    """For all its jobs, if an earlier release began the study in bf16 where `auto` now takes fp32."""
-    for config in map(files.read_json, Path(settings.out).glob("runs/*/config.json")):
-        is_narrow = Config.of_size(config["settings"]["size"], 1).hidden <= NARROW
-        if is_narrow and config["settings"]["precision"] == "auto" and re.search(r"\(cpu.*bf16$", config["hardware"]):
-            return ["--precision", "bf16"] if Runtime("cpu").precision == "bf16" else []
-    return []
-
-
 def plan_pretraining(settings: Settings) -> list[PlannedRun]:
     owned = ["--objective", "--size", "--seed", "--data", "--out", "--continue-from"]
     refuse_owned("--also", [word for words in settings.also for word in words], owned)
     if settings.lrs:
         owned.append("--lr")
     refuse_owned("--train-args", settings.train_args, owned)
-    shared = [*former_precision(settings), *settings.train_args]
-    for name in ["data", "days", *cli.named(train.Settings, cli.Role.LIMIT)]:
+    shared = list(settings.train_args)
+    for name in ["data", "days", *LIMITS]:
         if value := getattr(settings, name):
             shared += [cli.flag(name), f"{value}s" if name == "day_length" else str(value)]
 
     load_once = functools.cache(checkpoint.load)
-    arms = []  # each run's flags and first weights, and its settings under each release's defaults
-    for flags, ending in continued_arms(settings, shared) if settings.continue_from else fresh_arms(settings, shared):
-        given = cli.parse(train.Settings, None, flags)
-        start = starting_point(given, load_once)
-        folder = functools.partial(run_folder, settings.out, ending)
-        releases = settings_by_release(given, train.paper_settings, start, folder)
-        arms.append((flags, start, [replace(run, out=twin_of(run) or run.out) for run in releases]))
-    begun = [releases for *_, releases in arms if any(map(has_begun, releases))]
-    latest = max((n for n, runs in enumerate(zip(*begun, strict=True)) if all(map(has_begun, runs))), default=-1)
-
+    arms = continued_arms(settings, shared) if settings.continue_from else fresh_arms(settings, shared)
     planned: dict[str, PlannedRun] = {}
-    for flags, start, releases in arms:
-        run = next(filter(has_begun, releases), releases[latest])
-        if run != releases[-1]:
-            note(f"{run.out} gets the earlier release's defaults that this study began with")
-            flags = flags + [f"{cli.flag(key)}={getattr(run, key)}" for key in run_settings.CHANGED_DEFAULTS]
+    for flags, ending in arms:
+        typed = cli.parse(train.Settings, None, flags)
+        start = Start.of(typed, load_once) if typed.keys() & {"init", "continue_from"} else None
+        run = train.with_defaults(typed, start)
+        run = replace(run, out=str(Path(settings.out, "runs", Path(run.out).name + ending)))
+        run = replace(run, out=twin_of(run) or run.out)
+        run = replace(run, **kept_settings(asdict(run), typed, train.RESULT_FLAGS))
         if run.out in planned and planned[run.out].settings.objective != run.objective:
-            raise UserError(f"two objectives are called {parts.title(run.objective)}: rename one of the files")
+            raise UserError(f"two objectives are called {title(run.objective)}: rename one of the files")
         job = Command(train.__file__, [*flags, "--out", run.out], settings.ranks, final_file(run))
         planned[run.out] = PlannedRun(job, run, start)
     return list(planned.values())
@@ -199,22 +183,22 @@ def continued_arms(settings: Settings, shared: list[str]) -> Iterator[tuple[list
         raise UserError("a continued study is a new one: give --out another folder than --continue-from")
     if settings.also or settings.lrs:
         raise UserError("--continue-from takes its arms from that study: leave --also and --lrs out")
-    named = {parts.title(objective): objective for objective in settings.objectives}
-    sizes = [usual_name(size) for size in settings.sizes]
+    named = {title(objective): objective for objective in settings.objectives}
+    sizes = [train.usual_name(size) for size in settings.sizes]
     is_found = False
     for config in sorted(earlier.glob("runs/*/config.json")):
-        was = files.read_json(config)["settings"]
-        title = parts.title(was["objective"])
-        picks = [(title, named), (was["size"], sizes), (was["seed"], settings.pretrain_seeds)]
+        was = read_config(config.parent)["settings"]
+        name = title(was["objective"])
+        picks = [(name, named), (was["size"], sizes), (was["seed"], settings.pretrain_seeds)]
         if any(wanted and value not in wanted for value, wanted in picks):
             continue
-        if parts.files(title) and not named:
+        if parts.files(name) and not named:
             raise UserError(f"a study never runs a file by itself: list its --objectives, with {was['objective']}")
         final = config.with_name(f"day{was['days']}.pt")
         if not final.exists():
             raise UserError(f"{config.parent} has no {final.name} to continue from: finish that study first")
         is_found = True
-        yield ["--continue-from", str(final), "--objective", named.get(title, title), *for_objective(title, shared)], ""
+        yield ["--continue-from", str(final), "--objective", named.get(name, name), *for_objective(name, shared)], ""
     if not is_found:
         raise UserError(f"--continue-from {earlier} has no such runs: it takes the --out of an earlier study")
 
@@ -226,8 +210,8 @@ def twin_of(run: train.Settings) -> str | None:
         return None
     ours = traits(asdict(run), files.read_json(meta)["fingerprint"])
     for path in sorted(Path(run.out).parent.glob("*/config.json")):
-        stored = StoredRun(path.parent, files.read_json(path))
-        is_same_arm = stored.traits == ours and stored.title == parts.title(run.objective) and not stored.lineage
+        stored = StoredRun(path.parent, read_config(path.parent))
+        is_same_arm = stored.traits == ours and stored.title == title(run.objective) and not stored.lineage
         if is_same_arm and stored.settings["seed"] == run.seed:
             return str(path.parent)
     return None
@@ -238,10 +222,6 @@ def final_file(run: train.Settings) -> Path:
     weights = Path(run.out, f"day{run.days}.pt")
     has_no_weights = not weights.exists() and not Path(run.out, "last.pt").exists()
     return results_folder(weights) if has_no_weights and holds_results(results_folder(weights)) else weights
-
-
-def run_folder(study: str, ending: str, name: str) -> str:
-    return str(Path(study, "runs", name + ending))
 
 
 def folder_ending(flags: Sequence[str]) -> str:
@@ -275,12 +255,12 @@ def models_to_score(settings: Settings, runs: Sequence[PlannedRun]) -> list[Mode
 
 def fine_tuning_defaults(source: checkpoint.Checkpoint) -> tuple[str, ...]:
     """Those of the model that a run started from. The run's recipe may have others, which would pass for a gain."""
-    chosen = jobs.resolve_settings(finetune.GLUE[0], parsed([]), ["max_length"], replace(source, rehearsal=False))
+    chosen = finetune.with_defaults({"task": (), "ckpt": "", "max_length": 8}, "", replace(source, rehearsal=False))
     return "--lr", str(chosen.lr), "--dropout", str(chosen.dropout), "--pooling", chosen.pooling
 
 
 def task_groups(settings: Settings) -> list[TaskGroup]:
-    shared = [*former_precision(settings), *settings.finetune_args]
+    shared = list(settings.finetune_args)
     owned = ["--task", "--ckpt", "--out", "--from-scratch", *(["--lr"] if settings.finetune_lrs else [])]
     refuse_owned("--finetune-args", shared, owned)
     if settings.task_data:
@@ -288,13 +268,13 @@ def task_groups(settings: Settings) -> list[TaskGroup]:
     if settings.seeds:
         shared += ["--seeds", *map(str, settings.seeds)]
 
-    groups = {task.name: TaskGroup((task.name,), shared) for task in finetune.tasks_named(settings.tasks)}
+    groups = {task: TaskGroup((task,), shared) for task in finetune.task_names(settings.tasks)}
     if len({name for name, *_ in settings.task_args}) < len(settings.task_args):
         raise UserError("--task-args names a task twice: give each its own name")
     for name, *own in settings.task_args:
         refuse_owned("--task-args", own, owned)
         if name in finetune.TASK_CHOICES:
-            groups |= {task.name: TaskGroup((task.name,), shared + own) for task in finetune.tasks_named([name])}
+            groups |= {task: TaskGroup((task,), shared + own) for task in finetune.task_names([name])}
         else:
             groups[name] = TaskGroup(("custom",), shared + own, OWN_TASK + name)
     for group in groups.values():
@@ -309,24 +289,14 @@ def parsed(shared: Sequence[str]) -> finetune.Settings:
     return finetune.Settings(**cli.parse(finetune.Settings, None, ["--task", "glue", "--ckpt", "any", *shared]))
 
 
-def former_flags(shared: Sequence[str], models: Sequence[Model]) -> list[str]:
-    """The first release's defaults for all models, if it began their fine-tuning and no later one went on otherwise."""
-    former = parsed(shared)
-    stored = [stored_identity(path.parent) for model in models for path in model.out.glob("*/*/job.json")]
-    began = any(job["first_release"] and job["settings"]["lr"] == former.lr for job in stored)
-    went_on = any(not job["first_release"] and job["settings"]["lr"] != former.lr for job in stored)
-    return ["--lr", str(former.lr), "--dropout", str(former.dropout)] if began and not went_on else []
-
-
 def fine_tunings(settings: Settings, models: Sequence[Model]) -> Iterator[tuple[Model, TaskGroup]]:
     """Each with all its flags. Fresh weights come from the fine-tuning seeds, so they are needed only once."""
-    former = former_flags(settings.finetune_args, models)
     distinct: dict[Any, Model] = {}
     for model in models:
         distinct.setdefault(model.fresh_as or model, model)
     for model, group in itertools.product(distinct.values(), task_groups(settings)):
         model = model._replace(out=model.out / group.folder)
-        flags = ["--task", *group.tasks, *model.defaults, *former, *group.flags, *model.flags]
+        flags = ["--task", *group.tasks, *model.defaults, *group.flags, *model.flags]
         if not model.arm and 0 < len(settings.seeds) < len(settings.pretrain_seeds):  # as many replicates as the rest
             flags += ["--seeds", *map(str, settings.pretrain_seeds)]
         yield model, group._replace(flags=flags)
@@ -341,12 +311,15 @@ def check(settings: Settings, pretrainings: Sequence[PlannedRun]) -> None:
             name = planned.settings.data
             corpus = data.sample(Path(scratch)) if name == "sample" else data.Corpus(name)
             choose_device(planned.settings.device, 0, settings.ranks)
-            run = train.set_up(planned.settings, corpus, runtime, planned.start)
-            read_last(run)
+            run = train.set_up(planned.settings, corpus, planned.start)
+            folder = train.folder_of(run, runtime)
+            if planned.job.is_complete:  # if its code has been edited since, the report says so
+                stored_code = upgrade.code(read_config(folder.path).get("code"), folder.own_files)
+                folder.about = replace(run.about, code=stored_code)
+            folder.read_last()
     for group in task_groups(settings):
         given = cli.parse(finetune.Settings, None, ["--task", *group.tasks, *group.flags, "--ckpt", run.settings.out])
-        asked = finetune.Settings(**given)
-        choose_device(asked.device)
-        jobs.read_jobs(finetune.tasks_named(group.tasks), asked, given, run.snapshot(), finetune.GLUE_NAMES)
+        choose_device(finetune.Settings(**given).device)
+        finetune.read_jobs(given, run.about)
     for name in settings.baseline:
         checkpoint.load(name)

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,15 +13,18 @@ import numpy as np
 from extras.systems import SYSTEMS, parts
 from model import Config
 from objectives import OBJECTIVES
-from support import checkpoint, cli, results, run_folder
+from support import checkpoint, cli, identity, results, run_folder, upgrade
 from support.checkpoint import Checkpoint, Pretraining
-from support.cli import Role, UserError, flag
-from support.files import code_hash, digest, read_json
+from support.cli import UserError, flag
+from support.files import digest, read_json
 from support.results import results_folder
-from support.run_settings import Settings, comparable
+from support.run_folder import read_config, title
 from tools import probe
+from train import Settings
 
 DAY = 86400
+SPEED = ("micro_batch_size", "precision", "device", "compile")  # settings that change at most the rounding
+NO_TRAITS = {"objective", "seed", "continue_from", *cli.named(Settings, cli.Role.OTHER)} - set(SPEED)
 OTHER_DATA = "-other-data-"
 OWN_TASK = "task-"  # and its name: the folder of a named custom task, within a model's results
 SEARCH = "search.json"  # in a run's folder, or in a task's within a model's results
@@ -32,9 +35,10 @@ Jobs = dict[str, dict[str, Any]]
 
 def traits(settings: dict[str, Any], corpus: str) -> dict[str, Any]:
     """What makes an arm, beside the objective. The corpus counts by its fingerprint, and not by its name."""
-    found = comparable(settings) | {"data": corpus[:6], "device": settings["device"].partition(":")[0]}
-    left_out = ["objective", "seed", *cli.named(Settings, Role.LAUNCH, Role.OUTPUT)]
-    return {name: None if value == "auto" else value for name, value in found.items() if name not in left_out}
+    found = settings | {"data": corpus[:6], "device": settings["device"].partition(":")[0]}
+    found["micro_batch_size"] = settings["micro_batch_size"] or None
+    names = [field.name for field in fields(Settings) if field.name not in NO_TRAITS]
+    return {name: None if found[name] == "auto" else found[name] for name in names}
 
 
 class Day(NamedTuple):
@@ -50,8 +54,8 @@ class StoredRun:
         self.folder = folder
         self.config = config
         self.settings = config["settings"]
-        self.title = parts.title(self.settings["objective"])
-        self.objective = next((one for one in objectives if parts.title(one) == self.title), self.settings["objective"])
+        self.title = title(self.settings["objective"])
+        self.objective = next((one for one in objectives if title(one) == self.title), self.settings["objective"])
         self.traits = traits(self.settings, config["inputs"][run_folder.CORPUS])
         self.lineage = config["inputs"].get("lineage")
         self.days: dict[int, Day] = {}
@@ -61,13 +65,17 @@ class StoredRun:
         """Of its first launch and of each day."""
         return [self.config, *(day.reached._asdict() for day in self.days.values())]
 
+    @property
+    def codes(self) -> list[identity.Code]:
+        return [self.config["code"], *(day.shape.code for day in self.days.values() if day.shape)]
+
     @cached_property
     def is_from_other_code(self) -> bool | None:
         """None if its objective's file cannot be found."""
         files = parts.files(self.objective)
         if not all(path.is_file() for path in files):
             return None
-        return {record["code"] for record in self.records} != {code_hash("pretraining", files)}
+        return any(upgrade.code(code, files) != identity.code_of("pretraining", files) for code in self.codes)
 
     @property
     def final(self) -> Day:
@@ -128,7 +136,7 @@ def scores(all_jobs: Sequence[Jobs], tasks: Sequence[str]) -> list[float]:
 
 
 def read_run(folder: Path, objectives: Sequence[str], warnings: list[str]) -> StoredRun:
-    run = StoredRun(folder, read_json(folder / "config.json", run_folder.FORMAT), objectives)
+    run = StoredRun(folder, read_config(folder), objectives)
     for day in range(1, run.settings["days"] + 1):
         path = folder / f"day{day}.pt"
         if path.exists():
@@ -151,8 +159,8 @@ def read_run(folder: Path, objectives: Sequence[str], warnings: list[str]) -> St
 def first_config(config: dict[str, Any]) -> dict[str, Any]:
     """That of the run that this one continues, and so on back, as far as they are there."""
     earlier = config.get("settings", {}).get("continue_from")
-    path = Path(earlier).with_name("config.json") if earlier else None
-    return first_config(read_json(path)) if path and path.exists() else config
+    earlier_config = read_config(Path(earlier).parent) if earlier else {}
+    return first_config(earlier_config) if earlier_config else config
 
 
 def is_behind(folder: Path, day: int) -> bool:
@@ -182,7 +190,7 @@ def gather(folders: Sequence[Path], objectives: Sequence[str] = ()) -> tuple[lis
     others = []
     warnings: list[str] = []
     for folder in {folder.resolve(): folder for folder in folders}.values():
-        if (folder / "config.json").exists():
+        if read_config(folder):
             run = read_run(folder, objectives, warnings)
             if (folder / SEARCH).exists() and not read_search(folder, run.settings["lr"]):
                 warnings.append(f"{folder} is left out, since a later search chose another rate for its row.")
@@ -271,7 +279,7 @@ def name_of(run: StoredRun, peers: Sequence[StoredRun]) -> str:
     same_recipe = [peer for peer in peers if peer.settings["recipe"] == own["recipe"]]
     same_objective = [peer for peer in same_recipe if peer.title == run.title]
     # A recipe has its own defaults, and an objective its own learning rate and flags.
-    of_the_objective = ["lr", "loss_weights", *cli.owners(Settings), *cli.named(Settings, Role.SPEED)]
+    of_the_objective = ["lr", "loss_weights", *cli.owners(Settings), *SPEED]
     among = {"recipe": peers} | dict.fromkeys(of_the_objective, same_objective)
     words = [run.title]
     for name, value in own.items():
@@ -312,8 +320,7 @@ def read_jobs(folder: Path, model_hash: str | None, warnings: list[str]) -> Jobs
 def fine_tunings(folder: Path) -> list[dict[str, Any]]:
     if not (folder / "results.json").exists():
         return []
-    merged = read_json(folder / "results.json", results.FORMAT)
-    jobs = [*merged["tasks"].values(), *merged.get("others", [])]
+    jobs = results.read_merged(folder)
     for job in jobs:
         job["path"] = folder / job["folder"]
         job["written"] = max((path.stat().st_mtime for path in job["path"].glob("job.json")), default=0)
@@ -330,7 +337,7 @@ def read_search(folder: Path, rate: float) -> dict[str, Any] | None:
 def probes(folder: Path) -> list[dict[str, Any]]:
     jobs = []
     for path in sorted(folder.glob(probe.STORED.format("*")), key=lambda path: -path.stat().st_mtime):
-        stored = read_json(path, probe.FORMAT)
+        stored = probe.read_stored(path)
         about = {key: stored[key] for key in ("checkpoint", "model", "data")}
         about |= {"path": path, "written": path.stat().st_mtime, "stored": stored, "settings": {}, "metric": ""}
         for name in probe.PROBES:

@@ -30,7 +30,7 @@ def columns_of(arms: Sequence[Arm]) -> Columns:
     columns = {task.title: [task.name] for task in glue}
     if len(glue) > 1:
         columns["GLUE Avg." if glue == GLUE else f"Mean of {len(glue)}"] = [task.name for task in glue]
-    titles = {task.name: task.title for task in (*GLUE, SQUAD, own_task.TASK)} | PROBES
+    titles = {task.name: task.title for task in (*GLUE, SQUAD)} | {"custom": own_task.TITLE} | PROBES
     for name in sorted({name.partition(OTHER_DATA)[0] for name in present} - titles.keys()):
         titles[name] = f"{name} (custom)" if name in titles.values() else name
     columns |= {title: [name] for name, title in titles.items() if name in present}

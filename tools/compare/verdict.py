@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from extras.systems import parts
-from support import cli, files, run_folder
-from support.run_settings import Settings
+from support import identity, run_folder
+from support.budget import LIMITS
 from tools.compare import evidence
 from tools.compare.evidence import Lead, lead
 from tools.compare.study import Arm, scores
@@ -142,9 +142,9 @@ def other_code(arms: Sequence[Arm]) -> list[str]:
     for arm in arms:
         for jobs in [*arm.jobs, *(day.jobs for run in arm.runs for day in run.days.values())]:
             for job in jobs.values():
-                todays = files.code_hash("probe" if job["task"] in PROBES else "fine-tuning")
+                todays = identity.code_of("probe" if job["task"] in PROBES else "fine-tuning")
                 is_redone_with_its_run = any(folder in job["path"].parents for _, folder in pretrained)
-                if not is_redone_with_its_run and any(one.get("code") != todays for one in job["runs"]):
+                if not is_redone_with_its_run and any(one["code"] != todays for one in job["runs"]):
                     scored.append((arm, job["path"]))
 
     found = []
@@ -170,9 +170,9 @@ def cautions(arms: Sequence[Arm]) -> list[str]:
     records = [record for run in runs for record in run.records]
     everything = [job for arm in arms for by_task in arm.jobs for job in by_task.values()]
     jobs = [job for job in everything if job["task"] not in PROBES]
-    budget = ["days", *cli.named(Settings, cli.Role.LIMIT)]
+    budget = ["days", *LIMITS]
     kinds = {
-        "code": [record["code"] for run in runs if not parts.files(run.objective) for record in run.records],
+        "code": [json.dumps(code) for run in runs if not parts.files(run.objective) for code in run.codes],
         "corpora": [record["inputs"][run_folder.CORPUS] for record in records],
         "hardware": [record["hardware"] for record in records],
         "pooling": [job["model"]["pooling"] for job in jobs],
@@ -186,7 +186,7 @@ def cautions(arms: Sequence[Arm]) -> list[str]:
         by_arm = [[own[task].get("search") for own in arm.jobs if task in own] for arm in arms]
         is_searched = all(any(searches) for searches in by_arm if searches)  # then each has its own best rate
         alike = [(job["settings"] | ({"lr": None} if is_searched else {}), job["data"]) for job in same_task]
-        kinds[f"fine-tuning settings or data for {task}"] = list(map(json.dumps, alike))
+        kinds[f"fine-tuning settings or data for {task}"] = [json.dumps(one, sort_keys=True) for one in alike]
     found = [f"Not comparable: the rows differ in {kind}." for kind, values in kinds.items() if len(set(values)) > 1]
 
     if capped := sorted({job["task"] for job in jobs if is_capped(job)}):

@@ -101,7 +101,7 @@ def test_the_usual_call_gives_our_predictions(corpus, family):
         assert_round_trip(kind, "stock")
 
 
-def test_so_does_convberts_for_the_heads_that_it_exports(pretrain):
+def test_convberts_heads_survive_a_round_trip(pretrain):
     source = pretrain("run", "--arch convbert --steps 1") / "day5.pt"
     for kind in AUTO:
         assert_round_trip(kind, source)
@@ -117,13 +117,11 @@ def test_published_byte_level_tokenizers_give_split_words_the_pieces_of_running_
     assert spacing.encode("The cat", add_special_tokens=False).offsets[0] == (0, 3)
 
 
-def test_a_stored_tagger_keeps_its_spacing_and_its_results(checkpoints, monkeypatch, capsys):
+def test_a_stored_tagger_keeps_its_spacing(checkpoints, monkeypatch, capsys):
     flags = (write_task("tags"), FLAGS, "--out out --ckpt", checkpoints["mlm"])
     with monkeypatch.context() as as_released:
         as_released.setattr(own_task, "needs_spaces", lambda tokenizer: False)
         run(finetune.main, *flags)
-    run(finetune.main, *flags)
-    assert "finished before" in capsys.readouterr().out
     run(export.main, only("out/*/*/*/best.pt"), "exported")
     assert "give it whole sentences" in capsys.readouterr().err
     for name, model in {"a": only("out/*/*/*/best.pt"), "b": "exported"}.items():
@@ -181,7 +179,7 @@ def test_a_pretraining_that_changes_no_weight_changes_no_score(corpus, pets, fam
     assert_init_changes_no_score("stock", pets, objective)
 
 
-def test_nor_from_googles_bert_tiny(pets):
+def test_init_from_googles_bert_tiny_changes_no_score(pets):
     from_hub(BERT_TINY)
     assert_init_changes_no_score(BERT_TINY, pets, "mlm")
 

@@ -4,8 +4,7 @@ import pytest
 from helpers import words
 
 import finetune
-from extras import own_task
-from support import checkpoint, cli, jobs
+from support import checkpoint, cli
 
 
 @pytest.fixture
@@ -17,6 +16,6 @@ def read(checkpoints):
             Path(path).write_bytes(content if isinstance(content, bytes) else content.encode())
         flags = cli.parse(finetune.Settings, "", words("--task custom --ckpt a --data", data, flags))
         source = checkpoint.read(checkpoints["mlm"])
-        return jobs.read_jobs([own_task.TASK], finetune.Settings(**flags), flags, source, [])[0]
+        return finetune.read_jobs(flags, source)[0]
 
     return read

@@ -81,7 +81,7 @@ BY_WORD = lines(lambda n: f"{n},cat{n},B-PET\n{n},saw,O")
         ("a.csv", BY_WORD, "--kind class --group-column 1", "goes with --kind tags"),
     ],
 )
-def test_it_stops_and_names_the_line(read, name, content, flags, message):
+def test_a_doubtful_file_stops_the_reader_at_its_line(read, name, content, flags, message):
     Path(name).write_text(content)
     with pytest.raises(UserError, match=message):
         read(data=name, flags=flags)

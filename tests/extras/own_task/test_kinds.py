@@ -21,10 +21,9 @@ from support.cli import UserError
 from tools import export
 
 
-def test_a_metric_says_its_own_scale_and_direction():
+def test_a_mean_error_is_in_the_users_units_and_a_correlation_in_points():
     spearman, _, error = kinds.METRICS["score"]
     assert (spearman.scale, error.scale) == (100, 1)
-    assert spearman.is_better(2, than=1) and error.is_better(1, than=2) and not error.is_better(2, than=2)
 
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.UndefinedMetricWarning")

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 import finetune
 from extras import text
 from extras.own_task.splits import hold_out
-from support import cli, jobs
+from support import cli
 from support import tokenizer as tokenizers
 from support.benchmarks import Example
 from support.cli import UserError
@@ -261,6 +261,6 @@ def test_a_huge_cell_is_cut_before_it_is_tokenized(corpus):
 
 def test_reading_and_encoding_show_progress_without_a_terminal(read, capsys, monkeypatch):
     monkeypatch.setattr(cli, "LINE_EVERY", 2)
-    jobs.with_features(read(labelled("a", "b", "a")))
+    finetune.with_features(read(labelled("a", "b", "a")))
     shown = capsys.readouterr().err
     assert "reading train.csv: 2 rows" in shown and "encoding: 2 rows" in shown

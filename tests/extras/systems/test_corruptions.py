@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import REAL_DATA, needs_real_data, refused, run, task_of
+from helpers import refused, run, task_of
 from hypothesis import given
 from hypothesis import strategies as st
 from test_objectives import MASK, PAD, SEP, TEXTS, VOCAB, distinct_rows, pad, seeds, token_rows
@@ -105,11 +105,10 @@ def test_the_unigram_tokenizer_loses_nothing_and_text_stays_text(text):
     assert tokenizer.decode(ids) == text and min(ids) >= len(tokenizers.ROLES)
 
 
-@needs_real_data
-def test_french_with_a_unigram_tokenizer():
-    book = (REAL_DATA / "corpus-forms/french-latin1.txt").read_bytes()
-    Path("book.txt").write_bytes(book[:100_000])
-    run(data.main, "book.txt --encoding latin-1 --tokenizer train-unigram --vocab-size 1000")
+def test_french_in_latin_1_with_a_unigram_tokenizer():
+    text = "Elle était là, près du café. Il s'est précipité, naïf et gêné, vers la fenêtre; elles riaient doucement.\n"
+    Path("book.txt").write_text(text * 50, encoding="latin-1")
+    run(data.main, "book.txt --encoding latin-1 --tokenizer train-unigram --vocab-size 320")
     found, tokens = words_of(data.Corpus("corpora/book").tokenizer, "Elle s'était précipitée, naïvement.")
     assert found == "Elle s ' était précipitée , naïvement .".split() and tokens > len(found)
 
@@ -184,7 +183,7 @@ def numbered(tmp_path_factory):
 def pairs_of(corpus, name, seed, count):
     """For each row: its words, the two segments' words and the label."""
     task = task_of(train.Settings(name, seq_len=32), corpus.tokenizer)
-    rows = corpus.rows(32 - task.added_tokens)
+    rows = corpus.rows(task.length)
     numbers = rows.for_step(0, count, seed)
     batch = task.batch(rows, numbers, seeded(seed))
     assert batch.ids.size(1) <= 32 and (batch.pair_labels[:, 1:] == IGNORE).all()

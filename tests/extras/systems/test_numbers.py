@@ -38,7 +38,7 @@ def test_a_stored_corpus_gives_the_counts_of_its_training_part():
 
 
 @pytest.mark.parametrize("objective", ["mine.py:FREQUENCY", "mlm+mine.py:FREQUENCY+repeated"])
-def test_the_documented_one_is_learnt_alone_and_in_a_sum(corpus, capsys, objective):
+def test_the_documented_numeric_objective_is_learnt_alone_and_in_a_sum(corpus, capsys, objective):
     Path("mine.py").write_text(FREQUENCY)
     run(train.main, SMALL, "--steps 40 --days 1 --lr 2e-2 --out run --data", corpus, "--objective", objective)
     first, *_, last = log_of("run")
@@ -48,7 +48,7 @@ def test_the_documented_one_is_learnt_alone_and_in_a_sum(corpus, capsys, objecti
     assert re.search(rf"{prefix}predicted[ .]+\d\.\d", capsys.readouterr().out)
 
 
-def test_one_in_the_table_is_scored_by_its_mean_over_the_tokens_with_a_label(corpus, monkeypatch):
+def test_a_numeric_objective_in_the_table_is_scored_by_its_mean_over_the_tokens_with_a_label(corpus, monkeypatch):
     def ten(ids, vocab, rng):
         return ids, torch.where(vocab.is_text[ids] & (ids % 2 == 0), 10.0, torch.nan)
 
@@ -65,7 +65,7 @@ def test_one_in_the_table_is_scored_by_its_mean_over_the_tokens_with_a_label(cor
         ("torch.where(vocab.is_text[ids], -torch.inf, torch.nan)", "infinite"),
     ],
 )
-def test_its_rules_are_checked(corpus, labels, rule):
+def test_the_rules_of_a_numeric_objective_are_checked(corpus, labels, rule):
     header = "import torch\nfrom objectives import Objective\n"
     Path("mine.py").write_text(f"{header}A = Objective(lambda ids, vocab, rng: (ids, {labels}), ('x',), 1, 1)")
     assert rule in refused(train.main, SMALL, "--objective mine.py:A --steps 1 --data", corpus)

@@ -1,6 +1,7 @@
 """An objective in a user's file. tests/promises/test_install.py follows the docs' page about it."""
 
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -31,7 +32,7 @@ def write(fault="pass", path="my.py"):
     Path(path).write_text(FILE.format(fault=fault))
 
 
-def test_it_trains_as_the_objective_that_it_repeats_and_resumes_from_another_folder(pretrain):
+def test_a_users_objective_trains_as_the_objective_that_it_repeats_and_resumes_from_another_folder(pretrain):
     write(path="ideas/my.py")
     flags = "--dropout 0 --steps 4 --objective"
     pretrain("own", f"{flags} ideas/my.py:MINE --exit-after 0.001s", ranks=2)
@@ -43,7 +44,7 @@ def test_it_trains_as_the_objective_that_it_repeats_and_resumes_from_another_fol
     assert all((own[name] - ours[name]).abs().max() < 1e-5 for name in ours if name.startswith("encoder."))
 
 
-def test_its_checkpoint_needs_no_file_and_runs_none(pretrain, pets, capsys):
+def test_the_checkpoint_of_a_users_objective_needs_no_file_and_runs_none(pretrain, pets, capsys):
     write()
     path = pretrain("run", "--objective mlm+my.py:MINE --steps 2") / "day5.pt"
     run(explain.main, "cat --objective mlm+my.py:MINE --ckpt", path)
@@ -118,13 +119,37 @@ def test_each_file_gets_the_helpers_of_its_own_folder(pretrain):
     assert load(pretrain("run", "--objective a/my.py:a+b/my.py:b --steps 2") / "day5.pt")["step"] == 2
 
 
-@pytest.mark.parametrize("edited", ["my.py", "base.py", "deeper/names.py", "unused.py"])
-def test_an_edit_to_the_file_or_to_a_helper_is_noted_on_resuming_and_on_continuing(pretrain, capsys, edited):
+@pytest.mark.parametrize("name", ["data", "model", "train", "support"])
+def test_a_helper_may_have_the_name_of_one_of_our_modules(pretrain, name):
+    Path("ideas").mkdir()
+    Path(f"ideas/{name}.py").write_text("RATE = 0.3")
+    Path("ideas/my.py").write_text(f"import {name}\n" + FILE.format(fault=f"from {name} import RATE; {name}.RATE"))
+    ours = sys.modules[name]
+    assert load(pretrain("run", "--objective ideas/my.py:MINE --steps 2") / "day5.pt")["step"] == 2
+    assert sys.modules[name] is ours and f"{name}.py of --objective" in load("run/day5.pt")["code"]
+
+
+@pytest.mark.parametrize(
+    ("edited", "line", "counts"),
+    [
+        ("my.py", "RATE = 0.2", True),
+        ("base.py", "RATE = 0.2", True),
+        ("deeper/names.py", "RATE = 0.2", True),
+        ("unused.py", "RATE = 0.2", False),
+        ("my.py", "# a comment", False),
+    ],
+)
+def test_an_edit_to_the_file_or_a_helper_refuses_resuming_and_is_noted_on_continuing(
+    pretrain, corpus, capsys, edited, line, counts
+):
     write_with_helpers("a")
     flags = "--objective a/my.py:a --steps 2 --days 1"
     pretrain("run", f"{flags} --exit-after 0.001s")
     with open(f"a/{edited}", "a") as file:
-        file.write("\nRATE = 0.2")
+        file.write(f"\n{line}")
     run(train.main, flags, "--continue-from run/last.pt --out more")
-    pretrain("run", flags)
-    assert capsys.readouterr().err.count("the code has changed") == (0 if edited == "unused.py" else 2)
+    assert ("goes on under the new code" in capsys.readouterr().err) == counts
+    if counts:
+        assert f"another {Path(edited).name}" in refused(train.main, SMALL, flags, "--out run --data", corpus)
+    else:
+        assert (pretrain("run", flags) / "day1.pt").exists()

@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 import transformers
-from helpers import assert_same_weights, load, log_of, run, set_up, task_of
+from helpers import assert_same_weights, load, log_of, mean_loss, run, task_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -12,12 +12,10 @@ import data
 import train
 from extras.systems import parts
 from objectives import IGNORE, OBJECTIVES, TOKEN_TYPES
-from support.runtime import Runtime
 from tools import export
 
 pytestmark = pytest.mark.usefixtures("no_workers")
 NAMES = list(parts.built_in())
-CPU = Runtime("cpu", "fp32")
 token_rows = st.lists(st.lists(st.integers(0, 11), max_size=30), min_size=1, max_size=4)
 
 
@@ -90,7 +88,7 @@ def test_repeated_alone_changes_nothing(tokenizer):
 
 def test_the_loss_is_the_weighted_sum_of_each_parts_mean(corpus):
     given = {"batch_size": 4, "seq_len": 32, "dropout": 0.0, "loss_weights": (0.5, 2.0, 3.0)}
-    session = set_up(train.Settings("shuffle_random+mlm+repeated", "L1-H32-A2", **given), data.Corpus(corpus))
+    session = train.set_up(train.Settings("shuffle_random+mlm+repeated", "L1-H32-A2", **given), data.Corpus(corpus))
     network, (ids, mask, labels) = session.network, session.held_out
     hidden = network.encoder(ids, mask)
     shuffled, masked, repeated = labels.flatten(0, 1).unbind(1)
@@ -103,7 +101,7 @@ def test_the_loss_is_the_weighted_sum_of_each_parts_mean(corpus):
             binary[repeated != IGNORE, 0], repeated[repeated != IGNORE].float()
         ),
     ]
-    loss, _ = session.task.loss(network, session.held_out, session.held_out, CPU)
+    loss, _ = mean_loss(session.task, network, session.held_out)
     torch.testing.assert_close(loss, 0.5 * means[0] + 2 * means[1] + 3 * means[2])
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from helpers import ROOT, assert_same_weights, load, log_of, on_ranks, read_json, refused, run, set_up
+from helpers import ROOT, assert_same_weights, load, log_of, mean_loss, on_ranks, read_json, refused, run
 
 import data
 import finetune
@@ -16,11 +16,9 @@ from extras.encoders.convbert import ConvEncoder
 from extras.systems import SYSTEMS, distill, electra
 from model import Config
 from objectives import IGNORE, OBJECTIVES
-from support.runtime import Runtime
 from tools import export
 
 SMALL = "--size L2-H32-A4 --seq-len 32 --batch-size 8 --lr 3e-3 --precision fp32 --device cpu"
-CPU = Runtime("cpu", "fp32")
 BERT_NAMES = {  # ours, as patterns, and theirs
     r"^tokens": "embeddings.word_embeddings",
     r"^positions": "embeddings.position_embeddings",
@@ -78,7 +76,7 @@ def stirred(network):
 
 
 def session_of(corpus, name, **settings):
-    session = set_up(train.Settings(name, "L2-H32-A4", batch_size=4, seq_len=32, **settings), data.Corpus(corpus))
+    session = train.set_up(train.Settings(name, "L2-H32-A4", batch_size=4, seq_len=32, **settings), data.Corpus(corpus))
     return session.task, stirred(session.network), session.held_out
 
 
@@ -98,7 +96,7 @@ def test_mlm_nsp_equals_bert_for_pretraining(corpus):
         weights[f"cls.seq_relationship.{name}"] = torch.cat([0 * weight, weight])
     theirs.load_state_dict(weights)
 
-    loss, ((tokens, _), (pairs, answers)) = task.loss(ours, batch, batch, CPU)
+    loss, ((tokens, _), (pairs, answers)) = mean_loss(task, ours, batch)
     expected = theirs(batch.ids, batch.mask, batch.segments, labels=batch.labels, next_sentence_label=answers)
     assert not batch.mask.all() and set(answers.tolist()) == {0, 1}
     assert_close(tokens, expected.prediction_logits[batch.labels != IGNORE])
@@ -127,12 +125,12 @@ def test_electra_equals_its_two_stock_models(corpus):
     assert config.hidden_size == 8
 
     masked = batch.labels != IGNORE
-    filled = ours(task.pack(batch, batch))[1]
+    filled = ours(task.pack(batch))[1]
     assert torch.equal(filled[~masked], batch.ids[~masked]) and task.vocab.is_text[filled[masked]].all()
     replaced = masked & (filled != batch.labels)
     first, second = generator(batch.ids, batch.mask, labels=batch.labels), discriminator(filled, batch.mask)
     theirs = torch.nn.BCEWithLogitsLoss()(second.logits[batch.text], replaced[batch.text].float())
-    loss, ((guesses, _), (verdicts, labels)) = task.loss(ours, batch, batch, CPU)
+    loss, ((guesses, _), (verdicts, labels)) = mean_loss(task, ours, batch)
     assert_close((guesses, verdicts[:, 0]), (first.logits[masked], second.logits[batch.text]))
     assert_close((loss, labels), (first.loss + 50 * theirs, replaced[batch.text].long()))
 
@@ -145,7 +143,7 @@ def test_electras_samples_follow_the_softmax_and_a_right_one_is_original(corpus)
     task, network, batch = session_of(corpus, "electra")
     commonest = batch.labels[batch.labels != IGNORE].mode().values
     network.generator.bias.data[commonest] = 1e3
-    (_, hidden), (_, replaced) = task.loss(network, batch, batch, CPU)[1]
+    (_, hidden), (_, replaced) = mean_loss(task, network, batch)[1]
     assert replaced.sum() == (hidden != commonest).sum() < len(hidden)
 
 
@@ -187,7 +185,7 @@ def test_bart_equals_bart_for_conditional_generation(corpus):
     task, ours, batch = session_of(corpus, "bart")
     theirs, pad_id = stock_bart(ours), task.tokenizer.pad_id
     expected = theirs(batch.ids, batch.ids != pad_id, decoder_input_ids=batch.original, labels=batch.labels)
-    loss, ((logits, labels),) = task.loss(ours, batch, batch, CPU)
+    loss, ((logits, labels),) = mean_loss(task, ours, batch)
     assert_close((loss, logits), (expected.loss, expected.logits[batch.labels != IGNORE]))
     assert labels.tolist() == [token for row in batch.original.tolist() for token in row[1:] if token != pad_id]
 
@@ -243,7 +241,7 @@ QUICK_TUNING = "--seeds 1 --epochs 10 --lr 5e-3 --pooling mean"
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_it_learns_resumes_bit_for_bit_and_fine_tunes(corpus, checkpoints, pets, capsys, case):
+def test_each_system_learns_resumes_bit_for_bit_and_fine_tunes(corpus, checkpoints, pets, capsys, case):
     flags = (SMALL, case, "--steps 12 --days 1 --data", corpus)
     if "distill" in case:
         flags += ("--teacher", checkpoints["mlm"])
@@ -280,7 +278,7 @@ def test_two_ranks_and_micro_batches_give_one_ranks_weights(corpus, checkpoints)
 
 
 @pytest.mark.parametrize("case", ["mlm_nsp --arch convbert", "electra --recipe fast", "bart"])
-def test_autocast(corpus, case):
+def test_the_systems_give_about_the_same_loss_in_bf16(corpus, case):
     for precision in ("fp32", "bf16"):
         run(train.main, SMALL, f"--objective {case} --steps 2 --precision {precision} --out {precision} --data", corpus)
     assert log_of("bf16")[-1]["val_loss"] == pytest.approx(log_of("fp32")[-1]["val_loss"], rel=0.05)

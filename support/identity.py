@@ -1,0 +1,125 @@
+"""Is it the same work? Whatever resumes, reuses or averages work asks `differences`.
+
+Work is the same if its settings, the contents of its inputs and its code are. The code counts by its stage's version,
+and by a hash of each of the method's files that a user has edited. So an upgrade redoes nothing unless it changes a
+result, and an edit always shows. Comments, docstrings and layout are no part of a file's hash.
+
+shipped.json has the hashes of the unedited files. `python -m support.identity` writes it anew, for a change that is to
+ship. Do not run that for an experiment, whose results would then pass for those of the shipped code.
+"""
+
+import ast
+import functools
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import NamedTuple
+
+from support import files
+from support.cli import Flags, flag, show_value
+
+ROOT = Path(__file__).parents[1]
+SHIPPED = ROOT / "support/shipped.json"
+
+# A stage's version is raised whenever its results change: tests/promises/test_golden.py fails until it is.
+VERSIONS = {"pretraining": 1, "fine-tuning": 1, "probe": 1}
+
+NETWORK = ["model.py", "extras/encoders/*.py"]
+PRETRAINING = ["objectives.py", "data.py", "train.py", "extras/fast.py", "extras/systems/*.py"]
+METHOD = {
+    "pretraining": [*NETWORK, *PRETRAINING, "support/optimizer.py"],
+    "fine-tuning": [*NETWORK, "finetune.py", "extras/own_task/kinds.py", "support/optimizer.py"],
+    "probe": [*NETWORK, "tools/probe.py"],
+}
+
+Code = dict[str, str]  # the "version", and the hash of each edited file by its name
+Inputs = dict[str, str | None]  # hashes, by the name that a message gives each input
+
+
+class Identity(NamedTuple):
+    settings: Flags  # those that change the result
+    inputs: Inputs
+    code: Code
+
+
+def differences(was: Identity, now: Identity) -> list[str]:
+    """A phrase for each thing that keeps two pieces of work from being the same."""
+    found = []
+    for name in changed(was.settings, now.settings):
+        title = flag(name) if name.isidentifier() else name
+        found.append(f"{title} {show_value(now.settings.get(name))} (was {show_value(was.settings.get(name))})")
+    return found + [f"another {name}" for name in changed(was.inputs, now.inputs) + changed(was.code, now.code)]
+
+
+def changed(was: Flags, now: Flags) -> list[str]:
+    return [name for name in was | now if was.get(name) != now.get(name)]
+
+
+# The code.
+
+
+def code_of(stage: str, own_files: Iterable[Path] = ()) -> Code:
+    """As it is now. `own_files` are a user's objective and the files that it imports."""
+    return {"version": str(VERSIONS[stage]), **among(todays_edits(), METHOD[stage]), **own_hashes(own_files)}
+
+
+@functools.cache
+def todays_edits() -> Code:
+    """The method's files that are not as they were shipped. They are read once, as the running code was."""
+    shipped = files.read_json(SHIPPED)
+    return {name: hash for name, hash in todays_hashes().items() if shipped.get(name) != hash}
+
+
+def todays_hashes() -> Code:
+    paths = sorted({path for patterns in METHOD.values() for pattern in patterns for path in ROOT.glob(pattern)})
+    return {path.relative_to(ROOT).as_posix(): syntax_hash(path.read_bytes()) for path in paths}
+
+
+def edits(code: Code) -> Code:
+    return {name: hash for name, hash in code.items() if name != "version"}
+
+
+def network_edits(code: Code) -> Code:
+    return among(code, NETWORK)
+
+
+def among(code: Code, patterns: Sequence[str]) -> Code:
+    return {name: hash for name, hash in code.items() if any(fnmatch(name, pattern) for pattern in patterns)}
+
+
+def own_hashes(paths: Iterable[Path]) -> Code:
+    """By name alone, so that the files may move. Two files of one name share an entry."""
+    found: Code = {}
+    for path in paths:
+        name = f"{path.name} of --objective"
+        found[name] = found.get(name, "") + syntax_hash(path.read_bytes())
+    return found
+
+
+def syntax_hash(source: bytes) -> str:
+    try:
+        return files.digest(outline(ast.parse(source)))
+    except (SyntaxError, ValueError):  # running the file will say what is wrong with it
+        return files.digest(source.hex())
+
+
+def outline(node: object) -> object:
+    """A syntax tree as lists, without its docstrings. Unlike ast.dump, this is the same in every version of Python."""
+    if isinstance(node, list):
+        return [outline(item) for item in node if not is_docstring(item)]
+    if isinstance(node, ast.Constant):
+        return ascii(node.value)
+    if isinstance(node, ast.JoinedStr):  # some versions of Python put empty strings among the parts
+        return ["JoinedStr", *(part for part in map(outline, node.values) if part != "''")]
+    if isinstance(node, ast.AST):  # later versions add fields, which are empty in code that runs on all
+        fields = [[name, outline(value)] for name, value in ast.iter_fields(node) if value not in (None, [])]
+        return [type(node).__name__, *fields]
+    return node
+
+
+def is_docstring(node: object) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant) and isinstance(node.value.value, str)
+
+
+if __name__ == "__main__":
+    files.write_json(SHIPPED, todays_hashes())

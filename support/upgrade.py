@@ -1,0 +1,66 @@
+"""What earlier releases stored, in today's form. Each reader calls this once, after loading.
+
+The upgrade is in memory. A .pt file is never rewritten, since results name a model by its file's hash.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from support import files
+from support.cli import Flags, with_tuples
+from support.files import Record
+from support.identity import Code, own_hashes
+
+# Settings that came after the first release, with the values that its work had in effect.
+ADDED_TO_RUNS = {
+    "teacher": None,
+    "temperature": 2.0,
+    "corruptions": ("permute", "infill"),
+    "loss_weights": (),
+    "final_rate": None,
+    "continue_from": None,
+}
+ADDED_TO_JOBS = {"dropout": 0.1, "freeze_embeddings": False, "folds": None, "dev_from_train": False}
+
+# Version 1 of a stage was stored as one hash: of this text, and of the files of a user's objective.
+FIRST_HASHES = {"pretraining": "7f8e40e1f3b50efd", "fine-tuning": "4fe2bab8055d2297", "probe": "181e48c16d9fa1e5"}
+
+
+def code(stored: Code | str | None, own_files: Sequence[Path] = ()) -> Code:
+    """Any other hash stands for a version that is unknown. One that covered `own_files` is known only given those."""
+    found = stored if isinstance(stored, dict) else {"version": stored or "unknown"}
+    if any(found["version"] == files.digest(first, *own_files) for first in FIRST_HASHES.values()):
+        return {"version": "1", **own_hashes(own_files)}
+    return found
+
+
+def run_settings(stored: Flags) -> Flags:
+    return ADDED_TO_RUNS | with_tuples(stored)
+
+
+def run_config(stored: Record) -> Record:
+    """A config.json. `typed` is None where the flags that were typed are not known."""
+    typed = with_tuples(stored["typed"]) if "typed" in stored else None
+    return stored | {"settings": run_settings(stored["settings"]), "code": code(stored["code"]), "typed": typed}
+
+
+def checkpoint(stored: Record) -> Record:
+    settings = stored.get("settings", {})
+    if "day" in stored:
+        settings = run_settings(settings)
+    if isinstance(settings.get("label_column"), str):
+        settings = settings | {"label_column": (settings["label_column"],)}
+    return stored | {"settings": settings, "code": code(stored.get("code"))}
+
+
+def result(stored: Record) -> Record:
+    """A seed's result.json, or a probe's file."""
+    return stored | {"code": code(stored.get("code"))}
+
+
+def job(stored: Record, results: Sequence[Record]) -> Record:
+    """A job.json, given its seeds' results from the oldest to the latest. Its splits and code were only in those."""
+    splits = {name: hash for one in results for name, hash in one["splits"].items()} | stored.get("splits", {})
+    first, *others = [one["code"] for one in results] or [{"version": "1"}]
+    of_all_seeds = first if all(other == first for other in others) else code(None)
+    return {"code": of_all_seeds} | stored | {"splits": splits, "settings": ADDED_TO_JOBS | stored["settings"]}
