@@ -220,6 +220,11 @@ class Rows:
     def __len__(self) -> int:
         return len(self.index)
 
+    def longest(self) -> int:
+        """In tokens, the two special ones included. Of a large corpus it reads an even sample."""
+        starts, stops = self.index[:: 1 + len(self) // 2000].T
+        return int((stops - starts).max()) + 2
+
     def row(self, number: int) -> np.ndarray:
         """<s> text </s>, with another </s> wherever a document ends inside it."""
         start, stop = self.index[number]

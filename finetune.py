@@ -16,7 +16,7 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -30,11 +30,12 @@ from tqdm import tqdm
 
 from model import Encoder, Network, Packing
 from objectives import OBJECTIVES
-from support import benchmarks, checkpoint, cli, feed, files, identity, results
+from support import benchmarks, checkpoint, cli, feed, files, identity, results, scoreboard
 from support.benchmarks import Example, GlueTable, Paths, Splits, SquadFiles
 from support.checkpoint import Checkpoint
 from support.cli import Flags, Role, UserError, counted, note
-from support.optimizer import Optimizer
+from support.defaults import PAPERS_LR
+from support.optimizer import Diverged, Optimizer
 from support.runtime import PRECISION_HELP, PRECISIONS, Runtime, device_name, seed_of
 from support.seed_state import resumable
 from support.tokenizer import Tokenizer, pad
@@ -49,15 +50,37 @@ WARM_UP_SHARE = 0.06
 WEIGHT_DECAY = 0.0
 EVAL_SHARE = 0.01  # of all steps, from one dev score to the next
 SQUAD_EVAL_SHARE = 0.005
-PATIENCE = 5  # dev scores in a row with no improvement, which is 5% of all steps for GLUE and 2.5% for SQuAD
-MIN_EVAL_STEPS = 20  # ours
 MAX_GRADIENT_NORM = 1.0  # from the authors' code
+
+# Ours.
+
+MIN_LENGTH = 8
+MIN_EVAL_STEPS = 20
+LEARNT_SHARE = 0.1  # of the way from a trivial predictor's score to 100. Below that, early stopping waits
+# For a model or a task that the paper does not have:
+USUAL_STEPS = 2000  # at which the learning rate is the one that the checkpoint stores
+LR_FACTORS = (0.5, 4.0)  # the least and the most by which the number of steps changes that rate
+PATIENCE_SHARE = 0.25  # of all steps. Small dev sets are noisy, and a high rate has long dips
+BATCH_TOKENS = 32 * 512  # about the most in a batch
 
 
 # The flags.
 
 GLUE_NAMES = ["mnli", "qnli", "qqp", "rte", "sst2", "mrpc", "cola", "stsb"]
 TASK_CHOICES = [*GLUE_NAMES, "squad", "custom", "glue"]
+
+LR_HELP = (
+    "the peak learning rate; of several, the best on a slice of train "
+    "(default: 3e-5 for the paper's models and tasks; else by the model and the number of steps)"
+)
+LENGTH_HELP = (
+    "the most tokens in a sequence "
+    "(default: 128; 384 for SQuAD; for your own task, and at most, the length that the model was trained on)"
+)
+PATIENCE_HELP = (
+    "stop after so many dev scores in a row below the best "
+    "(default: 5 for the paper's models and tasks; else those in a quarter of all steps)"
+)
 
 paper = partial(cli.option, group="the paper's settings")
 shorter = partial(cli.option, group="a shorter or another fine-tuning")
@@ -75,11 +98,12 @@ class Settings:
     data: str | None = paper(None, "a GLUE root, or a task's folder or file (default: the Hub)", cli.path, Role.INPUT)
     seeds: tuple[int, ...] = paper((1, 2, 3, 4, 5), "one run for each", cli.at_least(0), Role.OTHER, nargs="+")
     epochs: float = paper(20.0, "at most (default: 20; 10 for SQuAD)", cli.positive)
-    lr: float = paper(3e-5, "the peak learning rate, which is higher after --recipe fast", cli.positive)
+    lr: float = paper(PAPERS_LR, LR_HELP, cli.positive, nargs="+")
     batch_size: int = paper(32, "in sequences (default: 32; 16 for SQuAD)", cli.count)
-    max_length: int = paper(128, "the most tokens in a sequence (default: 128; 384 for SQuAD)", cli.at_least(8))
+    max_length: int = paper(128, LENGTH_HELP, cli.at_least(MIN_LENGTH))
     dropout: float = paper(0.1, "on hidden states and attention", cli.probability)
     eval_every: int | None = paper(None, "steps between dev scores (default: 1% of all; 0.5% for SQuAD)", cli.count)
+    patience: int = paper(5, PATIENCE_HELP, cli.count)
 
     max_train: int | None = shorter(None, "train on a fixed random sample of this many examples", cli.count)
     max_eval: int | None = shorter(None, "score a fixed random sample of this many dev examples", cli.count)
@@ -107,26 +131,58 @@ class Settings:
     predictions: str | None = output(None, "a .csv or .jsonl for the input with its predictions", cli.path)
 
 
-def with_defaults(typed: Flags, task: str, source: Checkpoint) -> Settings:
+def with_defaults(typed: Flags, job: "Job") -> Settings:
     """The flags that the user typed, over all the defaults. A later line overrides an earlier one."""
-    asked = Settings(**typed)
-    defaults: Flags = {"pooling": source.head.pooling or "cls"}
+    task = job.task.name
+    source = job.source
+    stored = source.defaults
+    defaults: Flags = {"pooling": stored.pooling, "max_length": Settings.max_length}
+    if not job.settings.from_scratch:
+        defaults["dropout"] = stored.dropout
     if task == "squad":
         defaults |= SQUAD_DEFAULTS
-    if source.settings.get("recipe") == "fast":
-        from extras import fast
-
-        defaults |= fast.fine_tuning_defaults(source, asked.lr, asked.from_scratch)
+    elif task == "custom" or job.settings.eval_only:
+        defaults["max_length"] = stored.length
+    defaults["max_length"] = min(defaults["max_length"], max(MIN_LENGTH, stored.length))
+    if job.settings.eval_only and source.head.max_length:
+        defaults["max_length"] = source.head.max_length
     if source.rehearsal:
         defaults |= rehearsal_defaults(typed, task)
-    if asked.eval_only and source.head.max_length:
-        defaults["max_length"] = source.head.max_length
-    settings = Settings(**defaults | typed)
+    settings = replace(job.settings, **{name: value for name, value in defaults.items() if name not in typed})
 
     if settings.max_length > (limit := source.config.max_length):
         note(f"sequences are capped at the checkpoint's {limit} positions, not {settings.max_length}")
         settings = replace(settings, max_length=limit)
-    return replace(settings, seeds=(1,)) if settings.eval_only else settings
+    if settings.eval_only:
+        return replace(settings, seeds=(1,))
+    if settings.max_length > stored.length and not settings.from_scratch:
+        note(
+            f"--max-length {settings.max_length} goes past the {stored.length} positions that the model was trained on"
+        )
+    return settings
+
+
+def with_fitted_defaults(job: "Job") -> "Job":
+    """Beyond the paper's models and tasks, three defaults follow the training sequences.
+
+    A short run needs a higher learning rate to get anywhere: it goes with one over the root of the number of steps.
+    """
+    if job.settings.eval_only or (job.task.name != "custom" and job.source.defaults.is_papers):
+        return job
+    settings = job.settings
+    train = job.features["train"]
+    if "batch_size" not in job.typed:
+        fitting = BATCH_TOKENS / statistics.fmean(len(feature.ids) for feature in train)
+        settings = replace(settings, batch_size=max(1, min(settings.batch_size, int(fitting))))
+
+    steps, eval_every = step_counts(replace(job, settings=settings))
+    least, most = LR_FACTORS
+    factor = min(most, max(least, math.sqrt(USUAL_STEPS / steps)))
+    fitted: Flags = {
+        "lr": float(f"{factor * job.source.defaults.lr:.2g}"),
+        "patience": max(settings.patience, math.ceil(PATIENCE_SHARE * steps / eval_every)),
+    }
+    return replace(job, settings=replace(settings, **{name: fitted[name] for name in fitted.keys() - job.typed}))
 
 
 def rehearsal_defaults(typed: Flags, task: str) -> Flags:
@@ -152,15 +208,18 @@ class Feature(NamedTuple):
     ids: Sequence[int]
     second: int  # the position at which the second segment starts
     target: Any
+    is_cut: bool = False
 
 
 class Kind(Protocol):
     head: str = "sequence"  # as checkpoints name it
+    trivial: str = "the majority class"  # what `guesses` gives
 
     def features(self, examples: Examples, tokenizer: Tokenizer, length: int, for_training: bool) -> list[Any]: ...
     def network(self, encoder: Encoder, classes: Sequence[str], pooling: str) -> Network: ...
     def loss(self, logits: Tensor, targets: Tensor, mask: Tensor) -> Tensor: ...
     def predictions(self, examples: Examples, features: Sequence[Any], logits: Logits) -> list[Any]: ...
+    def guesses(self, train: Examples, examples: Examples) -> list[list[Any]]: ...
 
     def probabilities(self, examples: Examples, features: Sequence[Any], logits: Logits) -> list[Any]:
         """Of the predictions, where there is such a thing."""
@@ -177,13 +236,14 @@ class Classes(Kind):
         room = length - tokenizer.pair_overhead
         features = []
         for example, first, second in zip(counted(examples, "encoding"), firsts, seconds, strict=True):
+            whole = len(first) + (2 if example.text2 is None else len(second) + tokenizer.pair_overhead)
             if example.text2 is None:
                 ids, second_start = tokenizer.join(first[: length - 2])
             else:
                 half = (room + 1) // 2 if len(first) > len(second) else room // 2
                 first = first[: max(room - len(second), half)]
                 ids, second_start = tokenizer.join(first, second[: room - len(first)])
-            features.append(Feature(array("i", ids), second_start, example.label))  # a tenth of a list's size
+            features.append(Feature(array("i", ids), second_start, example.label, is_cut=whole > length))
         return features
 
     def network(self, encoder: Encoder, classes: Sequence[str], pooling: str) -> Network:
@@ -198,6 +258,11 @@ class Classes(Kind):
     def probabilities(self, examples: Examples, features: Sequence[Any], logits: Logits) -> list[Any]:
         return [likeliest_share(one) for one in logits]
 
+    def guesses(self, train: Examples, examples: Examples) -> list[list[Any]]:
+        """Predictions that need no model, of which the best counts. F1 may want the second commonest class."""
+        counts = Counter(example.label for example in examples if example.label is not None)
+        return [[label for _ in examples] for label, _ in counts.most_common(2)]
+
 
 def likeliest_share(logits: np.ndarray) -> float:
     """The largest value of their softmax."""
@@ -207,6 +272,7 @@ def likeliest_share(logits: np.ndarray) -> float:
 class Scores(Classes):
     """A number in place of the class, from one output."""
 
+    trivial = "the mean"
     probabilities = Kind.probabilities  # it has none
 
     def loss(self, logits: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
@@ -215,13 +281,17 @@ class Scores(Classes):
     def predictions(self, examples: Examples, features: Sequence[Any], logits: Logits) -> list[Any]:
         return [float(one[0]) for one in logits]
 
+    def guesses(self, train: Examples, examples: Examples) -> list[list[Any]]:
+        mean = statistics.fmean(example.label for example in examples if example.label is not None)
+        return [[mean for _ in examples]]
+
 
 # SQuAD. A feature is the question beside a window of its context, and each token gets a logit for starting the
 # answer and one for ending it. These lengths are in tokens.
 
 STRIDE = 128  # from the start of one window to the start of the next
 MAX_QUESTION = 64
-MAX_ANSWER = 30
+MAX_ANSWER = 30  # unless more than one answer in a hundred is longer
 
 
 class Window(NamedTuple):
@@ -232,8 +302,18 @@ class Window(NamedTuple):
     offsets: np.ndarray  # (context tokens, 2): the characters at which each begins and ends
 
 
+@dataclass
 class Spans(Kind):
-    head = "span"
+    max_answer: int = MAX_ANSWER
+
+    head: str = "span"
+    trivial: str = "the whole context"
+
+    @classmethod
+    def fitting(cls, examples: Examples, tokenizer: Tokenizer) -> "Spans":
+        lengths = [len(ids) for ids in tokenizer.encode([text for one in examples for _, text in one.label or ()])]
+        long = float(np.quantile(lengths or [0], 0.99))
+        return cls(MAX_ANSWER if long <= MAX_ANSWER else math.ceil(1.25 * long))
 
     def features(self, examples: Examples, tokenizer: Tokenizer, length: int, for_training: bool) -> list[Window]:
         """At least one window for each question. In training, one of them holds the answer."""
@@ -286,14 +366,18 @@ class Spans(Kind):
             begins, ends = window.offsets.T
             context_logits = window_logits[window.second : window.second + len(begins)]
             start, end = np.where(begins < ends, context_logits.T, -np.inf)  # a blank token is neither
-            end = np.concatenate([end, np.full(MAX_ANSWER - 1, -np.inf)])
-            scores = start[:, None] + np.lib.stride_tricks.sliding_window_view(end, MAX_ANSWER)  # (first, length - 1)
-            first, further = divmod(int(scores.argmax()), MAX_ANSWER)
+            longest = min(self.max_answer, len(end))
+            end = np.concatenate([end, np.full(longest - 1, -np.inf)])
+            scores = start[:, None] + np.lib.stride_tricks.sliding_window_view(end, longest)  # (first, length - 1)
+            first, further = divmod(int(scores.argmax()), longest)
             if scores[first, further] > best[window.question]:
                 best[window.question] = scores[first, further]
                 context = examples[window.question].text2 or ""
                 answers[window.question] = context[begins[first] : ends[first + further]]
         return answers
+
+    def guesses(self, train: Examples, examples: Examples) -> list[list[Any]]:
+        return [[example.text2 for example in examples]]
 
 
 def answer_tokens(offsets: np.ndarray, start: int, text: str) -> tuple[int, int]:
@@ -427,10 +511,18 @@ class Job:
     paths: Paths
     features: dict[str, list[Any]] = field(default_factory=dict)  # by split, from `with_features`
     variant: Flags = field(default_factory=dict)  # what no flag sets, but changes the result
+    typed: Flags = field(default_factory=dict)  # the user's flags
+    rates: Sequence[float] = ()  # to choose among
 
     @property
     def scored_splits(self) -> list[str]:
         return [split for split in self.examples if split != "train"]
+
+    @cached_property
+    def trivial(self) -> dict[str, "Trivial"]:
+        """For each scored split that has labels."""
+        labelled = [split for split in self.scored_splits if any(one.label is not None for one in self.examples[split])]
+        return {split: trivial_on(self, split) for split in labelled}
 
 
 def task_names(asked: Sequence[str]) -> list[str]:
@@ -444,18 +536,20 @@ def read_jobs(typed: Flags, source: Checkpoint) -> list[Job]:
     """One for each task. All are read before any is trained, so that a mistake shows first."""
     names = task_names(typed["task"])
     cli.refuse_stray(Settings, typed, "--task", names)
+    rates = sorted(set(typed.get("lr", [Settings.lr])))
+    asked = Settings(**typed | {"lr": rates[0]})
     jobs = []
     for name in names:
-        settings = with_defaults(typed, name, source)
         if name == "custom":
             from extras import own_task
 
-            job = own_task.read_job(settings, source)
+            job = own_task.read_job(asked, source)
         else:
-            job = read_job(TASKS[name], settings, source, is_only=len(names) == 1)
+            job = read_job(TASKS[name], asked, source, is_only=len(names) == 1)
+        settings = with_defaults(typed, job)
         limits = {"train": settings.max_train, "dev": settings.max_eval, "dev_mismatched": settings.max_eval}
         capped = {split: benchmarks.sample(examples, limits.get(split)) for split, examples in job.examples.items()}
-        jobs.append(replace(job, examples=capped))
+        jobs.append(replace(job, settings=settings, examples=capped, typed=typed, rates=rates))
     if typed.keys() & {"folds", "dev_from_train"}:
         from extras import resampling
 
@@ -471,7 +565,13 @@ def read_job(task: DownstreamTask, settings: Settings, source: Checkpoint, is_on
     paths = benchmarks.wanted_splits(task.name, settings.data, found, wanted)
     examples = task.files.read(paths, task.classes, settings.encoding)
     benchmarks.check_labelled(task.name, examples, paths)
-    return Job(task, settings, source, examples, paths)
+    if task is not SQUAD:
+        return Job(task, settings, source, examples, paths)
+    spans = Spans.fitting(examples.get("train", examples["dev"]), Tokenizer(source.tokenizer))
+    if settings.eval_only and source.head.max_answer:
+        spans = Spans(source.head.max_answer)
+    variant = {} if spans.max_answer == MAX_ANSWER else {"longest answer": spans.max_answer}
+    return Job(task._replace(kind=spans), settings, source, examples, paths, variant=variant)
 
 
 def with_features(job: Job) -> Job:
@@ -483,6 +583,14 @@ def with_features(job: Job) -> Job:
         if not features[split]:
             raise UserError(f"no answer fits a sequence of {length} tokens: raise --max-length")
     return replace(job, features=features)
+
+
+def note_cut_texts(job: Job) -> None:
+    length = job.settings.max_length
+    advice = "raise --max-length to keep more" if length < job.source.defaults.length else "the model takes no more"
+    for split, features in job.features.items():
+        if cut := sum(isinstance(feature, Feature) and feature.is_cut for feature in features):
+            note(f"{job.task.name}: {cut:,} of {len(features):,} {split} examples are cut at {length} tokens; {advice}")
 
 
 # From features to batches.
@@ -566,8 +674,7 @@ def train_step(
 
 
 @torch.no_grad()
-def evaluate(network: nn.Module, job: Job, split: str, runtime: Runtime) -> Evaluation:
-    """A class, a score or an answer for each example, and the task's metrics."""
+def logits_of(network: nn.Module, job: Job, split: str, runtime: Runtime) -> Logits:
     network.eval()
     features = job.features[split]
     order = sorted(range(len(features)), key=lambda number: -len(features[number].ids))  # so that little is padding
@@ -579,10 +686,16 @@ def evaluate(network: nn.Module, job: Job, split: str, runtime: Runtime) -> Eval
         logits.update(zip(numbers, forward(network, batch, runtime).cpu().numpy(), strict=True))
     network.train()
     if any(np.isnan(one).any() for one in logits.values()):
-        raise UserError("the model's outputs are not numbers: try a lower --lr or another --precision")
-    outputs = (job.examples[split], features, [logits[number] for number in range(len(features))])
+        raise Diverged("the model's outputs are not numbers: try a lower --lr or another --precision")
+    return [logits[number] for number in range(len(features))]
+
+
+def evaluate(network: nn.Module, job: Job, split: str, runtime: Runtime, with_probabilities: bool = True) -> Evaluation:
+    """A class, a score or an answer for each example, and the task's metrics."""
+    outputs = (job.examples[split], job.features[split], logits_of(network, job, split, runtime))
     predictions = job.task.kind.predictions(*outputs)
-    return Evaluation(predictions, job.task.kind.probabilities(*outputs), score(job, split, predictions))
+    probabilities = job.task.kind.probabilities(*outputs) if with_probabilities else []
+    return Evaluation(predictions, probabilities, score(job, split, predictions))
 
 
 def score(job: Job, split: str, predictions: Sequence[Any]) -> dict[str, float]:
@@ -595,15 +708,49 @@ def score(job: Job, split: str, predictions: Sequence[Any]) -> dict[str, float]:
     return {metric.name: metric.scale * metric.function(predictions, labels) for metric in job.task.metrics}
 
 
+class Trivial(NamedTuple):
+    """A predictor that needs no model, on one split."""
+
+    name: str
+    score: float
+    rows: int  # that have a label
+    margin: float  # about two standard errors, so a lead within it may be the luck of the examples
+
+    @property
+    def learnt(self) -> float:
+        """From this score on, a model has begun to learn."""
+        return self.score + max(self.margin, LEARNT_SHARE * (100 - self.score))
+
+
+def trivial_on(job: Job, split: str) -> Trivial:
+    examples = job.examples[split]
+    if job.settings.folds:
+        from extras.resampling import guesses_by_fold
+
+        guesses = guesses_by_fold(job)
+    else:
+        guesses = job.task.kind.guesses(job.examples.get("train", []), examples)
+    best = max(score(job, split, predictions)[job.task.metric.name] for predictions in guesses)
+    spread = 100 if job.task.metric.name in ("matthews", "spearman") else math.sqrt(best * (100 - best))
+    rows = sum(example.label is not None for example in examples)
+    return Trivial(job.task.kind.trivial, best, rows, margin=2 * spread / math.sqrt(rows))
+
+
+def step_counts(job: Job) -> tuple[int, int]:
+    """Of the whole fine-tuning, and from one dev score to the next."""
+    settings = job.settings
+    steps = math.ceil(settings.epochs * math.ceil(len(job.features["train"]) / settings.batch_size))
+    eval_share = SQUAD_EVAL_SHARE if job.task.name == "squad" else EVAL_SHARE
+    return steps, settings.eval_every or max(MIN_EVAL_STEPS, round(eval_share * steps))
+
+
 def finetune(network: nn.Module, job: Job, seed: int, folder: Path, runtime: Runtime) -> list[tuple[int, float]]:
     """Train, and leave the best weights in `network`. Returns each step that was scored, with its dev score."""
     settings = job.settings
     task = job.task
-    steps_an_epoch = math.ceil(len(job.features["train"]) / settings.batch_size)
-    steps = math.ceil(settings.epochs * steps_an_epoch)
+    steps, eval_every = step_counts(job)
     warm_up = math.ceil(WARM_UP_SHARE * steps)
-    eval_share = SQUAD_EVAL_SHARE if task.name == "squad" else EVAL_SHARE
-    eval_every = settings.eval_every or max(MIN_EVAL_STEPS, round(eval_share * steps))
+    learnt = job.trivial["dev"].learnt
     optimizer = optimizer_for(network, runtime)
     order = shuffled_batches(job.features["train"], settings.batch_size, seed_of(seed, "order"))
 
@@ -621,18 +768,20 @@ def finetune(network: nn.Module, job: Job, seed: int, folder: Path, runtime: Run
                 continue
 
             optimizer.check()
-            dev = evaluate(network, job, "dev", runtime).scores[task.metric.name]
+            dev = evaluate(network, job, "dev", runtime, with_probabilities=False).scores[task.metric.name]
             state.history.append((step, dev))
-            if state.best is None or dev > state.best:
+            if state.best is None or dev >= state.best:  # a tie resets the patience, as in the authors' code
                 state.best = dev
                 state.best_weights = {name: weight.clone() for name, weight in network.state_dict().items()}
                 state.stale = 0
-            elif step > warm_up:  # ours: CoLA starts flat at 0
+            elif step > warm_up and state.best >= learnt:  # ours: many tasks start with a long flat stretch
                 state.stale += 1
             bar.set_postfix_str(f"dev {dev:.2f}, best {state.best:.2f}")
             if bar.disable:
                 print(f"{title}, step {step:,} of {steps:,}: dev {dev:.2f}, best {state.best:.2f}")
-            if state.stale >= PATIENCE and not settings.no_early_stop:
+            if state.stale >= settings.patience and step < steps and not settings.no_early_stop:
+                reason = f"its last {state.stale} dev scores were below its best, {state.best:.2f}"
+                tqdm.write(f"{title}: stopped early at step {step:,} of {steps:,}, as {reason}")
                 break
     network.load_state_dict(state.best_weights)
     return state.history
@@ -670,18 +819,20 @@ def record_of(job: Job, runtime: Runtime) -> files.Record:
         "data": files.digest(job.task.classes, train, job.examples["dev"]),
         "splits": {split: files.digest(job.examples[split]) for split in job.scored_splits},
         "code": identity.code_of("fine-tuning"),
+        "typed": {name: job.typed[name] for name in settings if name in job.typed},
+        "metrics": [metric.name for metric in job.task.metrics],
+        "trivial": {split: trivial._asdict() for split, trivial in job.trivial.items()},
     } | ({"kind": job.settings.kind} if job.settings.kind else {})
 
 
 def run_job(job: Job, out: Path, runtime: Runtime) -> Path:
-    """Each seed that has no stored result. Returns the job's folder."""
+    """Each seed that has no stored result, and then the mean. Returns the job's folder."""
     settings = job.settings
     record = record_of(job, runtime)
-    training = [] if settings.eval_only else ["lr", "epochs", "batch_size", "dropout"]
+    training = [] if settings.eval_only else ["lr", "epochs", "batch_size", "dropout", "patience"]
     chosen = {name: getattr(settings, name) for name in [*training, "max_length", "pooling"]}
     print(f"{job.task.name}: {cli.show_flags(chosen)} --precision {runtime.precision}")
     job_folder = results.open_job(out, record, settings.seeds)
-    job = with_features(job)
     for seed in dict.fromkeys(settings.seeds):
         folder = job_folder / f"seed{seed}"
         with results.working_on(folder):
@@ -693,8 +844,14 @@ def run_job(job: Job, out: Path, runtime: Runtime) -> Path:
                     print(f"{job.task.name}, seed {seed}: {reason}")
                 outcome = run_seed(job, seed, folder, runtime)
                 write_predictions(job, outcome, folder)
-                results.write_result(folder, result_of(job, seed, outcome, runtime), record)
+                scores = {split: found.scores for split, found in outcome.splits.items()}
+                results.write_result(folder, record, seed, scores, outcome.history, runtime.hardware())
         results.merge(out, GLUE_NAMES)
+
+    best = [seed["best"] for seed in results.finished_seeds(job_folder) if seed["best"] is not None]
+    if len(best) > 1:  # as in the paper's Table 1
+        mean = f"{statistics.fmean(best):.2f}, with a standard deviation of {statistics.stdev(best):.2f}"
+        print(f"{job.task.name}: the mean of {len(best)} seeds' best dev scores is {mean}")
     return job_folder
 
 
@@ -710,41 +867,6 @@ def write_predictions(job: Job, outcome: Outcome, folder: Path) -> None:
         from extras import predicting
 
         predicting.write_seed(job, outcome, folder)
-
-
-def result_of(job: Job, seed: int, outcome: Outcome, runtime: Runtime) -> files.Record:
-    scores: dict[str, float] = {}
-    for split, found in outcome.splits.items():
-        scores |= {score_name(split, metric): value for metric, value in found.scores.items()}
-    best = scores.get(job.task.metric.name)
-    last = outcome.history[-1][1] if outcome.history else best
-    about = {"history": outcome.history, "hardware": runtime.hardware()}
-    return {"seed": seed, "best": best, "last": last, "scores": scores, **about}
-
-
-def score_name(split: str, metric: str) -> str:
-    return metric if split == "dev" else f"{split.removeprefix('dev_')}_{metric}"
-
-
-def mean_over_seeds(scores: Sequence[float]) -> str:
-    """With their standard deviation, as in the paper's Table 1."""
-    if not scores:
-        return "no labels"
-    mean = statistics.fmean(scores)
-    return f"{mean:.2f} ({statistics.stdev(scores):.2f})" if len(scores) > 1 else f"{mean:.2f}"
-
-
-def table_line(job: Job, seeds: Sequence[files.Record]) -> list[str]:
-    """Each seed counts with its best dev score. Beside that stand the last one and the other metrics."""
-    metric = job.task.metric.name
-    by_seed = [{"last": seed["last"], **seed["scores"]} for seed in seeds]
-    names = [score_name(split, one.name) for split in job.scored_splits for one in job.task.metrics]
-    scores = {name: [one[name] for one in by_seed if one.get(name) is not None] for name in ["last", *names]}
-    headline = mean_over_seeds(scores.pop(metric))
-    beside = [results.show_beside(name, values, len(seeds)) for name, values in scores.items() if values]
-    labelled = sum(example.label is not None for example in job.examples["dev"])
-    counts = [f"{count:,}" for count in (len(seeds), len(job.examples.get("train", [])), labelled)]
-    return [job.task.name, metric, headline, *counts, ", ".join(beside)]
 
 
 # The command.
@@ -771,19 +893,20 @@ def main(argv: Sequence[str] | None = None) -> None:
         predicting.check(jobs)
     out = results.choose_folder(asked.out, asked.ckpt, source.path, asked.from_scratch)
 
-    table = [["task", "metric", "mean (std)", "seeds", "train", "dev", "beside it"]]
+    job_folders = []
     for job in jobs:
-        job_folder = run_job(job, out, runtime)
-        table.append(table_line(job, results.finished_seeds(job_folder)))
+        job = with_fitted_defaults(with_features(job))
+        note_cut_texts(job)
+        if len(job.rates) > 1 and not asked.eval_only:
+            from extras.rate_search import with_best_rate
+
+            job = with_best_rate(job, out, runtime)
+        job_folders.append(run_job(job, out, runtime))
         if asked.predictions or (job.task.name == "custom" and not asked.dev_from_train):
             from extras import predicting
 
-            predicting.finish(job, job_folder)
-    average = results.merge(out, GLUE_NAMES).get("glue_average")
-    if average and any(job.task.name in GLUE_NAMES for job in jobs):
-        table.append(["GLUE", "average", results.show(average), "", "", "", ""])
-    print(f"\n{cli.show_table(table)}\n")
-    print("Dev scores" if asked.eval_only else "Each seed counts with its best dev score", f"({out / 'results.json'})")
+            predicting.finish(job, job_folders[-1])
+    scoreboard.show(out, job_folders, GLUE_NAMES)
 
 
 if __name__ == "__main__":

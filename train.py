@@ -35,6 +35,7 @@ from support import checkpoint, cli, feed, files, identity, monitor, run_folder
 from support.budget import LIMITS, Budget, Progress, running_clock
 from support.checkpoint import Checkpoint, Head
 from support.cli import Flags, Role, UserError
+from support.defaults import Defaults, after_pretraining
 from support.monitor import Heads, Outputs
 from support.optimizer import Optimizer
 from support.run_folder import RunFolder
@@ -80,7 +81,7 @@ output = partial(cli.option, group="output", role=Role.OTHER)
 class Settings:
     """The defaults are those of the paper's small shuffle_random model. `with_defaults` fits them to any other."""
 
-    objective: str = paper("shuffle_random", OBJECTIVE_HELP)
+    objective: str = paper("shuffle_random", f"{OBJECTIVE_HELP} (default: shuffle_random, or that of --init)")
     size: str = paper("small", f"{', '.join(SIZES)}, or layers, width and heads as in L4-H256-A4", size_name)
     data: str = paper("corpora/wikibooks", "a corpus from data.py, or sample for a rehearsal", cli.path, Role.INPUT)
     days: int = paper(5, "the time limit in days, and the number of day files", cli.count)
@@ -141,12 +142,12 @@ def with_defaults(typed: Flags, start: Start | None = None) -> Settings:
         defaults["epochs"] = None
     if asked.steps and "days" not in typed:
         defaults["day_length"] = None
-    if start:
-        defaults |= start.defaults(defaults["lr"])
     if asked.recipe == "fast":
         from extras import fast
 
-        defaults |= fast.defaults(asked, given, start)
+        defaults |= fast.defaults(asked, given, is_fresh=not start)
+    if start:
+        defaults |= start.defaults(asked.recipe, defaults["lr"])
 
     settings = Settings(**defaults | given)
     return settings if "out" in given else replace(settings, out=default_folder(settings, defaults.get("arch", "bert")))
@@ -435,12 +436,21 @@ def set_up(settings: Settings, corpus: data.Corpus, start: Start | None = None) 
         config=network.encoder.config,
         tokenizer=tokenizer.definition(),
         head=Head(kind=settings.objective),
+        defaults=defaults_after(settings, network.encoder.config, sequences, start),
         settings=asdict(settings),
         code=code_of(settings),
         rehearsal=corpus.meta["sources"] == ["sample"],
     )
     run = Run(settings, task, network, sequences, held_out_batch, inputs, about, peak_lr=settings.lr)
     return start.continue_run(run) if start else run
+
+
+def defaults_after(settings: Settings, config: Config, sequences: data.Rows, start: Start | None) -> Defaults:
+    """For what follows the run's checkpoints. A corpus of short documents trains no later position."""
+    longest = sequences.longest()
+    length = settings.seq_len if longest > 0.9 * settings.seq_len else longest
+    run = (settings.arch, settings.objective, settings.recipe, settings.lr, length)
+    return after_pretraining(config, *run, start.checkpoint.defaults if start else None)
 
 
 @contextlib.contextmanager

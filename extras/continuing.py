@@ -19,7 +19,6 @@ from support.tokenizer import Tokenizer
 from train import RESULT_FLAGS, Run, Settings, Task, budget_of, own_files
 
 COPY = "started-from-{}.pt"  # in a run's folder, with the hash of the file that it stands for
-IMPORTED_LR = 2e-5  # at most, for --init from a Hugging Face model
 FIXED = ("objective", "seq_len", "rows", "seed", "recipe", "arch")  # these decide the network or the order of the data
 OF_ONE_LAUNCH = ("out", "exit_after", "init", "continue_from", "device", "precision", "micro_batch_size", "compile")
 
@@ -42,6 +41,8 @@ class Start:
         if "continue_from" in given:
             given = inherited(given, self.checkpoint) | given
             given = {"out": f"runs/{Path(self.checkpoint.settings['out']).name}-continued"} | given
+        elif objective := own_objective(self.checkpoint):
+            given = {"objective": objective} | given
         config = self.checkpoint.config
         own = {"size": f"L{config.layers}-H{config.hidden}-A{config.heads}", "arch": self.checkpoint.arch}
         for key, value in own.items():
@@ -50,11 +51,11 @@ class Start:
                 raise UserError(f"{flag(key)} {given[key]} differs from that of the first weights, {value}: {advice}")
         return given | own
 
-    def defaults(self, papers_lr: float) -> Flags:
-        """A published model was most often trained far longer and at a larger batch size, so it needs a lower rate."""
-        if self.checkpoint.settings:
-            return {}
-        return {"lr": min(papers_lr, IMPORTED_LR), "dropout": self.checkpoint.config.dropout}
+    def defaults(self, recipe: str, recipes_lr: float) -> Flags:
+        stored = self.checkpoint.defaults
+        lr = stored.init_fast_lr if recipe == "fast" and stored.init_fast_lr else recipes_lr
+        found = {"lr": min(lr, stored.init_max_lr or lr)}
+        return found if stored.init_dropout is None else found | {"dropout": stored.init_dropout}
 
     def network(self, task: Task[Any, Any], settings: Settings, tokenizer: Tokenizer) -> Network:
         """The checkpoint's encoder, with its head too if that fits the task."""
@@ -86,8 +87,7 @@ class Start:
         classifier = run.network.encoder.sequence_classifier(1, "cls").state_dict()
         names = [name for name in earlier.weights if name in classifier and not name.startswith(("encoder", "output"))]
         kept = {name: earlier.weights[name] for name in names}
-        head = run.about.head._replace(pooling=earlier.head.pooling)
-        run = replace(run, about=replace(run.about, weights=kept, head=head))
+        run = replace(run, about=replace(run.about, weights=kept))
         if settings.init:
             return replace(run, inputs=run.inputs | {"--init": earlier.hash})
         reached = earlier.pretraining
@@ -128,6 +128,14 @@ class Start:
         if left:
             advice = "To extend a run, use --continue-from"
             note(f"--init takes only the weights, so this run {', and '.join(left)}. {advice}")
+
+
+def own_objective(start: Checkpoint) -> str | None:
+    """What it was pretrained with, unless that needs a teacher or a user's file. Those go on as MLM, if they can."""
+    trained_with = start.settings["objective"] if start.pretraining else None
+    if trained_with and trained_with != "distill" and not own_files(trained_with):
+        return trained_with
+    return "mlm" if checkpoint.has_mlm_head(start) else None
 
 
 def may_move(name: str) -> bool:

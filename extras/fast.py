@@ -1,4 +1,4 @@
-"""--recipe fast: its defaults, its optimizer, and the defaults for fine-tuning its checkpoints.
+"""--recipe fast: its defaults and its optimizer. Those for what follows its checkpoints are in support/defaults.py.
 
 The optimizer is Muon (Jordan et al. 2024) for the layers' matrices, and AdamW for all else. Muon steps along the
 momentum with its singular values all set to about 1, so rare directions learn as fast as common ones.
@@ -14,9 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from extras.continuing import Start
 from model import Config
-from support.checkpoint import Checkpoint
 from support.cli import Flags
 from support.optimizer import Optimizer
 from train import Settings
@@ -25,8 +23,6 @@ ARCH = "modernbert"  # modern scores higher, but cannot be exported
 LR = 5e-3  # at a hidden size of 128; it falls in proportion as that grows
 SHORT = {"seq_len": 64}  # for ARCH at size tiny: a CPU takes eight times the steps, and longer ones showed no gain
 LONG = {"seq_len": 256, "batch_size": 16}  # for modern at size tiny, which needs them to learn to match distant tokens
-CONTINUED_SHARE = 0.2  # of a fast run's learning rate, for going on from its weights
-FINE_TUNING_SHARE = 0.2  # and for fine-tuning them: they are large, and the paper's rate would hardly move them
 
 MOMENTUM = 0.95
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Jordan's polynomial
@@ -34,13 +30,11 @@ ROUNDS = 5
 ADAM_SIZE = 0.2  # a typical Adam update's root mean square; matching it lets both share one learning rate
 
 
-def defaults(asked: Settings, given: Flags, start: Start | None) -> Flags:
+def defaults(asked: Settings, given: Flags, is_fresh: bool) -> Flags:
+    """Trained first weights bring their own learning rate, and keep the paper's batches."""
     found: Flags = {"arch": ARCH, "dropout": 0.0}
-    if start:
-        if (earlier := start.checkpoint.settings).get("recipe") == "fast":
-            found["lr"] = earlier["lr"] if earlier["init"] else earlier["lr"] * CONTINUED_SHARE  # lowered only once
+    if not is_fresh:
         return found
-
     found["lr"] = peak_lr(asked.size)
     if asked.size == "tiny" and asked.data != "sample":
         arch = given.get("arch", ARCH)
@@ -53,14 +47,6 @@ def defaults(asked: Settings, given: Flags, start: Start | None) -> Flags:
 
 def peak_lr(size: str) -> float:
     return LR * 128 / max(128, Config.of_size(size, 1).hidden)
-
-
-def fine_tuning_defaults(source: Checkpoint, lr: float, from_scratch: bool) -> Flags:
-    """A run that began from a published model keeps that model's pooling."""
-    found = {"pooling": source.head.pooling or "mean", "lr": max(lr, FINE_TUNING_SHARE * source.settings["lr"])}
-    if "repeated" in source.settings["objective"].split("+") and not from_scratch:
-        found["dropout"] = 0.0  # it has learnt to match equal tokens, which dropout makes unequal
-    return found
 
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:

@@ -15,7 +15,7 @@ from extras.huggingface import exporting
 from extras.own_task import OwnFiles
 from extras.own_task.kinds import AnyRange, Labels
 from extras.tables import as_csv, read_records, with_predictions
-from finetune import DownstreamTask, Job, Outcome
+from finetune import DownstreamTask, Job, Outcome, Spans
 from model import Network
 from support import checkpoint, identity
 from support.benchmarks import SPLIT, GlueTable, label_key
@@ -96,12 +96,16 @@ def best_model(job: Job, network: Network) -> Checkpoint:
     labels = list(job.task.classes or ["score"])
     texts = 1 + any(example.text2 is not None for example in job.examples["dev"])
     multi_label = isinstance(kind, Labels) or None
+    head = Head(kind.head, job.task.name, labels, settings.pooling, settings.max_length, multi_label, texts)
+    inherited = job.source.defaults
+    longest = max((len(feature.ids) for feature in job.features.get("train", [])), default=0)
     return Checkpoint(
         weights=kind.stored(weights) if isinstance(kind, AnyRange) else weights,
         arch=job.source.arch,
         config=network.encoder.config,
         tokenizer=job.source.tokenizer,
-        head=Head(kind.head, job.task.name, labels, settings.pooling, settings.max_length, multi_label, texts),
+        head=head._replace(max_answer=kind.max_answer) if isinstance(kind, Spans) else head,
+        defaults=inherited._replace(length=max(inherited.length, longest), pooling=settings.pooling),
         settings=asdict(settings),
         code=identity.code_of("fine-tuning"),
         rehearsal=job.source.rehearsal,

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from model import Config, Encoder
 from support import files, hub, identity, upgrade
 from support.cli import Flags, UserError, first_line, listed, note
+from support.defaults import Defaults
 from support.files import Record
 
 FORMAT = 1
@@ -30,6 +31,7 @@ class Head(NamedTuple):
     max_length: int | None = None
     multi_label: bool | None = None
     texts: int | None = None  # in an example: 1, or 2 for pairs
+    max_answer: int | None = None  # in tokens
 
 
 class Pretraining(NamedTuple):
@@ -58,6 +60,7 @@ class Checkpoint:
     config: Config
     tokenizer: str  # the text of its tokenizer.json
     head: Head
+    defaults: Defaults
     settings: Flags = field(default_factory=dict)  # of the command that trained it
     code: identity.Code = field(default_factory=dict)  # of that command
     rehearsal: bool = False
@@ -80,6 +83,7 @@ class Checkpoint:
             "architecture": asdict(self.config),
             "tokenizer": self.tokenizer,
             "head": {key: value for key, value in self.head._asdict().items() if key == "kind" or value is not None},
+            "defaults": self.defaults._asdict(),
             "settings": self.settings,
             "code": self.code,
             "rehearsal": self.rehearsal,
@@ -167,7 +171,8 @@ def read(path: Path) -> Checkpoint:
         records["pretraining"] = Pretraining(*(stored[key] for key in Pretraining._fields))
     if "resume" in stored:
         records["resume"] = Resume(**stored["resume"])
-    return Checkpoint(stored["model"], stored["arch"], config, stored["tokenizer"], head, **records)
+    defaults = upgrade.defaults(stored, stored["arch"], config, head.pooling)
+    return Checkpoint(stored["model"], stored["arch"], config, stored["tokenizer"], head, defaults, **records)
 
 
 def read_tensors(path: Path, mapped: bool = False) -> Record:

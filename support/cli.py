@@ -261,11 +261,6 @@ def show_flags(flags: Flags) -> str:
     return " ".join(f"{flag(name)} {show_value(value)}" for name, value in flags.items())
 
 
-def show_table(lines: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
-
-
 def show_duration(seconds: float) -> str:
     unit = next((unit for unit, size in UNITS.items() if seconds >= 2 * size), "s")
     return f"{seconds / UNITS[unit]:.3g}{unit}"

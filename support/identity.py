@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[1]
 SHIPPED = ROOT / "support/shipped.json"
 
 # A stage's version is raised whenever its results change: tests/promises/test_golden.py fails until it is.
-VERSIONS = {"pretraining": 1, "fine-tuning": 1, "probe": 1}
+VERSIONS = {"pretraining": 1, "fine-tuning": 2, "probe": 1}
 
 NETWORK = ["model.py", "extras/encoders/*.py"]
 PRETRAINING = ["objectives.py", "data.py", "train.py", "extras/fast.py", "extras/systems/*.py"]

@@ -14,6 +14,10 @@ MAX_BAD_STEPS = 10
 GPU_LAG = 2  # steps that may be queued on a GPU before `watch` asks how the first of them went
 
 
+class Diverged(UserError):
+    """Training has given weights or gradients that are not numbers."""
+
+
 class Optimizer:
     """It scales fp16 losses itself: GradScaler's scale has no floor, and once that reaches 0 a good step writes NaN."""
 
@@ -68,7 +72,7 @@ class Optimizer:
         """Raise after a run of non-finite steps. This waits for the GPU, unless `bad` is a copy of the count."""
         if (count := int(self.bad if bad is None else bad)) >= limit:
             outcome = "so training stopped; nothing was saved from them. Try a lower --lr or another --precision"
-            raise UserError(f"{count} steps in a row had non-finite gradients, {outcome}")
+            raise Diverged(f"{count} steps in a row had non-finite gradients, {outcome}")
 
     def watch(self) -> None:
         """`check`, for every step. On a GPU it reads the count of a few steps ago, so the queue never runs empty."""

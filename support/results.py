@@ -13,6 +13,7 @@ from pathlib import Path
 from support import checkpoint, identity, upgrade
 from support.cli import STOP_SIGNALS, UserError, catching
 from support.files import Record, check_ours, digest, lock, make_folder, read_json, write_json
+from support.optimizer import Diverged
 from support.seed_state import RESUME_FILE
 
 FORMAT = 1
@@ -90,7 +91,7 @@ def working_on(seed_folder: Path) -> Iterator[None]:
             with catching(*STOP_SIGNALS, at_once=True):
                 yield
         except (KeyboardInterrupt, UserError) as error:
-            if not (seed_folder / RESUME_FILE).exists():
+            if isinstance(error, Diverged) or not (seed_folder / RESUME_FILE).exists():
                 raise
             raise UserError(f"{str(error) or 'stopped'}. Its training is saved, so the same command resumes") from None
 
@@ -125,9 +126,33 @@ def reuse_training(seed_folder: Path, now: Record, best_is_as_trained: bool) -> 
     return f"run again, as {closest} lacks a file that is asked for"
 
 
-def write_result(seed_folder: Path, result: Record, now: Record) -> None:
+def score_name(split: str, metric: str) -> str:
+    return metric if split == "dev" else f"{split.removeprefix('dev_')}_{metric}"
+
+
+def write_result(
+    seed_folder: Path,
+    now: Record,
+    seed: int,
+    by_split: dict[str, dict[str, float]],
+    history: Sequence[tuple[int, float]],
+    hardware: str,
+) -> None:
     """Call last, since result.json says that the seed is finished."""
-    write_json(seed_folder / "result.json", {"format": FORMAT, **result, "splits": now["splits"], "code": now["code"]})
+    scores = {score_name(split, metric): score for split in by_split for metric, score in by_split[split].items()}
+    best = scores.get(now["metric"])
+    result = {
+        "format": FORMAT,
+        "seed": seed,
+        "best": best,
+        "last": history[-1][1] if history else best,
+        "scores": scores,
+        "history": history,
+        "splits": now["splits"],
+        "hardware": hardware,
+        "code": now["code"],
+    }
+    write_json(seed_folder / "result.json", result)
     (seed_folder / RESUME_FILE).unlink(missing_ok=True)
 
 
@@ -153,6 +178,8 @@ def summarise(job_folder: Path) -> Record:
     for stored in (job, *runs):
         del stored["format"]
     summary = {"metric": job["metric"], "mean": statistics.fmean(scores) if scores else None, "std": deviation(scores)}
+    if tested := [run["scores"][name] for run in runs if (name := f"test_{job['metric']}") in run["scores"]]:
+        summary |= {"test_mean": statistics.fmean(tested), "test_std": deviation(tested)}
     return {**summary, **job, "folder": f"{job['task']}/{job_folder.name}", "runs": runs}
 
 
@@ -181,22 +208,26 @@ def read_merged(out: Path) -> list[Record]:
     return [upgrade.job(job, job["runs"]) for job in jobs]
 
 
+def unlike(jobs: Sequence[Record]) -> str | None:
+    """What keeps the jobs of several tasks from being averaged. Settings that no flag gave may follow the task."""
+    first, *others = jobs
+    for job in others:
+        has_same_flags = "typed" in job and job["typed"] == first.get("typed")
+        was, now = (
+            identity.Identity({} if has_same_flags else one["settings"], {}, one["code"]) for one in (first, job)
+        )
+        if changes := identity.differences(was, now):
+            return f"beside {first['task']}, {job['task']} has {', '.join(changes)}"
+    return None
+
+
 def glue_average(tasks: dict[str, Record], glue: Collection[str]) -> Record | None:
-    """The mean of the eight means. Its deviation is over the seeds that all eight have."""
+    """The mean of the eight means, if their settings are alike. Its deviation is over the seeds that all eight have."""
     if not all(task in tasks and tasks[task]["mean"] is not None for task in glue):
+        return None
+    if unlike([tasks[task] for task in glue]):
         return None
     by_seed = [{run["seed"]: run["best"] for run in tasks[task]["runs"]} for task in glue]
     seeds = set(by_seed[0]).intersection(*by_seed)
     averages = [statistics.fmean(scores[seed] for scores in by_seed) for seed in seeds]
     return {"mean": statistics.fmean(tasks[task]["mean"] for task in glue), "std": deviation(averages)}
-
-
-def show(average: Record) -> str:
-    return f"{average['mean']:.2f}" + ("" if average["std"] is None else f" ({average['std']:.2f})")
-
-
-def show_beside(name: str, scores: Sequence[float], seeds: int) -> str:
-    """The mean of a score other than the task's own, which some of the `seeds` may lack."""
-    mean = statistics.fmean(scores)
-    shown = f"{mean:.2g}" if 0 < abs(mean) < 0.1 else f"{mean:.2f}"  # an error in the user's units may be tiny
-    return f"{name} {shown}" + (f" ({len(scores)} of the seeds)" if len(scores) < seeds else "")

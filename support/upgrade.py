@@ -6,8 +6,10 @@ The upgrade is in memory. A .pt file is never rewritten, since results name a mo
 from collections.abc import Sequence
 from pathlib import Path
 
+from model import Config
 from support import files
 from support.cli import Flags, with_tuples
+from support.defaults import Defaults, after_pretraining, of_published
 from support.files import Record
 from support.identity import Code, own_hashes
 
@@ -20,7 +22,7 @@ ADDED_TO_RUNS = {
     "final_rate": None,
     "continue_from": None,
 }
-ADDED_TO_JOBS = {"dropout": 0.1, "freeze_embeddings": False, "folds": None, "dev_from_train": False}
+ADDED_TO_JOBS = {"dropout": 0.1, "freeze_embeddings": False, "folds": None, "dev_from_train": False, "patience": 5}
 
 # Version 1 of a stage was stored as one hash: of this text, and of the files of a user's objective.
 FIRST_HASHES = {"pretraining": "7f8e40e1f3b50efd", "fine-tuning": "4fe2bab8055d2297", "probe": "181e48c16d9fa1e5"}
@@ -51,6 +53,20 @@ def checkpoint(stored: Record) -> Record:
     if isinstance(settings.get("label_column"), str):
         settings = settings | {"label_column": (settings["label_column"],)}
     return stored | {"settings": settings, "code": code(stored.get("code"))}
+
+
+def defaults(stored: Record, arch: str, config: Config, pooling: str | None) -> Defaults:
+    """Of a checkpoint, or of an export's record. Where they are not stored, they follow from its settings."""
+    if "defaults" in stored:
+        return Defaults(**stored["defaults"])
+    settings = stored.get("settings", {})
+    published = of_published(config, pooling)
+    if "recipe" not in settings:  # a best.pt, which has only the settings of its fine-tuning
+        return published._replace(lr=max(published.lr, settings.get("lr", 0)))
+    began_published = pooling if "day" in stored else settings["init"]  # a run took only such a model's pooling over
+    run = (settings["objective"], settings["recipe"], settings["lr"], settings["seq_len"])
+    found = after_pretraining(config, arch, *run, published if began_published else None)
+    return found._replace(init_fast_lr=settings["lr"]) if settings["init"] and found.init_fast_lr else found
 
 
 def result(stored: Record) -> Record:

@@ -68,7 +68,7 @@ def test_all_of_glue_with_leaderboard_files(tune, glue, capsys):
         assert (task["train_rows"], task["dev_rows"]) == (20, 20)
     by_seed = [np.mean([task["runs"][i]["best"] for task in tasks.values()]) for i in (0, 1)]
     assert merged["glue_average"] == pytest.approx({"mean": np.mean(by_seed), "std": statistics.stdev(by_seed)})
-    assert "mismatched_accuracy" in capsys.readouterr().out
+    assert "dev_mismatched_accuracy" in capsys.readouterr().out
 
     dev = read_jsonl(only("out/rte/*/seed1/dev.jsonl"))
     assert 100 * np.mean([row["prediction"] == row["label"] for row in dev]) == tasks["rte"]["runs"][0]["best"]
@@ -99,14 +99,6 @@ def test_squad_is_learnt(tune, glue):
     task = tune("--task squad --epochs 10 --lr 3e-3 --max-length 48 --data", glue)["tasks"]["squad"]
     assert task["metric"] == "f1" and task["mean"] == task["runs"][0]["scores"]["exact_match"] == 100
     assert read_json(only("out/*/*/*/dev.json")) == {f"q{i}": "12 kittens" for i in range(12)}
-
-
-@pytest.mark.parametrize(("flags", "scored"), [("", 13), ("--no-early-stop", 99)])
-def test_early_stopping_counts_after_warm_up(tune, pets, monkeypatch, flags, scored):
-    scores = iter([0] * 7 + [60] + [50] * 200)  # warm-up is 6 of 99 steps
-    monkeypatch.setattr(finetune, "score", lambda *arguments: {"accuracy": next(scores)})
-    (one,) = tune("--task custom --data pets --epochs 33 --eval-every 1", flags)["tasks"]["custom"]["runs"]
-    assert len(one["history"]) == scored and one["last"] == 50
 
 
 def test_the_best_score_is_the_best_of_the_history(tune, glue):

@@ -52,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     scores = {}
     for name, extra in {"pretrained": [], "not pretrained": ["--from-scratch"]}.items():
         out = Path(settings.out, name.replace(" ", "-"))
-        recipe = "--task custom --seeds 1 --epochs 2 --lr 5e-4 --max-train 4000 --max-eval 400 --eval-every 50"
+        recipe = "--task custom --seeds 1 --epochs 2 --max-train 4000 --max-eval 400"
         finetune.main([*recipe.split(), *extra, "--ckpt", str(run / "day5.pt"), "--data", str(task), "--out", str(out)])
         scores[name] = files.read_json(out / "results.json")["tasks"]["custom"]["mean"]
 

@@ -220,7 +220,7 @@ def probe_hits(source: Checkpoint, bank: Treebank, fresh: bool, device: torch.de
     torch.manual_seed(runtime.seed_of(source.settings.get("seed", 1), "weights"))
     encoder = encoder_of(source, fresh).to(device).eval()
     tokenizer = Tokenizer(source.tokenizer)
-    length = min(source.settings.get("seq_len", 512), source.config.max_length)  # it has learnt no later position
+    length = source.settings.get("seq_len") or min(source.defaults.length, 512)  # it has learnt no later position
     train = features(encoder, tokenizer, bank.train, length)
     dev = features(encoder, tokenizer, bank.dev, length)
     if not (train.isfinite().all() and dev.isfinite().all()):

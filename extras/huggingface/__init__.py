@@ -12,9 +12,10 @@ from extras.encoders import ENCODERS
 from extras.huggingface import families
 from extras.huggingface.families import FAMILIES, HEAD_CLASSES, Family
 from model import Config, MaskedLM
-from support import hub
+from support import hub, upgrade
 from support.checkpoint import Checkpoint, Head, Weights, read_tensors
 from support.cli import UserError, first_line, note
+from support.defaults import of_published
 from support.files import Record, digest, read_json
 
 WEIGHT_FILES = [name + ending for name in ("model.safetensors", "pytorch_model.bin") for ending in ("", ".index.json")]
@@ -44,7 +45,10 @@ def load(name: str, path: Path | None) -> Checkpoint:
             "normalisation and its length limit are left behind, also in an export"
         )
     files = [folder / file for file in ["config.json", *weight_files(folder), *other_tokenizers.check(folder)]]
-    imported = Checkpoint(weights, family.arch, config, tokenizer.definition(), head, path=path, hash=digest(*files))
+    imported = Checkpoint(
+        weights, family.arch, config, tokenizer.definition(), head, of_published(config, head.pooling)
+    )
+    imported = replace(imported, path=path, hash=digest(*files))
     return with_our_record(imported, theirs, other_tokenizers.settings_of(folder))
 
 
@@ -55,7 +59,10 @@ def with_our_record(imported: Checkpoint, theirs: dict[str, Any], tokenizer_sett
         is_rehearsal = bool(record.get("rehearsal"))
         pooling = head.pooling if head.kind == "sequence" else record.get("pooling")
         head = head._replace(pooling=pooling, max_length=record.get("max_length") or head.max_length)
-        return replace(imported, head=head, settings=record.get("settings", {}), rehearsal=is_rehearsal)
+        head = head._replace(max_answer=record.get("max_answer"))
+        defaults = upgrade.defaults(record, imported.arch, imported.config, pooling)
+        settings = record.get("settings", {})
+        return replace(imported, head=head, defaults=defaults, settings=settings, rehearsal=is_rehearsal)
     if "transformers_version" not in theirs and tokenizer_settings.get("tokenizer_class") == "PreTrainedTokenizerFast":
         if head.kind not in (None, "mlm"):
             return replace(imported, head=head._replace(max_length=tokenizer_settings.get("model_max_length")))
@@ -118,8 +125,6 @@ def our_weights(stored: Weights, theirs: Record, family: Family, config: Config,
     if head.kind in ("sequence", "token"):
         count = len(weights["output.bias"])
         head = head._replace(labels=[theirs.get("id2label", {}).get(str(i), f"LABEL_{i}") for i in range(count)])
-    if head.kind == "token":  # a sentence is then cut only where the model has to
-        head = head._replace(max_length=config.max_length)
     if theirs.get("problem_type") == "multi_label_classification":
         head = head._replace(multi_label=True)
     return weights, head

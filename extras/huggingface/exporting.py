@@ -16,11 +16,10 @@ from model import Config
 from support import checkpoint, files, identity
 from support.checkpoint import Checkpoint
 from support.cli import UserError, listed, note
-from support.run_folder import title
 from support.tokenizer import Tokenizer
 
-# The settings of a checkpoint's command from which later commands take their defaults.
-RECORDED = ("recipe", "objective", "lr", "seq_len", "seed", "text_column", "label_column")
+# The settings of a checkpoint's command that later commands read.
+RECORDED = ("seed", "text_column", "label_column")
 # Another model's files, which would be read as part of this one.
 LEFTOVERS = ["added_tokens.json", "special_tokens_map.json", "vocab.txt", "vocab.json", "merges.txt", "modules.json"]
 LEFTOVERS += ["pytorch_model*.bin", "model-*-of-*.safetensors", "*.safetensors.index.json", "*.bin.index.json"]
@@ -75,7 +74,7 @@ def write(source: Checkpoint, folder: Path, with_head: bool = True) -> str:
     with files.replacing(folder / "model.safetensors") as file:
         file.write(families.safetensors().save(stored, metadata={"format": "pt"}))
     trained_length = source.head.max_length if head else None
-    write_tokenizer(tokenizer, head, config.segments, trained_length or config.max_length, folder)
+    write_tokenizer(tokenizer, head, config.segments, trained_length or source.defaults.length, folder)
     for path in sorted(path for pattern in LEFTOVERS for path in folder.glob(pattern)):
         path.unlink()
         note(f"removed the replaced model's {path}")
@@ -83,7 +82,7 @@ def write(source: Checkpoint, folder: Path, with_head: bool = True) -> str:
     model_class = family.title + (HEAD_CLASSES[head] if head else "Model")
     theirs = {"model_type": model_type, "architectures": [model_class], **their_config(config, family, tokenizer)}
     if family is families.MODERNBERT:
-        theirs["classifier_pooling"] = source.head.pooling or "mean"
+        theirs["classifier_pooling"] = source.head.pooling or source.defaults.pooling
     if head in ("sequence", "token"):
         labels = source.head.labels or []
         theirs |= {"id2label": dict(enumerate(labels)), "label2id": {name: i for i, name in enumerate(labels)}}
@@ -98,10 +97,8 @@ def write(source: Checkpoint, folder: Path, with_head: bool = True) -> str:
 def our_record(source: Checkpoint, max_length: int | None) -> dict[str, Any]:
     """What transformers has no key for, so that the folder gets the checkpoint's defaults. It names no folder."""
     settings = {key: source.settings[key] for key in RECORDED if key in source.settings}
-    if "objective" in settings:
-        settings |= {"objective": title(settings["objective"]), "init": bool(source.settings.get("init"))}
-    head = {"pooling": source.head.pooling, "max_length": max_length}
-    return head | {"rehearsal": source.rehearsal, "settings": settings}
+    head = {"pooling": source.head.pooling, "max_length": max_length, "max_answer": source.head.max_answer}
+    return head | {"rehearsal": source.rehearsal, "settings": settings, "defaults": source.defaults._asdict()}
 
 
 def their_weights(weights: dict[str, Tensor], family: Family, head: str | None) -> dict[str, Tensor]:

@@ -4,17 +4,18 @@ import re
 import statistics
 from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from extras.conll import fitting_runs
-from finetune import ACCURACY, CORRELATIONS, Classes, Examples, Kind, Logits, Metric, Scores, f1, likeliest_share
+from finetune import ACCURACY, CORRELATIONS, Classes, Examples, Kind, Logits, Metric, Scores, likeliest_share
 from model import Encoder, Network, initialise
 from objectives import IGNORE
 from support.cli import counted
@@ -22,6 +23,7 @@ from support.tokenizer import Tokenizer
 
 NEXT_WORD = "\n"  # between the words of a text that has a tag for each
 Names = Sequence[Sequence[str]]  # for each example
+LabelSets = Sequence[Sequence[Hashable]]
 
 
 def fitted_kind(name: str, classes: Sequence[str], train: Examples) -> tuple[Kind, list[Metric]]:
@@ -32,11 +34,14 @@ def fitted_kind(name: str, classes: Sequence[str], train: Examples) -> tuple[Kin
         return AnyRange(statistics.fmean(scores), float(np.std(scores)) or 1.0) if train else AnyRange(), metrics
     if name == "tags":
         return Tags(classes), metrics if marks_entities(classes) else metrics[1:]
-    return Labels(classes) if name == "labels" else Classes(), metrics
+    if name == "labels":
+        counts = Counter(label for example in train for label in example.label)
+        return Labels(classes, [(counts[label] + 0.5) / (len(train) + 1) for label in classes]), metrics
+    return Classes(), metrics
 
 
 def macro_f1(predictions: Sequence[int], labels: Sequence[int]) -> float:
-    return float(np.mean([f1(predictions, labels, positive) for positive in np.union1d(predictions, labels)]))
+    return labels_macro_f1([[one] for one in predictions], [[one] for one in labels])
 
 
 # --kind score
@@ -88,15 +93,33 @@ class Labels(Classes):
     """Any number of labels for a text. Each has a logit of its own, and is given if that is above 0."""
 
     classes: Sequence[str]
+    shares: Sequence[float]  # of the training rows that have each label
+
+    trivial = "the most frequent label"
 
     def features(self, examples: Examples, tokenizer: Tokenizer, length: int, for_training: bool) -> list[Any]:
+        """A target lists its labels' numbers, and is filled up with the number after the last."""
         if for_training:
-            targets = (array("b", [name in one.label for name in self.classes]) for one in examples)
+            number_of = {name: number for number, name in enumerate(self.classes)}
+            filling = [len(self.classes)] * max(1, *(len(example.label) for example in examples))
+            targets = ([*map(number_of.get, one.label), *filling[len(one.label) :]] for one in examples)
             examples = [one._replace(label=target) for one, target in zip(examples, targets, strict=True)]
         return super().features(examples, tokenizer, length, for_training)
 
+    def network(self, encoder: Encoder, classes: Sequence[str], pooling: str) -> Network:
+        """Each bias starts at its label's log odds. From 0, the whole network would be spent on saying no to all."""
+        network = super().network(encoder, classes, pooling)
+        network.get_parameter("output.bias").data.copy_(torch.tensor(self.shares).logit())
+        return network
+
     def loss(self, logits: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
-        return F.binary_cross_entropy_with_logits(logits, targets.float())  # both (B, C)
+        has_label = logits.new_zeros(len(logits), len(self.classes) + 1).scatter(1, targets, 1.0)[:, :-1]
+        return F.binary_cross_entropy_with_logits(logits, has_label)  # both (B, C)
+
+    def guesses(self, train: Examples, examples: Examples) -> list[list[Any]]:
+        counts = Counter(label for example in examples for label in example.label or ())
+        commonest = [label for label, _ in counts.most_common(1)]
+        return [[commonest for _ in examples]]
 
     def predictions(self, examples: Examples, features: Sequence[Any], logits: Logits) -> list[Any]:
         return [[self.classes[number] for number in np.flatnonzero(one > 0).tolist()] for one in logits]
@@ -105,7 +128,7 @@ class Labels(Classes):
         return [(1 / (1 + np.exp(-one[one > 0]))).tolist() for one in logits]
 
 
-def tally(predictions: Names, labels: Names) -> tuple[Counter[str], Counter[str]]:
+def tally(predictions: LabelSets, labels: LabelSets) -> tuple[Counter[Hashable], Counter[Hashable]]:
     """For each label: how often it was rightly given, and how often it was given plus how often it was true."""
     pairs = list(zip(predictions, labels, strict=True))
     right = Counter(name for ours, true in pairs for name in ours if name in true)
@@ -117,7 +140,7 @@ def micro_f1(predictions: Names, labels: Names) -> float:
     return 2 * right.total() / max(1, mentions.total())
 
 
-def labels_macro_f1(predictions: Names, labels: Names) -> float:
+def labels_macro_f1(predictions: LabelSets, labels: LabelSets) -> float:
     """Over the labels that are given or true anywhere."""
     right, mentions = tally(predictions, labels)
     return sum(2 * right[name] / count for name, count in mentions.items()) / max(1, len(mentions))
@@ -131,7 +154,7 @@ class Words(NamedTuple):
 
     ids: Sequence[int]
     second: int
-    target: Sequence[int]  # for each position up to the longest that a sequence may have
+    target: "array[int]"  # for each position up to the end of the longest sequence
     sentence: int  # an index into the examples
     firsts: list[int]  # the position of each word's first piece
 
@@ -143,6 +166,7 @@ class Tags(Kind):
     classes: Sequence[str]
 
     head = "token"
+    trivial = "each word's most frequent tag"
 
     def features(self, examples: Examples, tokenizer: Tokenizer, length: int, for_training: bool) -> list[Words]:
         number_of = {name: number for number, name in enumerate(self.classes)}
@@ -155,11 +179,14 @@ class Tags(Kind):
             tags = iter(example.label if for_training else ())
             for run in fitting_runs(words, length - 2):
                 firsts = list(accumulate(map(len, run[:-1]), initial=1))
-                target = array("i", [IGNORE]) * length
+                ids, second = tokenizer.join([piece for word in run for piece in word])
+                target = array("i", [IGNORE]) * len(ids)
                 for first, tag in zip(firsts, tags, strict=False):
                     target[first] = number_of[tag]
-                ids, second = tokenizer.join([piece for word in run for piece in word])
                 features.append(Words(array("i", ids), second, target, sentence, firsts))
+        longest = max(len(feature.ids) for feature in features)
+        for feature in features if for_training else []:
+            feature.target.extend([IGNORE] * (longest - len(feature.ids)))
         return features
 
     def network(self, encoder: Encoder, classes: Sequence[str], pooling: str) -> Network:
@@ -174,6 +201,13 @@ class Tags(Kind):
 
     def probabilities(self, examples: Examples, features: Sequence[Any], logits: Logits) -> list[Any]:
         return [[likeliest_share(word) for word in words] for words in by_word(len(examples), features, logits)]
+
+    def guesses(self, train: Examples, examples: Examples) -> list[list[Any]]:
+        """A word that train lacks gets the commonest tag."""
+        seen = Counter(pair for one in train for pair in zip(one.text.split(NEXT_WORD), one.label, strict=True))
+        tag_of = {word: tag for (word, tag), _ in reversed(seen.most_common())}
+        ((commonest, _),) = Counter(tag for one in train or examples for tag in one.label or ()).most_common(1)
+        return [[[tag_of.get(word, commonest) for word in one.text.split(NEXT_WORD)] for one in examples]]
 
 
 def by_word(sentences: int, features: Sequence[Words], logits: Logits) -> list[list[np.ndarray]]:

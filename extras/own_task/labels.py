@@ -293,8 +293,9 @@ def speller(splits: Splits, classes: Classes, key: Callable[[str], str]) -> Call
     """From a name to the class that it means. One that is no class stays, and can only be missed."""
     by_key = {key(name): name for name in classes}
     counts = Counter(name for example in everyone(splits) for name in example.label or ())
-    spelling = {name: name if name in classes else by_key.get(key(name), name) for name in counts}
-    unknown = [name for name in counts if spelling[name] not in classes]
+    known = set(classes)
+    spelling = {name: name if name in known else by_key.get(key(name), name) for name in counts}
+    unknown = [name for name in counts if spelling[name] not in known]
     if unknown and len(unknown) == len(counts):
         raise UserError(f"the file has the labels {listed(unknown)}, but the model predicts {listed(classes)}")
     if unknown:

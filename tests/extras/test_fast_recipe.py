@@ -130,7 +130,7 @@ def test_two_ranks_then_fine_tuning_with_mean_pooling(corpus, pets):
     run(finetune.main, "--task custom --data pets --ckpt day5.pt --seeds 1 --out out")
     merged = read_json("out/results.json")
     assert merged["model"]["pooling"] == "mean" and merged["tasks"]["custom"]["mean"] == 100
-    assert merged["tasks"]["custom"]["settings"]["lr"] == 1e-3
+    assert merged["tasks"]["custom"]["settings"]["lr"] == 4 * 1.5e-3  # it has few steps
 
 
 @pytest.mark.parametrize(("flags", "expected"), [("", 0.0), ("--dropout 0.2", 0.2), ("--from-scratch", 0.1)])

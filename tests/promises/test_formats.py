@@ -85,6 +85,12 @@ def test_a_releases_runs_resume_by_their_commands_and_end_as_they_would_have(rel
         assert checkpoint.read(Path(out, "day1.pt")).pretraining.step == 4
 
 
+def test_a_releases_checkpoints_get_the_defaults_of_their_recipe(release):
+    fast, paper = (checkpoint.read(Path(name, "last.pt")).defaults for name in ("fast", "paper"))
+    assert (fast.length, fast.pooling, fast.lr, fast.init_fast_lr) == (16, "mean", 1.5e-3, 1e-3)
+    assert (paper.length, paper.pooling, paper.init_fast_lr, paper.init_max_lr) == (16, "cls", None, None)
+
+
 def test_a_releases_results_stay_in_results_json_when_its_command_is_repeated(release):
     stored = read_json("results/results.json")["tasks"]["custom"]
     run(finetune.main, release["finetune"])

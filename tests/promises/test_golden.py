@@ -24,7 +24,7 @@ PRETRAININGS = [
     "--objective mlm --recipe fast",
     "--objective mlm --rows full --final-rate 0.4 --out teacher",
     "--objective distill --teacher teacher/day1.pt",
-    "--init teacher/day1.pt",
+    "--init teacher/day1.pt --objective shuffle_random",
 ]
 SENTENCES = [" ".join(text.split()[start : start + 4]) for text in PATTERNS for start in range(3)]
 LABELS = {"class": "a b c".split(), "score": [1, 2.5, 4], "labels": [["a"], ["a", "b"], ["b"]]}

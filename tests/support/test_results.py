@@ -56,18 +56,18 @@ def test_two_test_files_in_one_folder_each_keep_their_own_predictions(tune, pets
         tune(LEARNS, f"--data {data} --predictions {data}.csv")
         rows = [line.split(",") for line in Path(f"{data}.csv").read_text().splitlines()[1:]]
         assert all(label == prediction for _, label, prediction, _ in rows)
-        assert "test_accuracy 100.00" in capsys.readouterr().out
+        assert table_row(capsys.readouterr().out)[1:4] == ["test", "accuracy", "100.00"]
     assert not steps
 
 
 def test_a_score_on_labels_that_were_corrected_since_is_not_averaged_in(tune, pets, capsys):
     write_split("pets/test.csv", 6, seed=1, shift=1)
     tune(LEARNS, "--data pets --seeds 1 2")
-    assert "test_accuracy 0.00" in capsys.readouterr().out
+    assert table_row(capsys.readouterr().out)[1:4] == ["test", "accuracy", "0.00"]
     write_split("pets/test.csv", 6, seed=1)
     merged = tune(LEARNS, "--data pets --seeds 1")
     printed = capsys.readouterr().out
-    assert "test_accuracy 100.00," in printed and "another test set" in printed
+    assert table_row(printed)[1:4] == ["test", "accuracy", "100.00"] and "another test set" in printed
     assert [len(job["runs"]) for job in (merged["tasks"]["custom"], *merged["others"])] == [1, 2]
 
 
@@ -89,13 +89,13 @@ def test_seeds_merge_where_their_splits_match_and_a_score_says_if_it_lacks_some(
     assert "(1 of the seeds)" in capsys.readouterr().out
     Path("pets/test.csv").unlink()
     tune("--task custom --data pets --seeds 2")
-    assert "test_" not in " ".join(table_row(capsys.readouterr().out))
+    assert "test" not in " ".join(table_row(capsys.readouterr().out))
 
 
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [
-        ("--lr 1e-3", "--lr 0.001 (was 3e-05)"),
+        ("--lr 1e-3", "--lr 0.001 (was 0.0012)"),
         ("--max-eval 5", "--max-eval 5 (was None), another train or dev set"),
         ("--save-best", "lacks"),
     ],
@@ -103,7 +103,9 @@ def test_seeds_merge_where_their_splits_match_and_a_score_says_if_it_lacks_some(
 def test_work_is_redone_with_a_reason(tune, pets, capsys, flags, reason):
     tune("--task custom --data pets")
     printed = capsys.readouterr().out
-    assert "--lr 3e-05 --epochs 1.0 --batch-size 32 --dropout 0.1 --max-length 128 --pooling cls --precision" in printed
+    assert (
+        "--lr 0.0012 --epochs 1.0 --batch-size 32 --dropout 0.1 --patience 5 --max-length 32 --pooling cls" in printed
+    )
     assert "run again" not in printed
     tune("--task custom --data pets", flags)
     assert reason in next(line for line in capsys.readouterr().out.splitlines() if "run again" in line)
@@ -186,10 +188,10 @@ def test_another_programs_results_json_stays(checkpoints, pets):
 
 @pytest.mark.parametrize("fault", ["signal while predicting", "full disk"])
 def test_what_fails_after_the_last_step_costs_no_training(tune, pets, steps, monkeypatch, fault):
-    def signalled(network, job, split, runtime, evaluate=finetune.evaluate):
+    def signalled(network, job, split, runtime, evaluate=finetune.evaluate, **options):
         if split == "test":
             os.kill(os.getpid(), signal.SIGTERM)
-        return evaluate(network, job, split, runtime)
+        return evaluate(network, job, split, runtime, **options)
 
     def unwritable(path, content):
         raise UserError(f"could not write {path}")

@@ -255,8 +255,7 @@ def models_to_score(settings: Settings, runs: Sequence[PlannedRun]) -> list[Mode
 
 def fine_tuning_defaults(source: checkpoint.Checkpoint) -> tuple[str, ...]:
     """Those of the model that a run started from. The run's recipe may have others, which would pass for a gain."""
-    chosen = finetune.with_defaults({"task": (), "ckpt": "", "max_length": 8}, "", replace(source, rehearsal=False))
-    return "--lr", str(chosen.lr), "--dropout", str(chosen.dropout), "--pooling", chosen.pooling
+    return "--dropout", str(source.defaults.dropout), "--pooling", source.defaults.pooling
 
 
 def task_groups(settings: Settings) -> list[TaskGroup]:

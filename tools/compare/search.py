@@ -4,31 +4,20 @@ Trials are ordinary commands, so a search resumes like all else. Its record is k
 """
 
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import finetune
+from extras.rate_search import best_rate
 from support import files, results, run_folder
-from support.cli import UserError, note
-from tools.compare import plan, tables
+from tools.compare import plan
 from tools.compare.commands import Command
 from tools.compare.plan import Model, PlannedRun, Settings
 from tools.compare.study import SEARCH
 
 NO_LIMIT = 1e9  # seconds
-
-
-def best_rate(scores: dict[float, float], what: str) -> float:
-    """The highest score's, and of several the middle one. A rate that diverged has minus infinity."""
-    if math.isinf(best := max(scores.values())):
-        raise UserError(f"{what} diverged at every rate: try lower ones")
-    chosen = statistics.median_low(rate for rate in scores if scores[rate] == best)
-    if tables.remark_on(chosen, scores) == tables.AT_EDGE:
-        note(f"{what} is best at {chosen:g}, the edge of its grid. If you stop and add rates, these trials are kept")
-    return chosen
 
 
 def record(folder: Path, scores: dict[float, float], chosen: float, steps: int) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from extras import own_task
+from extras.rate_search import is_at_the_edge
 from finetune import GLUE, SQUAD
 from support.cli import show_duration
 from support.results import deviation
@@ -120,7 +121,7 @@ def remark_on(chosen: float, tried: dict[float, float]) -> str:
     """What to know about the rate that a search chose, given each rate's score."""
     if len(set(tried.values())) == 1:
         return " (all tied)"
-    return AT_EDGE if chosen in (min(tried), max(tried)) else ""
+    return AT_EDGE if is_at_the_edge(chosen, tried) else ""
 
 
 def searches(arms: Sequence[Arm]) -> list[list[str]]:
