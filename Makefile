@@ -18,11 +18,12 @@ test-setup: environment
 demo: setup
 	$(BIN)/python -m tools.demo
 
+# Three workers, since many tests wait for other processes.
 test: test-setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist worksteal
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 3 --dist worksteal
 
 crash-test: test-setup
 	CRASH_ROUNDS=50 $(BIN)/pytest -s tests/support/test_crashes.py -k random_moments

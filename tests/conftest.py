@@ -37,10 +37,11 @@ def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # no test cuts the power
 
 
-@pytest.fixture
-def no_workers(monkeypatch):
-    """Batches are built in this process, as they are off Linux. Forking it costs more than a tiny run does."""
-    monkeypatch.setattr(feed, "sys", SimpleNamespace(platform="any other"))
+@pytest.fixture(autouse=True)
+def batches_built_here(request, monkeypatch):
+    """As they are off Linux, unless a test is marked. Forking this process costs more than a tiny run does."""
+    if not request.node.get_closest_marker("workers") and not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(feed, "sys", SimpleNamespace(platform="any other"))
 
 
 class FullStops(sentences.Splitter):
@@ -164,7 +165,7 @@ def warm_processes(monkeypatch):
 
 
 @pytest.fixture
-def in_process(monkeypatch, no_workers):
+def in_process(monkeypatch):
     """A study's commands run in this process, and its pictures are left to the tests that look at them."""
     monkeypatch.setattr(compare.figures, "draw", lambda *arguments: [])
     mains = {data.__file__: data.main, train.__file__: train.main, finetune.__file__: finetune.main}
@@ -187,7 +188,7 @@ def bank(tmp_path_factory):
 
 
 @pytest.fixture
-def tune(checkpoints, no_workers):
+def tune(checkpoints):
     def tune(*flags):
         run(finetune.main, "--ckpt", checkpoints["mlm"], "--out out --seeds 1 --epochs 1 --precision fp32", *flags)
         return read_json("out/results.json")

@@ -17,8 +17,6 @@ from support import checkpoint, cli, defaults
 from support.cli import UserError
 from tools import export
 
-pytestmark = pytest.mark.usefixtures("no_workers")
-
 
 def job_for(source, flags):
     (job,) = finetune.read_jobs(cli.parse(finetune.Settings, "", f"--ckpt any {flags}".split()), source)

@@ -12,7 +12,6 @@ from support import sources
 from support import tokenizer as tokenizers
 from support.benchmarks import Example
 
-pytestmark = pytest.mark.usefixtures("no_workers")
 SPANS = finetune.Spans()
 
 

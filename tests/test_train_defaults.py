@@ -10,7 +10,6 @@ import train
 from extras import fast
 from support import cli
 
-pytestmark = pytest.mark.usefixtures("no_workers")
 FLAGS = "--size L1-H16-A2 --seq-len 32 --batch-size 4 --steps 4 --out run --data"
 
 

@@ -19,7 +19,6 @@ from support import feed, runtime
 from support.runtime import Runtime
 from train import Inputs, Scored
 
-pytestmark = pytest.mark.usefixtures("no_workers")
 SMALL = "--size L1-H16-A2 --seq-len 32 --batch-size 8 --lr 1e-3 --log-every 1 --precision fp32 --device cpu"
 CPU = Runtime("cpu", "fp32")
 

@@ -13,7 +13,6 @@ from objectives import IGNORE
 from support.runtime import Runtime
 from tools import export
 
-pytestmark = pytest.mark.usefixtures("no_workers")
 RECORD_BATCHES = """
 import os, sys, train
 

@@ -14,7 +14,6 @@ from extras.encoders import modern, rotary
 from model import Config, TokenClassifier
 from objectives import OBJECTIVES
 
-pytestmark = pytest.mark.usefixtures("no_workers")
 FAST = "--recipe fast --size L2-H32-A2 --seq-len 32 --batch-size 8 --precision fp32 --device cpu --data"
 
 

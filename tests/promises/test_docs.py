@@ -73,7 +73,10 @@ def workspace(corpus, checkpoints, glue, bank, pets, in_process, monkeypatch):
     Path("more.jsonl").write_text(json.dumps({"text": patterned_text(rng, 4)}))
     Path("reviews.csv").write_text("review,sentiment\n" + "".join(f"film {n},{'ab'[n % 2]}\n" for n in range(30)))
     Path("new.csv").write_text("review\na fine film\n")
-    copies = {"my_glue": glue, "my_squad": glue / "squad", "my_treebank": bank, "my_wnut": bank, "my_task": pets}
+    Path("my_wnut").mkdir()
+    for split, count in {"train": 40, "dev": 8}.items():
+        Path(f"my_wnut/{split}.conll").write_text("".join(f"{split}{n}\tO\ncat\tB-PET\n\n" for n in range(count)))
+    copies = {"my_glue": glue, "my_squad": glue / "squad", "my_treebank": bank, "my_task": pets}
     for name, folder in (copies | {"runs/first": checkpoints["mlm"].parent}).items():
         shutil.copytree(folder, name)
     for name in MODELS:

@@ -16,7 +16,6 @@ import train
 from support import identity
 from tools import probe
 
-pytestmark = pytest.mark.usefixtures("no_workers")
 OBJECTIVES = "mlm shuffle random shuffle_random token_type first_char stop_word mlm_nsp mlm_sop mlm_whole_word mlm_span"
 PRETRAININGS = [
     *(f"--objective {name}" for name in [*OBJECTIVES.split(), "electra", "bart", "mlm+repeated+shuffle"]),

@@ -19,6 +19,7 @@ from support import feed
 from support.cli import STOP_SIGNALS, UserError
 from support.runtime import Runtime
 
+pytestmark = pytest.mark.workers
 CPU = Runtime("cpu", "fp32")
 SMALL = "--size L1-H16-A2 --seq-len 32 --batch-size 8 --steps 10 --log-every 1 --device cpu --out run --data"
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere there are no workers")

@@ -14,7 +14,6 @@ import finetune
 from support import checkpoint, identity
 from support.cli import UserError
 
-pytestmark = pytest.mark.usefixtures("no_workers")
 LEARNS = "--task custom --epochs 30 --lr 3e-3"
 
 

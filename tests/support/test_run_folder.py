@@ -69,6 +69,7 @@ def test_time_spent_stopped_evaluating_or_suspended_does_not_count(pretrain, at_
 # Resuming.
 
 
+@pytest.mark.workers
 @pytest.mark.parametrize(
     ("flags", "number"),
     [("--steps 12", signal.SIGTERM), ("--steps 12", signal.SIGINT), ("--steps 12 --batch-size 200", signal.SIGTERM)],

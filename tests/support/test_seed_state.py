@@ -12,6 +12,7 @@ import finetune
 from support import seed_state
 from support.cli import UserError
 
+pytestmark = pytest.mark.workers
 FLAGS = "--task custom --data pets --seeds 1 --epochs 10 --lr 1e-2 --eval-every 2 --save-best --precision fp32"
 
 

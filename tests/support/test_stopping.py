@@ -17,7 +17,7 @@ from extras.systems.base import OneHead
 from support import cli
 from support.optimizer import Optimizer
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere there are no workers")
+pytestmark = [pytest.mark.workers, pytest.mark.skipif(sys.platform != "linux", reason="elsewhere there are no workers")]
 
 # The fault strikes a worker's sixth batch, while the file `armed` exists.
 FAULTY = """

@@ -8,8 +8,6 @@ import train
 from objectives import OBJECTIVES
 from tools import explain, export
 
-pytestmark = pytest.mark.usefixtures("no_workers")
-
 
 @pytest.fixture
 def shown(capsys, monkeypatch):

@@ -23,7 +23,6 @@ from support.runtime import Runtime
 from support.tokenizer import Tokenizer
 from tools import export
 
-pytestmark = pytest.mark.usefixtures("no_workers")
 WORDS = "[PAD] [unused0] [UNK] [CLS] [SEP] [MASK] the cat had kitten ##s saw , .".split()
 HEADS = {
     "MaskedLM": "mlm",

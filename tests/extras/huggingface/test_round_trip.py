@@ -17,7 +17,6 @@ from extras import other_tokenizers, own_task
 from support import checkpoint
 from tools import export
 
-pytestmark = pytest.mark.usefixtures("no_workers")
 BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
 # As people type them: decomposed accents, a no-break space, spaces at the ends; and one text that is too long.
 TEXTS = [unicodedata.normalize("NFD", "the cat saw the café"), "  the\xa0cat had ", "kittens , the cat saw .\n"]

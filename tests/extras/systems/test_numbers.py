@@ -15,7 +15,6 @@ import objectives
 import train
 from tools import explain
 
-pytestmark = pytest.mark.usefixtures("no_workers")
 _, FREQUENCY = re.findall(r"```python\n(.*?)```", (ROOT / "docs/adding-an-objective.md").read_text(), re.DOTALL)
 
 

@@ -14,7 +14,6 @@ from extras.systems import parts
 from objectives import IGNORE, OBJECTIVES, TOKEN_TYPES
 from tools import export
 
-pytestmark = pytest.mark.usefixtures("no_workers")
 NAMES = list(parts.built_in())
 token_rows = st.lists(st.lists(st.integers(0, 11), max_size=30), min_size=1, max_size=4)
 
