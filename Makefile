@@ -23,7 +23,7 @@ test: test-setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 3 --dist worksteal
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist worksteal
 
 crash-test: test-setup
 	CRASH_ROUNDS=50 $(BIN)/pytest -s tests/support/test_crashes.py -k random_moments

@@ -9,11 +9,13 @@ The paper's corpus is `wikibooks`: the first sequence of each English Wikipedia 
 """
 
 import hashlib
+import math
 import random
+import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +38,11 @@ PUNKT_SAMPLE = 500_000
 MIN_VOCAB_SIZE = 256 + len(tokenizers.ROLES)  # the bytes and the special tokens
 
 SOURCES_HELP = "files, folders, Hub data sets (namespace/name[:config]), wikibooks, wikitext or sample"
+SPLITS_HELP = "blank-line, line, title or marker:TEXT"
 TOKENIZER_HELP = "a Hub id, file, folder or checkpoint; or train, train-unigram or train-uncased (default: RoBERTa's)"
+
+
+split_rule = cli.checked(str, re.compile(r"blank-line|line|title|marker:.*\S.*").fullmatch, SPLITS_HELP)
 
 
 @dataclass(frozen=True)
@@ -45,9 +51,9 @@ class Settings:
     out: str = option("", "the corpus folder (default: corpora/NAME for a single source)", cli.path)
     tokenizer: str = option("", TOKENIZER_HELP)
     vocab_size: int | None = option(None, "of a trained tokenizer (default: 8192)", cli.at_least(MIN_VOCAB_SIZE))
-    encoding: str | None = option(None, "of the files that are not Unicode, such as cp1252", cli.encoding)
+    encoding: str | None = option(None, cli.ENCODING_HELP, cli.encoding)
     text_column: str = option("text", "in JSON Lines, CSV, Parquet, Arrow and Hub data sets")
-    split_on: str | None = option(None, "what else starts a document", ["blank-line", "line", "title"])
+    split_on: str | None = option(None, f"what else ends a document: {SPLITS_HELP}", split_rule)
     keep_newlines: bool = option(False, "keep line breaks and indentation instead of joining lines", bool)
     overwrite: bool = option(False, "replace an existing corpus", bool)
 
@@ -81,12 +87,19 @@ def prepare(settings: Settings, out: Path) -> "Corpus":
 
         dtype = "<u2" if tokenizer.size <= 2**16 else "<u4"
         passages = chain.from_iterable(source.passages() for source in sources)
-        counts = write_store(folder, store.with_progress(sentences.encode_all(passages, encoder), sources), dtype)
+        counts = write_store(
+            folder, store.with_progress(sentences.encode_all(passages, encoder), sources), dtype, tokenizer.unk_id
+        )
         if counts["tokens"] < 2:
             raise UserError(f"found no text to train on in {', '.join(settings.sources)}")
+        tokenizers.check_known(counts["unknown_tokens"], counts["tokens"], "this text", "use --tokenizer train")
 
         meta = {"format": store.FORMAT, "dtype": dtype, **counts}
-        meta["held_out"] = hold_out(np.memmap(folder / "documents.bin", "<i8", mode="r"))
+        documents = np.memmap(folder / "documents.bin", "<i8", mode="r")
+        hashes = document_hashes(np.memmap(folder / "tokens.bin", dtype, mode="r"), documents)
+        meta["held_out"] = hold_out(documents, hashes)
+        meta["repeated_documents"] = len(hashes) - len(np.unique(hashes))
+        meta["repeated_files"] = reader.opened.total() - len(reader.opened)
         meta["fingerprint"] = files.digest(*sorted(folder.glob("*.bin")), meta["held_out"], tokenizer.fingerprint())
         meta |= {"sources": list(settings.sources), "skipped_rows": dict(reader.skipped)}
         files.write_json(folder / "meta.json", meta)
@@ -114,9 +127,9 @@ def sample_text(settings: Settings, sources: Sequence[Source], characters: int, 
     return ["".join(sentences.paragraphs(passage, settings.keep_newlines)) for passage in passages]
 
 
-def write_store(folder: Path, batches: Iterable[sentences.Encoded], dtype: str) -> dict[str, int]:
+def write_store(folder: Path, batches: Iterable[sentences.Encoded], dtype: str, unknown_id: int) -> dict[str, int]:
     """Write the three files, and return their counts."""
-    counts = {"documents": 0, "sentences": 0, "tokens": 0, "words": 0}
+    counts = {"documents": 0, "sentences": 0, "tokens": 0, "words": 0, "unknown_tokens": 0}
     with (
         files.synced(folder / "tokens.bin", "wb") as token_file,
         files.synced(folder / "sentences.bin", "wb") as sentence_file,
@@ -132,26 +145,54 @@ def write_store(folder: Path, batches: Iterable[sentences.Encoded], dtype: str) 
             counts["sentences"] += len(starts)
             counts["tokens"] += len(batch.tokens)
             counts["words"] += batch.words
+            counts["unknown_tokens"] += int((batch.tokens == unknown_id).sum())
         for file in (sentence_file, document_file):  # both end with the token count
             file.write(np.array(counts["tokens"], "<i8").tobytes())
     return counts
 
 
-def hold_out(documents: np.ndarray) -> list[tuple[int, int]]:
-    """Token ranges for evaluation: random documents, or the end of the text if documents are few and long."""
-    count = len(documents) - 1
+def document_hashes(tokens: np.ndarray, documents: np.ndarray) -> np.ndarray:
+    """Equal for the copies of a document."""
+    view = tokens.data
+    digests = (hashlib.blake2b(view[start:stop], digest_size=8).digest() for start, stop in pairwise(documents.data))
+    return np.fromiter(map(int.from_bytes, digests), np.uint64, len(documents) - 1)
+
+
+def hold_out(documents: np.ndarray, hashes: np.ndarray) -> list[tuple[int, int]]:
+    """Token ranges for evaluation: random documents, or the end of the text if documents are few and long.
+
+    All copies of a held-out document are held out with it, so that none is trained on.
+    """
+    count = len(hashes)
     tokens = int(documents[-1])
     budget = max(1, min(int(HELD_OUT_SHARE * tokens), HELD_OUT_TOKENS))
+    order = hashes.argsort(kind="stable")
+
+    def copies(document: int) -> np.ndarray:
+        first, last = (hashes.searchsorted(hashes[document], side, order) for side in ("left", "right"))
+        return order[first:last]
+
     left = budget
-    ranges = []
+    chosen: set[int] = set()
     for document in random.Random(0).sample(range(count), min(count, HELD_OUT_DOCUMENTS)):
-        start, stop = documents[document : document + 2].tolist()
-        if stop - start <= left:
-            ranges.append((start, stop))
-            left -= stop - start
-    if left > 0.9 * budget and count < HELD_OUT_DOCUMENTS:
-        return [(tokens - budget, tokens)]
-    return sorted(ranges) or [(tokens - budget, tokens)]
+        size = len(copies(document)) * int(documents[document + 1] - documents[document])
+        if size <= left and document not in chosen:
+            chosen.update(copies(document).tolist())
+            left -= size
+    if chosen and (left <= 0.9 * budget or count >= HELD_OUT_DOCUMENTS):
+        return [(int(documents[document]), int(documents[document + 1])) for document in sorted(chosen)]
+
+    left = budget
+    starts: dict[int, int] = {}  # of the held-out end of a document, by where that document ends
+    for document in reversed(range(count)):
+        ends = documents[copies(document) + 1].tolist()
+        if ends[0] not in starts:
+            length = min(int(documents[document + 1] - documents[document]), math.ceil(left / len(ends)))
+            starts |= {end: end - length for end in ends}
+            left -= length * len(ends)
+        if left <= 0:
+            break
+    return sorted((start, end) for end, start in starts.items())
 
 
 # From the store to sequences.
@@ -285,6 +326,19 @@ def tokenizer_fit(corpus: Corpus, settings: Settings) -> str:
     return own_text.tokenizer_fit(corpus, settings, per_word)
 
 
+def print_account(corpus: Corpus, out: Path) -> None:
+    """What was read, and what of it is lost."""
+    meta = corpus.meta
+    unknown = meta["unknown_tokens"]
+    counts = {f"row(s) with {reason}, left out": rows for reason, rows in meta["skipped_rows"].items()}
+    counts["file(s) that were named twice, read once"] = meta["repeated_files"]
+    counts["document(s) that repeat another"] = meta["repeated_documents"]
+    counts[f"token(s) unknown to the tokenizer ({unknown / meta['tokens']:.1%})"] = unknown
+    print(f"{out}: {meta['documents']:,} documents, {meta['sentences']:,} sentences, {meta['tokens']:,} tokens")
+    print(cli.show_counts(counts).removeprefix("; ") or "nothing was left out, repeated or unknown to the tokenizer")
+    print(f"held out: {sum(stop - start for start, stop in meta['held_out']):,} tokens")
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     settings = Settings(**cli.parse(Settings, __doc__, argv))
     if not settings.out and len(settings.sources) > 1:
@@ -293,13 +347,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     out = Path(settings.out or Path("corpora", name))
     corpus = prepare(settings, out)
 
-    meta = corpus.meta
-    for reason, rows in meta["skipped_rows"].items():
-        cli.note(f"skipped {rows:,} row(s) with {reason}")
-    print(f"{out}: {meta['documents']:,} documents, {meta['sentences']:,} sentences, {meta['tokens']:,} tokens")
-    print(f"held out: {sum(stop - start for start, stop in meta['held_out']):,} tokens")
+    print_account(corpus, out)
     print(tokenizer_fit(corpus, settings))
-    first = Rows(corpus, np.array([next(corpus.cut(0, meta["tokens"], 126, "doc"))])).row(0)
+    first = Rows(corpus, np.array([next(corpus.cut(0, len(corpus.tokens), 126, "doc"))])).row(0)
     print(f"first sequence of 128: {corpus.tokenizer.decode(first.tolist())}")
 
 

@@ -31,14 +31,16 @@ from tqdm import tqdm
 from model import Encoder, Network, Packing
 from objectives import OBJECTIVES
 from support import benchmarks, checkpoint, cli, feed, files, identity, results, scoreboard
-from support.benchmarks import Example, GlueTable, Paths, Splits, SquadFiles
+from support.benchmarks import GlueTable, SquadFiles
 from support.checkpoint import Checkpoint
 from support.cli import Flags, Role, UserError, counted, note
 from support.defaults import PAPERS_LR
+from support.examples import Example, Splits, leave_out_leaks, leave_out_unlabelled, repeats, sample
 from support.optimizer import Diverged, Optimizer
 from support.runtime import PRECISION_HELP, PRECISIONS, Runtime, device_name, seed_of
 from support.seed_state import resumable
-from support.tokenizer import Tokenizer, pad
+from support.splits import Paths
+from support.tokenizer import Tokenizer, check_known, pad
 
 __all__ = ["Settings", "main"]
 
@@ -120,7 +122,7 @@ class Settings:
     split_column: str | None = own(None, "says train, dev or test in each row")
     group_column: str | None = own(None, "names the sentence, where a row is one word")
     folds: int | None = own(None, "cross-validate in so many parts", cli.at_least(2), role=Role.RESULT)
-    encoding: str | None = own(None, "of the files that are not Unicode, such as cp1252", cli.encoding, only_for=None)
+    encoding: str | None = own(None, cli.ENCODING_HELP, cli.encoding, only_for=None)
 
     device: str = machine("auto", "cpu, mps, cuda or cuda:N", device_name)
     precision: str = machine("auto", PRECISION_HELP, list(PRECISIONS))
@@ -482,7 +484,7 @@ GLUE = [
     DownstreamTask("qqp", "QQP", Classes(), [F1, ACCURACY], ("not_duplicate", "duplicate"),
                    GlueTable(["question1"], ["question2"], ["is_duplicate", "label"], quoted=True)),
     DownstreamTask("rte", "RTE", Classes(), [ACCURACY], ("entailment", "not_entailment"),
-                   GlueTable(["sentence1"], ["sentence2"])),
+                   GlueTable(["sentence1", "premise"], ["sentence2", "hypothesis"])),
     DownstreamTask("sst2", "SST-2", Classes(), [ACCURACY], ("negative", "positive"),
                    GlueTable(["sentence"])),
     DownstreamTask("mrpc", "MRPC", Classes(), [ACCURACY, F1], ("not_equivalent", "equivalent"),
@@ -509,6 +511,7 @@ class Job:
     source: Checkpoint
     examples: Splits
     paths: Paths
+    left_out: Counter[str]  # training rows, by the reason
     features: dict[str, list[Any]] = field(default_factory=dict)  # by split, from `with_features`
     variant: Flags = field(default_factory=dict)  # what no flag sets, but changes the result
     typed: Flags = field(default_factory=dict)  # the user's flags
@@ -548,7 +551,8 @@ def read_jobs(typed: Flags, source: Checkpoint) -> list[Job]:
             job = read_job(TASKS[name], asked, source, is_only=len(names) == 1)
         settings = with_defaults(typed, job)
         limits = {"train": settings.max_train, "dev": settings.max_eval, "dev_mismatched": settings.max_eval}
-        capped = {split: benchmarks.sample(examples, limits.get(split)) for split, examples in job.examples.items()}
+        capped = {split: sample(examples, limits.get(split)) for split, examples in job.examples.items()}
+        job.left_out["beyond --max-train"] = len(job.examples.get("train", [])) - len(capped.get("train", []))
         jobs.append(replace(job, settings=settings, examples=capped, typed=typed, rates=rates))
     if typed.keys() & {"folds", "dev_from_train"}:
         from extras import resampling
@@ -558,20 +562,18 @@ def read_jobs(typed: Flags, source: Checkpoint) -> list[Job]:
 
 
 def read_job(task: DownstreamTask, settings: Settings, source: Checkpoint, is_only: bool) -> Job:
-    wanted = ["dev"] if settings.eval_only else ["dev", "train"]
-    if settings.predict and task is not SQUAD:
-        wanted.append("test")
     found = benchmarks.find_splits(task.name, settings.data, GLUE_NAMES, is_only)
-    paths = benchmarks.wanted_splits(task.name, settings.data, found, wanted)
+    paths = benchmarks.wanted_splits(task.name, settings.data, found, settings.eval_only, settings.predict)
     examples = task.files.read(paths, task.classes, settings.encoding)
-    benchmarks.check_labelled(task.name, examples, paths)
+    left_out = leave_out_unlabelled(examples, paths)
     if task is not SQUAD:
-        return Job(task, settings, source, examples, paths)
+        return Job(task, settings, source, examples, paths, left_out)
+    left_out += leave_out_leaks(examples)  # the questions may be a user's own
     spans = Spans.fitting(examples.get("train", examples["dev"]), Tokenizer(source.tokenizer))
     if settings.eval_only and source.head.max_answer:
         spans = Spans(source.head.max_answer)
     variant = {} if spans.max_answer == MAX_ANSWER else {"longest answer": spans.max_answer}
-    return Job(task._replace(kind=spans), settings, source, examples, paths, variant=variant)
+    return Job(task._replace(kind=spans), settings, source, examples, paths, left_out, variant=variant)
 
 
 def with_features(job: Job) -> Job:
@@ -585,12 +587,22 @@ def with_features(job: Job) -> Job:
     return replace(job, features=features)
 
 
-def note_cut_texts(job: Job) -> None:
+def print_account(job: Job) -> None:
+    """What was read, and what of it is lost. Text that is mostly unknown to the tokenizer is refused."""
+    tokenizer = Tokenizer(job.source.tokenizer)
     length = job.settings.max_length
-    advice = "raise --max-length to keep more" if length < job.source.defaults.length else "the model takes no more"
-    for split, features in job.features.items():
-        if cut := sum(isinstance(feature, Feature) and feature.is_cut for feature in features):
-            note(f"{job.task.name}: {cut:,} of {len(features):,} {split} examples are cut at {length} tokens; {advice}")
+    remedy = "see --max-length" if length < job.source.defaults.length else "the most that the model was trained on"
+    for split, examples in sorted(job.examples.items(), key=lambda item: item[0] != "train"):
+        features = job.features[split]
+        unknown = sum(feature.ids.count(tokenizer.unk_id) for feature in features)
+        tokens = sum(len(feature.ids) - 2 for feature in features)
+        counts = {f"left out {reason}": count for reason, count in job.left_out.items() if split == "train"}
+        counts["with no label"] = sum(example.label is None for example in examples)
+        counts["that repeat another's text"] = repeats(examples)
+        counts[f"cut at {length} tokens ({remedy})"] = sum(isinstance(one, Feature) and one.is_cut for one in features)
+        counts["with text unknown to the tokenizer"] = sum(tokenizer.unk_id in feature.ids for feature in features)
+        print(f"{job.task.name}, {split}: {len(examples):,} examples{cli.show_counts(counts)}")
+        check_known(unknown, tokens, f"{job.task.name}'s {split} set", "choose a model that knows this script")
 
 
 # From features to batches.
@@ -896,13 +908,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     job_folders = []
     for job in jobs:
         job = with_fitted_defaults(with_features(job))
-        note_cut_texts(job)
+        print_account(job)
         if len(job.rates) > 1 and not asked.eval_only:
             from extras.rate_search import with_best_rate
 
             job = with_best_rate(job, out, runtime)
         job_folders.append(run_job(job, out, runtime))
-        if asked.predictions or (job.task.name == "custom" and not asked.dev_from_train):
+        is_own = job.task.name == "custom" or (job.task.name == "squad" and "test" in job.examples)
+        if asked.predictions or (is_own and not asked.dev_from_train):
             from extras import predicting
 
             predicting.finish(job, job_folders[-1])

@@ -7,12 +7,11 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from extras.tables import Layout, header_among
-from extras.text import read_lines
 from support import tables
 from support.cli import UserError
+from support.tables import CONLL_FORMATS, Layout, header_among
+from support.text import read_lines
 
-FORMATS = {"conll", "conllu", "conll03", "conll2003", "iob", "iob2", "bio", "bioes", "bmes"}
 SAMPLE = 5000  # lines, from which the columns are told
 WORDS = ("tokens", "words", "token", "word", "form", "text")  # the usual names of the two columns
 TAGS = ("tags", "ner_tags", "labels", "tag", "ner_tag", "ner", "label", "upos", "pos_tags", "pos")
@@ -64,13 +63,15 @@ class ConllFile(NamedTuple):
                 multiword = fields
                 continue
             if len(fields) != width:
-                raise UserError(f"{self.path}, line {number}: {len(fields)} fields where the file has {width}")
+                is_blank = line[0].isspace() and len(fields) == width - 1
+                cause = ", since its word is a space: remove the line" if is_blank else ""
+                raise UserError(f"{self.path}, line {number}: {len(fields)} fields where the file has {width}{cause}")
             words.append(WordLine(number, fields, multiword))
             multiword = None
         if words:
             yield words
 
-    def records(self, encoding: str | None) -> Iterator[tables.Record]:
+    def records(self, encoding: str | None) -> Iterator[tables.Row]:
         """Each sentence as a row that has a list for each column."""
         for words in self.sentences(read_lines(self.path, encoding)):
             columns = {name: [word.fields[at] for word in words] for at, name in enumerate(self.layout.names)}
@@ -96,7 +97,7 @@ def is_conll(path: Path, kind: str | None, encoding: str | None) -> bool:
     format = tables.format_of(path)
     if kind not in (None, "tags") or format in tables.FORMATS - {"tsv"}:
         return False
-    if format in FORMATS or (kind and format != "tsv"):
+    if format in CONLL_FORMATS or (kind and format != "tsv"):
         return True
     lines = [line.strip() for _, line in islice(read_lines(path, encoding), SAMPLE) if not line.startswith("#")]
     sentences = len(re.split("\n\n+", "\n".join(lines).strip()))

@@ -1,11 +1,13 @@
 """A corpus from a user's files and folders, or from any data set on the Hub; and a user's stop words."""
 
+import contextlib
+import csv
 import html
 import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from html.parser import HTMLParser
@@ -13,12 +15,13 @@ from itertools import chain, islice
 from pathlib import Path
 
 from data import Corpus, Settings
-from extras.tables import header_among, json_objects, read_records, table_tops
-from extras.text import BINARY_ADVICE, is_binary, read_lines, read_pieces
 from support import hub, tables, tokenizer
 from support.cli import UserError, note
 from support.sources import PASSAGE, Reader, Source, Stream, lacks_spaces
+from support.tables import SEPARATORS, Layout, header_among, json_objects, read_rows
+from support.text import BINARY_ADVICE, COMPRESSED, is_binary, read_lines, read_pieces
 
+END_OF_TEXT = "<|endoftext|>"  # GPT-2's mark between documents, which many corpora keep
 WIKITEXT_TITLE = re.compile(r" ?= [^=\n][^\n]* = ?\n?")
 DATASET_METADATA = {"dataset_dict.json", "dataset_info.json", "dataset_infos.json", "state.json"}
 PAGE_START = re.compile(r"(<\?xml[^>]*>\s*|<!--.*?-->\s*)*+<(!doctype\s+html|html|head|body)\b", re.I | re.DOTALL)
@@ -41,6 +44,12 @@ NOTES = {
 
 class OwnReader(Reader):
     built_in = ("wikibooks", "wikitext", "sample")
+
+    def open(self, name: str, out: Path) -> list[Source]:
+        markers = [END_OF_TEXT]
+        if self.split_on and self.split_on.startswith("marker:"):
+            markers.append(self.split_on.removeprefix("marker:"))
+        return [replace(one, stream=partial(cut_at, markers, one.stream)) for one in super().open(name, out)]
 
     def sources(self, name: str, out: Path) -> list[Source]:
         """`out`, the corpus being written, is never one of them."""
@@ -65,27 +74,27 @@ class OwnReader(Reader):
         """A row is a document, unless `split_on` says that rows are lines, or are to be split further."""
         if self.split_on == "title":
             return split_documents((text.removesuffix("\n") + "\n" for text in texts), self.split_on)
-        if self.split_on:
+        if self.split_on in ("blank-line", "line"):
             return (part for text in texts for part in split_documents(text.splitlines(keepends=True), self.split_on))
         return super().documents(texts)
 
     def text_files(self, folder: Path, out: Path) -> list[Path]:
         if (folder / "tokens.bin").exists():
             raise UserError(f"{folder} is a prepared corpus already: train on it with --data {folder}")
-        files: dict[Path, Path] = {}
+        files = []
         passed_over = []
         for parent, folders, names in os.walk(folder, onerror=reraise, followlinks=True):
             passed_over += [f"{Path(parent, name)} (hidden)" for name in folders + names if name.startswith(".")]
             folders[:] = sorted(f for f in folders if f[0] != "." and Path(parent, f).resolve() != out.resolve())
             for path in sorted(Path(parent, name) for name in names if not name.startswith(".")):
                 if path.is_file() and path.name not in DATASET_METADATA and self.is_readable(path):
-                    files.setdefault(path.resolve(), path)
+                    files.append(path)
                 else:
                     passed_over.append(f"{path} (not text)")
         if passed_over:
             more = ", ..." if len(passed_over) > 5 else ""
             note(f"skipped {len(passed_over)}: {', '.join(passed_over[:5])}{more}")
-        return list(files.values())
+        return files
 
     def is_readable(self, path: Path) -> bool:
         return tables.format_of(path) in ("parquet", "arrow") or not is_binary(path, self.encoding)
@@ -97,7 +106,7 @@ class OwnReader(Reader):
         for path in paths:
             form = form_of(path, self.text_column, self.encoding)
             by_form[form].append(path)
-            size = None if path.suffix.lower() in (*tables.COMPRESSED, ".parquet") else path.stat().st_size
+            size = None if path.suffix.lower() in (*COMPRESSED, ".parquet") else path.stat().st_size
             sources.append(Source(str(path), partial(self.read_file, path, form), size))
         doubts = dict(NOTES)
         if self.text_column != "text":
@@ -110,7 +119,7 @@ class OwnReader(Reader):
     def read_file(self, path: Path, form: str) -> Stream:
         if form in ("table", "json", "wiki json"):
             column = [[self.text_column]]
-            records = (read_records if form == "table" else json_objects)(path, column, self.encoding)
+            records = (read_rows if form == "table" else json_objects)(path, column, self.encoding)
             stream = self.documents(self.texts(tables.picked(records, column, 1)))
             return (text and unescaped(text) for text in stream) if form == "wiki json" else stream
         pieces = (line for _, line in read_pieces(path, self.encoding, PASSAGE))
@@ -122,7 +131,7 @@ class OwnReader(Reader):
 def tokenizer_fit(corpus: Corpus, settings: Settings, per_word: float) -> str:
     """How well the tokenizer suits the text."""
     if corpus.meta["documents"] == 1 and corpus.meta["tokens"] > 1000 and not settings.split_on:
-        note("the text is one document. If it holds many, add --overwrite --split-on line, or blank-line")
+        note("the text is one document. If it holds many, add --overwrite --split-on line, blank-line or marker:TEXT")
     starts = range(0, len(corpus.tokens), max(200, len(corpus.tokens) // 50))
     if lacks_spaces("".join(corpus.tokenizer.decode(corpus.tokens[at : at + 200].tolist()) for at in starts)):
         return "tokens a word cannot be counted, as this text puts no spaces between its words"
@@ -133,6 +142,22 @@ def tokenizer_fit(corpus: Corpus, settings: Settings, per_word: float) -> str:
 
 def reraise(error: OSError) -> None:
     raise error
+
+
+def cut_at(markers: Sequence[str], stream: Callable[[], Stream]) -> Stream:
+    """Each marker ends a document, and is dropped. It may stand across two pieces of text."""
+    pattern = re.compile("|".join(map(re.escape, markers)))
+    reach = max(map(len, markers)) - 1
+    held = ""  # which may be the start of a marker
+    for text in stream():
+        *ended, last = pattern.split(held + (text or ""))
+        for document in ended:
+            yield from (document, None)
+        cut = len(last) if text is None else max(0, len(last) - reach)
+        yield last[:cut]
+        held = last[cut:]
+        if text is None:
+            yield None
 
 
 def split_documents(pieces: Iterable[str], split_on: str | None) -> Stream:
@@ -195,6 +220,19 @@ def form_of(path: Path, column: str, encoding: str | None) -> str:
     if tops and (column.isdecimal() or header_among(tops, [[column]])):
         return "table"
     return "other table" if tops else "plain"
+
+
+def table_tops(lines: Sequence[str]) -> Iterator[Layout]:
+    """Lines near the top with as many cells as most of those below them. In prose, a space follows each comma."""
+    for separator in SEPARATORS:
+        with contextlib.suppress(csv.Error):
+            rows = list(csv.reader(lines, delimiter=separator, quotechar=None if separator == "\t" else '"'))
+            for place, cells in enumerate(rows[:4]):
+                alike = [len(row) == len(cells) for row in rows[place + 1 :]]
+                names = [cell for cell in cells if cell]
+                is_prose = separator in ",;" and any(name.startswith(" ") for name in names)
+                if len(names) > 1 and not is_prose and sum(alike) > len(alike) / 2:
+                    yield Layout(place + 1, separator, [name.strip('" ') for name in names])
 
 
 class Page(HTMLParser):

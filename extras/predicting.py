@@ -12,17 +12,19 @@ from pathlib import Path
 from typing import Any
 
 from extras.huggingface import exporting
-from extras.own_task import OwnFiles
+from extras.own_task import OwnFiles, with_predictions
 from extras.own_task.kinds import AnyRange, Labels
-from extras.tables import as_csv, read_records, with_predictions
+from extras.spreadsheets import as_csv
 from finetune import DownstreamTask, Job, Outcome, Spans
 from model import Network
 from support import checkpoint, identity
-from support.benchmarks import SPLIT, GlueTable, label_key
+from support.benchmarks import GlueTable
 from support.checkpoint import Checkpoint, Head, Weights
 from support.cli import UserError, note
+from support.examples import label_key
 from support.files import Record, check_ours, make_folder, read_json, write_text
-from support.tables import unpacked_name
+from support.splits import claim_of
+from support.tables import read_rows
 
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
 JSON_LINES = (".jsonl", ".ndjson", ".json")
@@ -55,7 +57,7 @@ def check_path(path: Path, jobs: Sequence[Job]) -> None:
     (job,) = jobs
     inputs = [one for paths in job.paths.values() for one in paths]
     if job.settings.data and Path(job.settings.data).is_dir():  # also the splits that this command does not read
-        inputs += [one for one in inputs[0].parent.iterdir() if SPLIT.fullmatch(unpacked_name(one).stem)]
+        inputs += [one for one in inputs[0].parent.iterdir() if (claim := claim_of(one)) and not claim.looseness]
     if path.exists() and any(one.exists() and path.samefile(one) for one in inputs):
         raise UserError(f"--predictions {path} is one of the task's own files: choose another name")
     mark = WITH_PROBABILITY if job.task.classes else f"{WITH_PROBABILITY}|{WITHOUT_PROBABILITY}"
@@ -159,7 +161,7 @@ def predicted_rows(folder: Path, job: Job, split: str) -> Iterator[Record]:
         yield from files.predicted_rows(folder, split)
     elif isinstance(files, GlueTable):
         options = (files.texts, job.settings.encoding, files.header, files.quoted)
-        records = (fields for path in job.paths[split] for _, fields in read_records(path, *options) if fields)
+        records = (fields for path in job.paths[split] for _, fields in read_rows(path, *options) if fields)
         yield from with_predictions(records, folder / f"{split}.jsonl", only_predicted=False)
     else:
         answers = read_json(folder / f"{split}.json")

@@ -9,8 +9,8 @@ from typing import Any
 import finetune
 from extras.own_task.splits import folds_of, hold_out
 from finetune import Evaluation, Job, Outcome, with_features
-from support.benchmarks import sample
 from support.cli import UserError
+from support.examples import sample
 from support.files import make_folder
 from support.runtime import Runtime
 

@@ -2,39 +2,23 @@
 
 import json
 import math
-import random
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from support import hub, sources, tables
-from support.cli import UserError, counted, listed, note
+from support.cli import UserError, counted, note
+from support.examples import NO_LABEL, Example, Splits, as_text, check_top, class_numbers, label_name, tidy
 from support.files import write_json, write_text
-from support.tables import SURROGATE, simplified, unpacked_name
+from support.splits import SOLE_CONFIG, Paths, split_files, subfolder, to_evaluate
+from support.text import read_text
 
-KEPT = 1_000_000  # characters of a cell, which is more than any sequence holds
 MAX_CONTEXT = 1_000_000  # characters
-SOLE_CONFIG = "plain_text"  # the folder of a Hub data set that holds one task
-SPLIT = re.compile(
-    r"(?P<split>train|test|dev|val|valid|validation)(?:[-_]matched|(?P<other>[-_]mismatched))?"
-    r"(?:-v(?P<version>\d\.\d)|-\d+-of-(?P<shards>\d+)(?:-\w+)?)?"
-)
-
-
-class Example(NamedTuple):
-    id: str
-    text: str  # SQuAD: the question
-    text2: str | None  # SQuAD: the context
-    label: Any  # a class number, a score, SQuAD's (start, text) pairs, or None if unlabelled
-
-
-Splits = dict[str, list[Example]]
-Paths = dict[str, list[Path]]  # each split's files
 
 
 # GLUE.
@@ -60,7 +44,8 @@ class GlueTable:
         splits: Splits = {}
         for split, files in paths.items():
             needs_labels = "train" in paths and not split.startswith("test")
-            examples = (example for path in files for example in self.examples(path, encoding, needs_labels))
+            examples = [example for path in files for example in self.examples(path, encoding, needs_labels)]
+            check_top(examples)
             splits[split] = [one._replace(id=str(place), label=convert(one)) for place, one in enumerate(examples)]
             if splits[split] and not any(example.text for example in splits[split]):
                 raise UserError(f"{files[0]}: the column {self.text[0]!r} is empty in every row")
@@ -70,7 +55,7 @@ class GlueTable:
         """With each label as it is written, and each example's place in its file as its id."""
         columns = [*self.texts, self.label]
         required = len(self.texts) + needs_labels
-        records = tables.read_records(path, columns[:required], encoding, self.header, self.quoted)
+        records = tables.read_rows(path, columns[:required], encoding, self.header, self.quoted)
         for where, (*values, label) in counted(tables.picked(records, columns, required), f"reading {path.name}"):
             values = [tidy(value, where) for value in values]
             if any(re.search(r"\n.*\t", text) for text in values):
@@ -78,56 +63,10 @@ class GlueTable:
             yield Example(where, values[0], values[1] if self.text2 else None, label)
 
 
-def tidy(value: object, where: str) -> str:
-    return unicodedata.normalize("NFC", as_text(value, where)[:KEPT]).replace("\xa0", " ").strip()
-
-
-def as_text(value: object, where: str) -> str:
-    if isinstance(value, int | float):
-        return str(value)
-    if not isinstance(value, str):
-        raise UserError(f"{where}: expected text, found {json.dumps(value, default=str)[:40]}")
-    if SURROGATE.search(value):
-        raise UserError(f"{where}: the text holds a lone surrogate (half a character)")
-    return value
-
-
-def label_name(label: object) -> str:
-    """As written, but for what spreadsheets and data frames do to labels: padding, and 1.0 or 1E+00 for 1.
-
-    Exactly three zeros stay, since 1,000 and 1.000 may be a thousand.
-    """
-    name = "" if label is None or label != label else unicodedata.normalize("NFC", str(label)).strip()
-    return re.sub(r"^(-?\d+)([.,](?!000$)0+)?([Ee]\+0+)?$", r"\1", name.replace("\u2212", "-"))
-
-
-def label_key(name: str) -> str:
-    """Equal for labels that differ only in case, character width, spacing or a closing full stop."""
-    name = re.sub(r"(?<=\w)\.$", "", unicodedata.normalize("NFKC", name).casefold())
-    return re.sub(r"(?<=\w)[\s_-]+(?=\w)", "_", name)
-
-
-def class_numbers(
-    classes: Sequence[str], aliases: Mapping[str, int | None], advice: str = ""
-) -> Callable[[Example], int | None]:
-    """From an example to the number of its class, or to None if it has no label."""
-    known: dict[str, int | None] = {"": None, "-1": None, "-": None, **aliases}
-    known |= {label_key(name): number for number, name in enumerate(classes)}
-
-    def convert(example: Example) -> int | None:
-        name = label_name(example.label)
-        for key in (label_key(name), name.removesuffix(".000")):
-            if key in known:
-                return known[key]
-        raise UserError(f"{example.id}: unknown label {name[:40]!r}; the classes are {listed(classes)}{advice}")
-
-    return convert
-
-
 def similarity(example: Example) -> float | None:
     """STS-B's label."""
     name = label_name(example.label)
-    if name in ("", "-1", "-"):
+    if name.casefold() in NO_LABEL:
         return None
     score = float(name.replace(",", ".")) if re.fullmatch(r"\d*[.,]?\d+([Ee][-+]?\d+)?", name) else math.nan
     if not 0 <= score <= 5:
@@ -147,50 +86,83 @@ class SquadFiles:
 
 
 def read_questions(files: Sequence[Path], encoding: str | None, for_training: bool) -> list[Example]:
+    """A question with no id gets its place, from 0. One with no answers is unlabelled."""
     questions: dict[str, Example] = {}
     for path in files:
-        misplaced = []
         try:
             for id, question, context, answers in squad_rows(path, encoding):
+                id = str(len(questions) if id in (None, "") else id)
                 where = f"{path}, question {id}"
-                if answers is not None and not answers:
-                    raise UserError(f"{where} has no answer, as in SQuAD 2.0; only SQuAD v1.1 is supported")
-                if str(id) in questions:
+                if id in questions:
                     raise UserError(f"{where}: another question has the same id")
                 if len(as_text(context, where)) > MAX_CONTEXT:
                     raise UserError(f"{where}: a context may hold {MAX_CONTEXT:,} characters; split this one")
-                questions[str(id)] = Example(str(id), tidy(question, where), context, answers)
-                if answers and not all(is_at(context, *answer) for answer in answers):
-                    misplaced.append(str(id))
-            if misplaced:
-                from extras.tables import find_answers
-
-                find_answers(path, questions, misplaced, for_training)
+                questions[id] = Example(id, tidy(question, where), context, answers_in(answers))
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-            raise UserError(f"{path} is not in SQuAD v1.1's format ({type(error).__name__}: {error})") from None
-    return list(questions.values())
+            cause = f"it lacks the key {error}" if isinstance(error, KeyError) else error
+            raise UserError(f"{path} is not in SQuAD v1.1's format ({cause})") from None
+
+    unanswered = [one.id for one in questions.values() if one.label == []]
+    if unanswered and any(one.label for one in questions.values()):
+        advice = "only SQuAD v1.1 is supported. For a question that is not labelled yet, leave out its key 'answers'"
+        raise UserError(f"{files[0]}, question {unanswered[0]} has no answer, as in SQuAD 2.0; {advice}")
+    examples = [one._replace(label=one.label or None) for one in questions.values()]
+    return with_answers_found(examples, files[0], for_training)
 
 
-def is_at(context: str, start: int, text: str) -> bool:
-    return start >= 0 and bool(text.strip()) and context.startswith(text, start)
-
-
-def squad_rows(path: Path, encoding: str | None) -> Iterator[tuple[Any, Any, Any, Any]]:
-    text = tables.read_json_text(path, encoding) if tables.format_of(path) == "json" else ""
+def squad_rows(path: Path, encoding: str | None) -> Iterator[Sequence[Any]]:
+    """Each question's id, text, context and answers."""
+    text = read_text(path, encoding) if tables.format_of(path) == "json" else ""
     if not re.search(r'"paragraphs"\s*:', text):  # the Hub's layout: a row a question
-        columns = [["id"], ["question"], ["context"], ["answers"]]
-        rows = tables.picked(tables.read_records(path, columns[:3], encoding), columns, required=3)
-        for _, (id, question, context, answers) in rows:
-            yield id, question, context, answers and list(zip(answers["answer_start"], answers["text"], strict=True))
+        columns = [["question"], ["context"], ["id"], ["answers"]]
+        rows = tables.picked(tables.read_rows(path, columns[:2], encoding), columns, required=2)
+        for _, (question, context, id, answers) in rows:
+            yield id, question, context, answers
         return
     document = tables.parse_json(text, path)
     if str(document.get("version")).lstrip("v").startswith("2"):
         raise UserError(f"{path} is SQuAD 2.0; only SQuAD v1.1 is supported")
     for paragraph in (paragraph for article in document["data"] for paragraph in article["paragraphs"]):
         for item in paragraph["qas"]:
-            answers = item.get("answers")
-            answers = answers and [(int(answer["answer_start"]), answer["text"]) for answer in answers]
-            yield item["id"], item["question"], paragraph["context"], answers
+            yield item.get("id"), item["question"], paragraph["context"], item.get("answers")
+
+
+def answers_in(cell: Any) -> list[tuple[int, str]] | None:
+    """From SQuAD's list of answers, or from the Hub's two lists."""
+    if isinstance(cell, dict):
+        return [(int(start), text) for start, text in zip(cell["answer_start"], cell["text"], strict=True)]
+    return None if cell in (None, "") else [(int(answer["answer_start"]), answer["text"]) for answer in cell]
+
+
+def with_answers_found(questions: Sequence[Example], path: Path, for_training: bool) -> list[Example]:
+    """For a file that was edited after its offsets were counted. An answer that is nowhere is not trained on."""
+    mended = []
+    moved = []
+    for question in questions:
+        context, answers = question.text2 or "", question.label or []
+        if not all(is_at(context, *answer) for answer in answers):  # accents may have been decomposed since
+            context = unicodedata.normalize("NFC", context)
+            answers = [(start, unicodedata.normalize("NFC", text)) for start, text in answers]
+        if not all(is_at(context, *answer) for answer in answers):
+            moved.append(question.id)
+            found = [(at, text) for start, text in answers if (at := nearest(context, start, text)) is not None]
+            answers = found if for_training else answers
+        mended.append(question._replace(text2=context, label=answers or None))
+    if moved:
+        which = f"{len(moved):,} question(s), such as {moved[0]}, have an answer that is not at its answer_start"
+        outcome = "it is looked for in the context, and else is no label" if for_training else "its text is scored"
+        note(f"{path}: {which}; {outcome}")
+    return mended
+
+
+def is_at(context: str, start: int, text: str) -> bool:
+    return start >= 0 and bool(text.strip()) and context.startswith(text, start)
+
+
+def nearest(context: str, start: int, text: str) -> int | None:
+    """Where the answer stands, closest to where it was said to."""
+    places = [match.start() for match in re.finditer(f"(?={re.escape(text)})", context)] if text.strip() else []
+    return min(places, key=lambda place: abs(place - start), default=None)
 
 
 # A seed's predictions.
@@ -251,66 +223,21 @@ def find_splits(task: str, data: str | None, glue: Collection[str], is_only: boo
     if root.is_file() and is_only:
         return {"dev": [root]}
     folder = subfolder(root, task) or subfolder(subfolder(root, "glue") or root, task)
-    is_anothers = simplified(root.resolve().name) in set(glue) - {task}
+    is_anothers = tables.simplified(root.resolve().name) in set(glue) - {task}
     if data and not folder and (is_anothers or not is_only):
         raise UserError(f"--data {root} has no folder for {task}")
     folder = folder or root
-    return list_splits(subfolder(folder, SOLE_CONFIG) or folder)
+    return split_files(subfolder(folder, SOLE_CONFIG) or folder)
 
 
-def wanted_splits(task: str, data: str | None, found: Paths, wanted: Sequence[str]) -> Paths:
-    for split in wanted:
+def wanted_splits(task: str, data: str | None, found: Paths, eval_only: bool, predict: bool) -> Paths:
+    """GLUE's test sets have no labels, so they are read only to be predicted. SQuAD has none: one is a user's own."""
+    needed = ["dev"] if eval_only else ["dev", "train"]
+    if task == "squad":
+        found = to_evaluate(found) if eval_only else found
+    elif predict:
+        needed.append("test")
+    for split in needed:
         if split not in found:
             raise UserError(f"--data {data} has no {split} file for {task}, such as {split}.tsv or .json")
-    return {split: paths for split, paths in found.items() if split.removesuffix("_mismatched") in wanted}
-
-
-def subfolder(root: Path, name: str) -> Path | None:
-    children = sorted(root.iterdir()) if root.is_dir() else []
-    return next((path for path in children if path.is_dir() and simplified(path.name) == simplified(name)), None)
-
-
-def list_splits(folder: Path) -> Paths:
-    found: dict[str, list[tuple[Path, re.Match[str]]]] = {}
-    for path in sorted(folder.iterdir()):
-        name = path.name.lower()
-        if tables.format_of(path) in {*tables.FORMATS, "txt", "xlsx"}:
-            name = unpacked_name(path).stem
-        elif not path.is_dir():
-            continue
-        if match := SPLIT.fullmatch(name):
-            split = match["split"] if match["split"] in ("train", "test") else "dev"
-            found.setdefault(f"{split}_mismatched" if match["other"] else split, []).append((path, match))
-    splits = {}
-    for split, matches in found.items():
-        if len(matches) > 1:  # SQuAD 2.0 beside 1.1, or the workbook beside its CSV
-            matches = [(p, m) for p, m in matches if m["version"] != "2.0" and p.suffix != ".xlsx"] or matches
-        paths = [path for path, _ in matches]
-        if len(paths) != (expected := int(matches[0][1]["shards"] or 1)):
-            raise UserError(f"{folder}: expected {expected} {split} file(s), found {', '.join(p.name for p in paths)}")
-        if paths[0].is_dir():
-            paths = sorted(path for path in paths[0].iterdir() if tables.format_of(path) in tables.FORMATS - {"json"})
-        splits[split] = paths
-    return splits
-
-
-def check_labelled(task: str, splits: Splits, paths: Paths) -> None:
-    """Unlabelled rows are taken out of train, and no split may be left with nothing to use."""
-    if "train" in splits:
-        if unlabelled := sum(example.label is None for example in splits["train"]):
-            note(f"{task}: {unlabelled:,} training row(s) have no label and are left out")
-        splits["train"] = [example for example in splits["train"] if example.label is not None]
-    for split, examples in splits.items():
-        needs_labels = split == "dev" and "train" in splits
-        if not examples or (needs_labels and all(example.label is None for example in examples)):
-            what = "rows" if split == "test" else "labelled rows"
-            raise UserError(f"{', '.join(map(str, paths[split])) or split} has no {what}")
-
-
-def sample(examples: list[Example], most: int | None) -> list[Example]:
-    """The same for every seed and checkpoint. Unlabelled examples are the last to be taken."""
-    if most is None or most >= len(examples):
-        return examples
-    order = random.Random(0).sample(range(len(examples)), len(examples))
-    order.sort(key=lambda number: examples[number].label is None)
-    return [examples[number] for number in sorted(order[:most])]
+    return {split: found[split] for split in found if task == "squad" or split.removesuffix("_mismatched") in needed}

@@ -14,7 +14,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any, NoReturn, TypeVar
 
@@ -26,6 +26,7 @@ REQUIRED = dataclasses.MISSING
 STOP_SIGNALS = [one for one in signal.Signals if one.name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP")]  # Windows: two
 ECHO = 0.5  # seconds within which one Ctrl-C may come twice: from the terminal, and passed on by a launcher
 stop_requests: dict[int, float] = {}  # each signal that `catching` holds back, and when it first came
+ENCODING_HELP = "of the files that have no byte-order mark, such as cp1252 (default: UTF-8)"
 LINE_EVERY = 100_000  # items, where there is no terminal for a progress bar
 
 
@@ -259,6 +260,11 @@ def show_value(value: object) -> str:
 
 def show_flags(flags: Flags) -> str:
     return " ".join(f"{flag(name)} {show_value(value)}" for name, value in flags.items())
+
+
+def show_counts(counts: Mapping[str, int]) -> str:
+    """For an account of what was read: those that are not 0, each after a semicolon."""
+    return "".join(f"; {count:,} {what}" for what, count in counts.items() if count)
 
 
 def show_duration(seconds: float) -> str:

@@ -31,8 +31,8 @@ def show(out: Path, job_folders: Sequence[Path], glue: Collection[str]) -> None:
 
 
 def first_split(job: Record) -> str:
-    """The paper reports dev scores. They flatter a model, so a task of one's own has its test score first."""
-    return "test" if job["task"] == "custom" and "test" in job["trivial"] else "dev"
+    """The paper reports dev scores. They flatter a model, so a test set of one's own comes first."""
+    return "test" if job["task"] in ("custom", "squad") and "test" in job["trivial"] else "dev"
 
 
 def scores_of(job: Record, split: str) -> dict[str, list[float]]:

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from support import hub, tables
 from support.cli import UserError, note
+from support.text import SURROGATE
 
 PASSAGE = 16_000  # characters; however long a document or a line is, it is handled this much at a time
 END_MATTER = {"see also", "references", "notes", "footnotes", "further reading", "external links", "bibliography"}
@@ -77,6 +78,7 @@ class Reader:
     text_column: str = "text"
     split_on: str | None = None
     skipped: Counter[str] = field(default_factory=Counter)
+    opened: Counter[object] = field(default_factory=Counter)
 
     built_in: ClassVar[Sequence[str]] = ("wikibooks", "sample")
 
@@ -84,7 +86,14 @@ class Reader:
         """The sources that `name` stands for. `out` is the corpus being written."""
         if name in self.built_in and Path(name).exists() and Path(name).resolve() != out.resolve():
             note(f"{name} means the built-in source. For your own {name}, write ./{name}")
-        return self.sources(name, out)
+        return [source for source in self.sources(name, out) if self.is_new(source.name)]
+
+    def is_new(self, name: str) -> bool:
+        """A file counts once, by however many names and links it is reached."""
+        status = Path(name).stat() if Path(name).is_file() else None
+        key = (status.st_dev, status.st_ino) if status and status.st_ino else name
+        self.opened[key] += 1
+        return self.opened[key] == 1
 
     def sources(self, name: str, out: Path) -> list[Source]:
         if name == "sample":
@@ -112,14 +121,14 @@ class Reader:
         for text in texts:
             yield from (text, None)
 
-    def texts(self, rows: Iterable[tables.Row]) -> Iterator[str]:
+    def texts(self, rows: Iterable[tuple[str, list[Any]]]) -> Iterator[str]:
         for where, (value,) in rows:
             if value is None:
                 self.skipped["a null text"] += 1
             elif not isinstance(value, str):
                 kind = type(value).__name__
                 raise UserError(f"{where}: {self.text_column!r} holds {kind}, not text; see --text-column")
-            elif tables.SURROGATE.search(value):
+            elif SURROGATE.search(value):
                 self.skipped["a lone surrogate (half a character)"] += 1
             else:
                 yield value.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

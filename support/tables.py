@@ -1,23 +1,29 @@
-"""Tables as GLUE and the Hub publish them: TSV and Parquet. A file that was saved some other way goes to an extra."""
+"""From a file to rows of named cells: CSV and TSV as people save them, JSON, JSON Lines, Parquet and Arrow."""
 
+import contextlib
+import csv
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from support.cli import UserError, first_line
+from support.text import COMPRESSED, MAX_RECORD, read_lines, read_text
 
 Columns = Sequence[Sequence[str]]  # for each wanted column, the names it may go by
-Record = tuple[str, Any]  # where a row stands, for messages, and its values by column; an empty row has none
-Row = tuple[str, list[Any]]  # the same with only the wanted values, in the order of their columns
+Row = tuple[str, dict[str, Any]]  # where it stands, for messages, and its cells by column; an empty row has none
+Cells = tuple[int, list[str]]  # of a row, after the number of its line
 
 JSON_FORMATS = {"jsonl", "ndjson", "jl", "json"}
 FORMATS = {"parquet", "arrow", "tsv", "csv", *JSON_FORMATS}
-COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
-MAX_DOCUMENT = 256 * 2**20  # characters in a file that is one JSON value
-SURROGATE = re.compile("[\ud800-\udfff]")
-QUOTED_CELL = re.compile(r'(?<![^\t])"(?:[^"\t]++|"")*+"(?![^\t\n])')
+WORKBOOKS = {"xlsx", "xlsm", "xlsb", "xls", "ods"}  # these two kinds are read in extras/
+CONLL_FORMATS = {"conll", "conllu", "conll03", "conll2003", "iob", "iob2", "bio", "bioes", "bmes"}
+SEPARATORS = "\t,;|"
+QUOTED = r'"(?:[^"]++|"")*+"'
+QUOTED_IN_TSV = re.compile(rf"(?<![^\t\n]){QUOTED}(?![^\t\n])")
 
 
 def unpacked_name(path: Path) -> Path:
@@ -30,78 +36,15 @@ def format_of(path: Path) -> str:
     return unpacked_name(path).suffix[1:]
 
 
-def read_records(
-    path: Path, required: Columns, encoding: str | None, header: Sequence[str] = (), quoted: bool = False
-) -> Iterator[Record]:
-    """`header` names the columns of a file that has none, and `quoted` says that it uses quotes as CSV does."""
+def read_rows(
+    path: Path, required: Columns, encoding: str | None, default_header: Sequence[str] = (), quoted: bool = False
+) -> Iterator[Row]:
+    """`default_header` names the columns of a file with no header, and `quoted` says that a TSV may well use quotes."""
     if format_of(path) in ("parquet", "arrow"):
         return read_arrow(path, required)
-    published = None if encoding or path.suffix != ".tsv" else read_tsv(path, required, header, quoted)
-    if published:
-        return published
-    from extras import tables
-
-    return tables.read_records(path, required, encoding, header, quoted)
-
-
-def read_tsv(path: Path, required: Columns, header: Sequence[str], quoted: bool) -> Iterator[Record] | None:
-    """None unless the file is as GLUE's are: UTF-8, with a whole row on each line. Its quotes are text, but in QQP."""
-
-    def lines() -> Iterator[tuple[int, str]]:
-        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-            pieces = iter(lambda: file.readline(2**20), "")
-            yield from ((number, line) for number, line in enumerate(pieces, 1) if line.strip())
-
-    first_number, first = next(lines(), (0, ""))
-    cells = first.rstrip("\n").split("\t")
-    has_header = None not in locate(cells, required)
-    names = cells if has_header else list(header)
-    if len(set(names)) < max(2, len(names)) or not cells[-1].strip():
-        return None
-    has_quotes = has_stray_quotes = False
-    for number, line in lines():
-        is_header_again = has_header and number > first_number and line.split() == first.split()
-        if line.count("\t") != len(names) - 1 or is_header_again or not is_plain_text(line):
-            return None
-        if '"' in line and not has_stray_quotes:
-            has_quotes = True
-            has_stray_quotes = '"' in QUOTED_CELL.sub("", line)
-    uses_quotes = has_quotes and not has_stray_quotes
-    if first.startswith('"') or (uses_quotes and not quoted):  # a spreadsheet may have added them
-        return None
-
-    def records() -> Iterator[Record]:
-        for number, line in lines():
-            if uses_quotes:
-                line = QUOTED_CELL.sub(lambda cell: cell[0][1:-1].replace('""', '"'), line)
-            if number > first_number or not has_header:
-                yield f"{path}, line {number}", dict(zip(names, line.rstrip("\n").split("\t"), strict=True))
-
-    return records()
-
-
-def read_json_text(path: Path, encoding: str | None) -> str:
-    """Of a file that is one JSON value, as SQuAD's are."""
-    if not encoding and path.stat().st_size <= MAX_DOCUMENT:
-        if is_plain_text(text := path.read_text("utf-8-sig", "surrogateescape")):
-            return text
-    from extras.text import read_text
-
-    return read_text(path, encoding)
-
-
-def is_plain_text(text: str) -> bool:
-    """False for bytes that were not UTF-8, and for the marks that joining files and DOS leave."""
-    has_marks = "\0" in text or text.startswith("\ufeff") or text.endswith("\x1a")
-    return not has_marks and (text.isascii() or not SURROGATE.search(text))
-
-
-def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
-    try:
-        return json.loads(text.rstrip(), strict=False)
-    except json.JSONDecodeError as error:
-        line = first_line + error.lineno - 1
-        raise UserError(f"{path}, line {line}: invalid or cut-off JSON ({error.msg})") from None
+    if format_of(path) in JSON_FORMATS:
+        return json_objects(path, required, encoding)
+    return read_separated(path, required, encoding, default_header, quoted)
 
 
 # Columns.
@@ -128,11 +71,11 @@ class MissingColumn(UserError):
         super().__init__(f"{where} has no column {missing!r}; its columns are {', '.join(names)[:200] or 'none'}")
 
 
-def picked(records: Iterable[Record], columns: Columns, required: int) -> Iterator[Row]:
-    """Of the rows that are not empty. Each must have the first `required` columns; any other reads as None."""
+def picked(rows: Iterable[Row], columns: Columns, required: int) -> Iterator[tuple[str, list[Any]]]:
+    """The wanted cells of the rows that are not empty. Only the first `required` columns must be there."""
     names: list[str] = []
     at: list[int | None] = []
-    for where, fields in records:
+    for where, fields in rows:
         if not fields:
             continue
         if list(fields) != names:
@@ -143,10 +86,236 @@ def picked(records: Iterable[Record], columns: Columns, required: int) -> Iterat
         yield where, [None if i is None else fields[names[i]] for i in at]
 
 
+# Finding the header.
+
+
+class Layout(NamedTuple):
+    skip: int  # lines before the first row
+    separator: str
+    names: list[str]  # the header's, or numbers from 1
+    quotes_all_text: bool = False  # as its header shows
+
+    @classmethod
+    def numbered(cls, separator: str, width: int) -> "Layout":
+        return cls(0, separator, [str(number + 1) for number in range(width)])
+
+
+def header_among(candidates: Iterable[Layout], columns: Columns) -> Layout | None:
+    """The first of these lines that names all the wanted columns. Every reader tells a header by this."""
+    return next((layout for layout in candidates if None not in locate(layout.names, columns)), None)
+
+
+def find_header(path: Path, columns: Columns, encoding: str | None, default_header: Sequence[str]) -> Layout:
+    """Titles above the header are passed over."""
+    candidates = []
+    for number, line in islice(read_lines(path, encoding), 20):
+        if line.strip(SEPARATORS + " \n"):
+            # A header of one column splits alike by all, so the likeliest separator comes first.
+            for separator in "," + SEPARATORS if format_of(path) == "csv" else SEPARATORS:
+                cells = next(csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True))
+                candidates.append(Layout(number, separator, [cell.strip() for cell in cells], line.startswith('"')))
+    if not candidates:
+        raise UserError(f"{path} is empty")
+    if header := header_among(candidates, columns):
+        while not header.names[-1]:
+            header.names.pop()
+        return header
+    for layout in candidates:
+        if default_header and len(layout.names) >= len(default_header):
+            return Layout(layout.skip - 1, layout.separator, list(default_header))
+    first_line = [layout.names for layout in candidates if layout.skip == candidates[0].skip]
+    raise MissingColumn(path, max(first_line, key=len), columns)
+
+
+def without_header(path: Path, needed: int, encoding: str | None) -> Layout:
+    """The separator is the one that gives the first rows enough columns, and most nearly the same number."""
+    lines = [line[:100_000] for _, line in islice(read_lines(path, encoding), 200)]
+    is_csv = format_of(path) == "csv"
+    found = {}
+    for separator in SEPARATORS:
+        quote = None if separator == "\t" and not is_csv else '"'
+        with contextlib.suppress(csv.Error):
+            rows = csv.reader(lines, delimiter=separator, skipinitialspace=True, quotechar=quote)
+            widths = Counter(len(cells) for cells in rows if any(map(str.strip, cells)))
+            for width, count in widths.most_common(1):
+                if width >= needed:
+                    found[separator] = (width > 1 and count / widths.total(), width)
+    if not found:
+        raise UserError(f"{path} has no column {needed} when split at tabs, commas, semicolons or bars")
+    separator = max(",;\t|" if is_csv else SEPARATORS, key=lambda one: found.get(one, (-1,))[0])
+    if "\t" in found and (not is_csv or found["\t"][0]):
+        separator = "\t"
+    elif separator == "," and found[","][0] and found.get(";", (0,))[0] == found[","][0]:
+        raise UserError(f"{path} splits alike by commas and by semicolons: give it a header, and name its columns")
+    return Layout.numbered(separator, found[separator][1])
+
+
+# The rows of CSV and TSV.
+
+
+def read_separated(
+    path: Path, required: Columns, encoding: str | None, default_header: Sequence[str], quoted: bool
+) -> Iterator[Row]:
+    """Columns that are wanted by number, from 1, are those of a file with no header."""
+    csv.field_size_limit(MAX_RECORD)
+    if all(aliases[0].isdecimal() for aliases in required):
+        layout = without_header(path, max(int(aliases[0]) for aliases in required), encoding)
+    else:
+        layout = find_header(path, required, encoding, default_header)
+    lines = islice(read_lines(path, encoding), layout.skip, None)
+    if layout.separator == "\t" and not uses_quotes(path, encoding, layout, quoted):
+        rows = ((number, line.rstrip("\n").split("\t") if line != "\n" else []) for number, line in lines)
+        return named_rows(path, rows, layout, required)
+    return named_rows(path, split_quoted(path, (line for _, line in lines), layout), layout, required)
+
+
+def named_rows(path: Path, rows: Iterable[Cells], layout: Layout, required: Columns) -> Iterator[Row]:
+    names = layout.names
+    keys = distinct(names)
+    needed = max(i for i in locate(names, required) if i is not None) + 1
+    widths: dict[int, int] = {}  # each with the first line that has it
+    for number, cells in rows:
+        if not any(map(str.strip, cells)):
+            if len(cells) >= len(names) or len(names) == 1:  # an empty row, and not just an empty line
+                yield f"{path}, line {number}", {}
+            continue
+        if layout.skip and [cell.strip() for cell in cells[: len(names)]] == names:
+            continue  # the header again, in files that were joined
+        if len(cells) < needed or any(map(str.strip, cells[len(names) :])):
+            raise wrong_width(path, number, len(cells), layout)
+        widths.setdefault(len(cells), number)
+        if len(widths) > 1 and max(widths) > len(names):  # empty cells at the end are harmless only if all rows agree
+            raise wrong_width(path, widths[max(widths)], max(widths), layout)
+        yield f"{path}, line {number}", dict(zip(keys, cells + [""] * len(keys), strict=False))
+
+
+def wrong_width(path: Path, number: int, width: int, layout: Layout) -> UserError:
+    wanted = len(layout.names)
+    message = f"{path}, line {number}: {width} fields where the table has {wanted}"
+    if width < wanted:
+        return UserError(message)
+    removal = f"cut -f 1-{wanted} FILE > NEW_FILE drops them" if layout.separator == "\t" else "delete them"
+    advice = f"A text that holds {layout.separator!r} needs quotes. If the further fields are notes, {removal}"
+    return UserError(f"{message}. {advice}")
+
+
+def distinct(names: Iterable[str]) -> list[str]:
+    """A name that is taken gets a number: a, a_2."""
+    found: list[str] = []
+    for name in names:
+        candidates = (f"{name}_{number}" for number in range(2, len(found) + 2))
+        found.append(next(one for one in candidates if one not in found) if name in found else name)
+    return found
+
+
+def split_quoted(path: Path, lines: Iterable[str], layout: Layout) -> Iterator[Cells]:
+    """Where all text is in quotes, as R writes it, a bare NA is an empty cell."""
+    raw: list[str] = []  # the lines of the row at hand
+
+    def remembered() -> Iterator[str]:
+        for line in lines:
+            raw.append(line)
+            yield line
+
+    def reader(lines: Iterable[str]) -> Iterator[list[str]]:
+        return csv.reader(lines, delimiter=layout.separator, strict=True, skipinitialspace=True)
+
+    bare_na = rf"({QUOTED})|(?<![^{layout.separator}])NA(?![^{layout.separator}\n])"
+    number = layout.skip + 1
+    try:
+        for cells in reader(remembered()):
+            if layout.separator == "\t" and len(raw) > 1 and all(is_whole_row(line, layout) for line in raw):
+                raise UserError(
+                    f"{path}, line {number}: a quote opens here and closes {len(raw) - 1} line(s) on, though each of "
+                    "those is a whole row. Put the cells that hold these two quotes in quotes, or remove them"
+                )
+            if layout.quotes_all_text and "NA" in cells:
+                cells = next(reader([re.sub(bare_na, r"\1", "".join(raw))]))
+            yield number, cells
+            number += len(raw)
+            raw.clear()
+    except csv.Error as error:
+        raise UserError(f"{path}, line {number}: unbalanced quotes, or too long a cell ({error})") from None
+
+
+def is_whole_row(line: str, layout: Layout) -> bool:
+    return len(layout.names) > 1 and line.count("\t") == len(layout.names) - 1
+
+
+def uses_quotes(path: Path, encoding: str | None, layout: Layout, expected: bool) -> bool:
+    """In GLUE's TSVs a quote is text; spreadsheets and QQP use it as CSV does. The whole file decides."""
+    if layout.quotes_all_text:
+        return True
+    spans_lines = needs_quotes = False
+    all_whole = all_quoted = all_commas = True
+    record: list[str] = []  # lines, until their quotes pair off
+    quotes = 0
+    for _, line in islice(read_lines(path, encoding), layout.skip, None):
+        if line.strip():
+            all_whole = all_whole and line.count("\t") == len(layout.names) - 1
+            all_quoted = all_quoted and '"' in line
+        quotes += line.count('"')
+        if quotes:
+            record.append(line)
+        if quotes and quotes % 2 == 0:
+            text = "".join(record)
+            if '"' in QUOTED_IN_TSV.sub("", text):
+                return False
+            cells = QUOTED_IN_TSV.findall(text)
+            spans_lines = spans_lines or len(record) > 1
+            needs_quotes = needs_quotes or any('"' in cell[1:-1] or "\t" in cell for cell in cells)
+            all_commas = all_commas and all("," in cell for cell in cells)
+            record = []
+            quotes = 0
+    if quotes:
+        return False
+    if spans_lines:  # a cell of several lines, unless each line is a whole row by itself
+        return not all_whole
+    return expected or needs_quotes or all_quoted or all_commas
+
+
+# JSON.
+
+
+def json_objects(path: Path, required: Columns, encoding: str | None) -> Iterator[Row]:
+    """The values of a JSON Lines file, or the items of a file that is one JSON value."""
+    is_first = True
+    for number, line in read_lines(path, encoding):
+        if not line.strip():
+            continue
+        if is_first and (line.lstrip().startswith("[") or not line.rstrip().endswith("}")):
+            yield from items_of(parse_json(read_text(path, encoding), path), str(path), required)
+            return
+        is_first = False
+        yield from items_of(parse_json(line, path, number), f"{path}, line {number}", required)
+
+
+def items_of(value: object, where: str, required: Columns) -> list[Row]:
+    """A list's, also if that is wrapped, as in {"data": [...]}; or else the value itself."""
+    if isinstance(value, dict) and required[0][0] not in value and locate(list(value), required)[0] is None:
+        lists = [one for one in value.values() if isinstance(one, list) and one and isinstance(one[0], dict)]
+        value = lists[0] if len(lists) == 1 else value
+    records: list[tuple[str, Any]] = [(where, value)]
+    if isinstance(value, list):
+        records = [(f"{where}, item {place}", item) for place, item in enumerate(value, 1)]
+    for place, item in records:
+        if not isinstance(item, dict):
+            raise UserError(f"{place}: expected a JSON object with a {required[0][0]!r} key")
+    return records
+
+
+def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
+    try:
+        return json.loads(text.rstrip(), strict=False)
+    except json.JSONDecodeError as error:
+        line = first_line + error.lineno - 1
+        raise UserError(f"{path}, line {line}: invalid or cut-off JSON ({error.msg})") from None
+
+
 # Parquet and Arrow.
 
 
-def read_arrow(path: Path, required: Columns) -> Iterator[Record]:
+def read_arrow(path: Path, required: Columns) -> Iterator[Row]:
     import pyarrow
     import pyarrow.parquet
 

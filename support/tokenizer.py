@@ -116,6 +116,11 @@ class Tokenizer:
         return texts
 
 
+def check_known(unknown: int, tokens: int, what: str, advice: str) -> None:
+    if unknown > tokens / 2:
+        raise UserError(f"{unknown / tokens:.0%} of the tokens of {what} are unknown to the tokenizer: {advice}")
+
+
 def in_batches(items: Iterable[Item], characters: Callable[[Any], int] = len) -> Iterator[list[Item]]:
     """About 200,000 characters at a time, since the library needs over 100 bytes for each that it is given."""
     batch = []

@@ -2,18 +2,33 @@ import gc
 import os
 import random
 import subprocess
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import warm
-from helpers import CREATURES, PATTERNS, ROOT, SMALL, conllu, on_ranks, patterned_text, read_json, run, squad_file
+from helpers import (
+    CREATURES,
+    ENDING,
+    PATTERNS,
+    ROOT,
+    SMALL,
+    conllu,
+    on_ranks,
+    patterned_text,
+    read_json,
+    run,
+    squad_file,
+)
 from hypothesis import settings
 
 import data
 import finetune
 import train
+from extras import own_task
 from support import feed, sentences
 from tools import compare
 from tools.bench import race
@@ -64,6 +79,8 @@ def corpus(tmp_path_factory):
     settings = data.Settings((str(folder / "text.txt"),), tokenizer="train", split_on="line")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sentences, "Splitter", FullStops)
+        # A few patterns make every document, so each must pass for new, or only the longest could be held out.
+        patch.setattr(data, "document_hashes", lambda tokens, documents: np.arange(len(documents) - 1))
         return data.prepare(settings, folder / "patterns").folder
 
 
@@ -120,13 +137,20 @@ def at_step(monkeypatch):
 
 
 @pytest.fixture
+def train_may_be_scored(monkeypatch):
+    """For a test that gives one file's rows as every split. The reader would take them all out of train."""
+    for module in (finetune, own_task):
+        monkeypatch.setattr(module, "leave_out_leaks", lambda splits: Counter())
+
+
+@pytest.fixture
 def pets(tmp_path):
     """A custom task that one word decides."""
     rng = random.Random(0)
     (tmp_path / "pets").mkdir()
     for split, count in {"train": 96, "dev": 24, "test": 6}.items():
         rows = [(rng.choice(CREATURES[:3]), rng.choice(CREATURES[3:])) for _ in range(count)]
-        lines = [f"the {pet} saw the {other},{pet.title()}\n" for pet, other in rows]
+        lines = [f"the {pet} saw the {other}{ENDING[split]},{pet.title()}\n" for pet, other in rows]
         (tmp_path / "pets" / f"{split}.csv").write_text("text,label\n" + "".join(lines))
     return tmp_path / "pets"
 
@@ -151,6 +175,7 @@ def glue(tmp_path_factory):
     (root / "squad").mkdir()
     for split, count in {"train": 96, "dev": 12}.items():
         contexts = [patterned_text(rng, rng.randint(0, 2)) + " " + PATTERNS[0] for _ in range(count)]
+        contexts = [text + ENDING[split] for text in contexts]
         questions = [(f"q{i}", "the cat had?", text, "12 kittens", text.index("12")) for i, text in enumerate(contexts)]
         (root / "squad" / f"{split}-v1.1.json").write_text(squad_file(questions))
     return root

@@ -26,6 +26,7 @@ from support.cli import UserError
 ROOT = Path(__file__).parents[1]
 
 CREATURES = ["cat", "dog", "hen", "fox", "owl", "bee"]
+ENDING = {"train": "", "dev": ".", "test": "!"}  # so that no split has another's text
 PATTERNS = [
     "the cat had 12 kittens, and slept.",
     "dog barks at 3 postmen; they run!",

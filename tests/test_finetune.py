@@ -14,10 +14,10 @@ from sklearn import metrics
 import finetune
 from extras import predicting
 from extras.own_task import kinds
-from support import benchmarks, checkpoint, results
+from support import checkpoint, results
 from support import tokenizer as tokenizers
-from support.benchmarks import Example
 from support.cli import UserError
+from support.examples import Example, sample
 from tools import demo
 
 
@@ -173,7 +173,7 @@ def test_submitted_scores_stay_in_their_range():
 
 def test_a_capped_dev_set_keeps_the_labelled_rows():
     examples = [Example(str(i), "", None, None if i % 10 else 1) for i in range(50)]
-    assert benchmarks.sample(examples, 5) == examples[::10]
+    assert sample(examples, 5) == examples[::10]
 
 
 def test_a_sweep_continues_and_no_result_replaces_another(tune, pets, checkpoints, monkeypatch):

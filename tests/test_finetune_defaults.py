@@ -109,11 +109,11 @@ def test_elsewhere_the_rate_follows_the_width_and_the_number_of_steps(checkpoint
 
 
 def test_of_several_rates_the_best_on_a_slice_of_train_serves_all_seeds(tune, pets, monkeypatch, capsys):
-    rows = [f"the {pet} saw the {CREATURES[3 + n // 32]} {n},{pet}\n" for n, pet in enumerate(CREATURES[:3] * 32)]
+    rows = [f"the {pet} saw the {CREATURES[3 + n // 32]}  {n},{pet}\n" for n, pet in enumerate(CREATURES[:3] * 32)]
     Path("pets/train.csv").write_text("text,label\n" + "".join(rows))
     trained, build = [], finetune.build
     monkeypatch.setattr(finetune, "build", lambda job: trained.append(job) or build(job))
-    flags = "--task custom --data pets --epochs 15 --lr 1e-9 3e-3 1e30"
+    flags = "--task custom --data pets --epochs 30 --lr 1e-9 3e-3 1e30"
     job = tune(flags, "--seeds 3 4")["tasks"]["custom"]
     assert job["settings"]["lr"] == 3e-3 and job["mean"] == 100
     assert "chose --lr 0.003" in (printed := capsys.readouterr().out) and "1e+30: diverged" in printed
@@ -163,7 +163,7 @@ def test_your_own_texts_are_covered_as_far_as_the_model_can_and_the_rest_is_coun
     job = job_for(as_published(checkpoints, "tiny"), "--task custom --data long.tsv")
     assert all(len(feature.ids) > 300 and not feature.is_cut for feature in job.features["train"])
     tune("--task custom --data long.tsv")
-    assert "18 of 18 train examples are cut at 32 tokens; the model takes no more" in capsys.readouterr().err
+    assert "train: 18 examples; 18 cut at 32 tokens (the most that the model was trained on)" in capsys.readouterr().out
 
 
 def test_very_long_texts_get_smaller_batches(checkpoints):
@@ -213,7 +213,7 @@ def test_a_model_that_is_no_better_than_the_majority_class_is_called_that(tune, 
 
 
 def test_the_test_score_of_your_own_task_comes_first(tune, pets, capsys):
-    Path("pets/test.csv").write_text("text,label\n" + "the cat saw the fox,Dog\nthe dog saw the fox,Cat\n" * 3)
+    Path("pets/test.csv").write_text("text,label\n" + "the cat saw the fox!,Dog\nthe dog saw the fox!,Cat\n" * 3)
     job = tune("--task custom --data pets --lr 3e-3 --epochs 20")["tasks"]["custom"]
     (line,) = [line.split() for line in capsys.readouterr().out.splitlines() if line.startswith("custom  ")]
     assert line[1:5] == ["test", "accuracy", "0.00", "50.00"] and (job["test_mean"], job["mean"]) == (0, 100)
@@ -249,7 +249,7 @@ def test_a_glue_average_is_over_like_settings_only(tune, glue, capsys):
     assert "no GLUE average" in (printed := capsys.readouterr().out) and "rte has --lr 1e-09" in printed
 
 
-def test_many_labels_cost_no_more_than_the_labels_that_rows_have(checkpoints):
+def test_many_labels_cost_no_more_than_the_labels_that_rows_have(checkpoints, train_may_be_scored):
     rows = [{"text": f"cat {n}", "label": [f"l{n}", f"l{n + 1}"][: 1 + n % 2]} for n in range(3000)]
     for split in ("train", "dev"):
         Path(f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import finetune
 from support import sources
 from support import tokenizer as tokenizers
-from support.benchmarks import Example
+from support.examples import Example
 
 SPANS = finetune.Spans()
 

@@ -77,7 +77,9 @@ def test_the_requirements_have_no_upper_bound_and_make_pins_them_all():
     ]
     assert required[0].startswith("transformers")  # or pip replaces an installed version 4, or breaks it
     assert set(project["dependencies"]) <= set(required) <= set(declared)
-    assert {re.fullmatch(r"([\w-]+)>=[\d.]+", line)[1] for line in required} <= {line.split("==")[0] for line in pinned}
+    assert {re.fullmatch(r"([\w-]+)>=[\d.]+(; python_version .*)?", line)[1] for line in required} <= {
+        line.split("==")[0] for line in pinned
+    }
 
 
 AS_WINDOWS = """

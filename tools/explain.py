@@ -27,11 +27,12 @@ from extras.systems.pairs import PairBatch
 from extras.systems.sums import Sum
 from model import Config, Encoder, MaskedLM, Network
 from objectives import IGNORE, OBJECTIVES, STOP_WORDS, Vocabulary, predict
-from support import checkpoint, cli, sources, tables
+from support import checkpoint, cli, sources
 from support import tokenizer as tokenizers
 from support.checkpoint import Checkpoint
 from support.cli import UserError, option
 from support.run_folder import title
+from support.text import SURROGATE
 from support.tokenizer import Tokenizer
 
 __all__ = ["main"]
@@ -287,7 +288,7 @@ def tasks_to_show(
 def main(argv: Sequence[str] | None = None) -> None:
     settings = Settings(**cli.parse(Settings, __doc__, argv))
     source = checkpoint.load(settings.ckpt) if settings.ckpt else None
-    if tables.SURROGATE.search(settings.sentence):
+    if SURROGATE.search(settings.sentence):
         raise UserError("the sentence is not valid in this terminal's encoding")
     if source and settings.tokenizer:
         raise UserError("a checkpoint brings its own tokenizer: leave --tokenizer out")

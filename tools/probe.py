@@ -19,13 +19,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from extras.conll import PLACE, ConllFile, fitting_runs
-from extras.tables import Layout
-from extras.text import read_lines
 from model import Encoder
 from support import checkpoint, cli, identity, runtime, upgrade
 from support.checkpoint import Checkpoint, encoder_of
 from support.cli import UserError, note, option
 from support.files import Record, check_ours, digest, make_folder, read_json, write_json
+from support.splits import claim_of
+from support.tables import Layout
+from support.text import read_lines
 from support.tokenizer import Tokenizer, pad
 
 __all__ = ["main"]
@@ -72,14 +73,14 @@ def read_treebank(folder: Path, max_train: int, encoding: str | None = None) -> 
     if not paths:
         raise UserError(f"{folder} has no .conllu file")
 
-    def named(*splits: str) -> list[Path]:
-        return [path for path in paths if set(splits) & set(re.findall("[a-z]+", path.name.lower()))]
+    def named(split: str) -> list[Path]:
+        return [path for path in paths if (claim := claim_of(path)) and claim.split == split]
 
     def sentences(files: list[Path]) -> list[Sentence]:
         return [sentence for path in files for sentence in read_sentences(path, encoding)]
 
     train_files = named("train")
-    dev_files = [path for path in named("dev", "valid", "validation") or named("test") if path not in train_files]
+    dev_files = named("dev") or named("test")
     if train_files and dev_files:
         train = sentences(train_files)
         dev = sentences(dev_files)
@@ -203,7 +204,7 @@ class Settings:
     out: str | None = option(None, "a results folder in which to keep one checkpoint's, for tools.compare", cli.path)
     from_scratch: bool = option(False, "the checkpoint's architecture and tokenizer, with fresh weights", bool)
     max_train: int = option(4000, "fit on a fixed random sample of this many sentences", cli.count)
-    encoding: str | None = option(None, "of the files that are not Unicode, such as cp1252", cli.encoding)
+    encoding: str | None = option(None, cli.ENCODING_HELP, cli.encoding)
     device: str = option("auto", "cpu, mps, cuda or cuda:N", runtime.device_name)
 
 

@@ -1,7 +1,8 @@
 """--task custom. reading.py turns a user's files into rows; this step decides what they mean, and says so."""
 
+import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
@@ -11,14 +12,14 @@ from extras.own_task import columns, labels
 from extras.own_task.examples import examples_of
 from extras.own_task.kinds import fitted_kind
 from extras.own_task.reading import Table, by_sentence, open_table, splits_like
-from extras.own_task.splits import HELD_OUT_SEED, HELD_OUT_SHARE, find_files, hold_out, to_evaluate
-from extras.tables import with_predictions
+from extras.own_task.splits import HELD_OUT_SEED, HELD_OUT_SHARE, find_files, hold_out
 from finetune import DownstreamTask, Examples, Job, Settings
-from support.benchmarks import Paths, Splits, check_labelled
 from support.checkpoint import Checkpoint
 from support.cli import UserError, listed
+from support.examples import Splits, leave_out_leaks, leave_out_unlabelled
 from support.files import Record, write_json
-from support.tables import MissingColumn
+from support.splits import Paths, to_evaluate
+from support.tables import MissingColumn, distinct
 from support.tokenizer import Tokenizer
 
 TITLE = "Custom"
@@ -45,7 +46,7 @@ def read_job(settings: Settings, source: Checkpoint) -> Job:
     for split, examples in splits.items():
         for number, place in enumerate(files.places[split]):
             examples[number] = examples[number]._replace(id=str(place))
-    check_labelled("custom", splits, files_of)
+    left_out = leave_out_unlabelled(splits, files_of) + leave_out_leaks(splits)
     kind, metrics = fitted_kind(name, classes, splits.get("train", []))
     if "train" in splits:
         print(f"--kind {name}, scored by {metrics[0].name}, with {described(splits['train'], classes)}")
@@ -55,10 +56,9 @@ def read_job(settings: Settings, source: Checkpoint) -> Job:
         splits = {"dev": splits["train"]} | splits
     elif "dev" not in splits:
         splits = with_dev_set(splits, paths)
-    print("Examples:", ", ".join(f"{len(examples):,} {split}" for split, examples in splits.items()))
 
     task = DownstreamTask("custom", TITLE, kind, metrics, classes, files)
-    job = Job(task, replace(settings, kind=name), source, splits, paths)
+    job = Job(task, replace(settings, kind=name), source, splits, paths, left_out)
     if name != "tags" or settings.eval_only or not needs_spaces(tokenizer := Tokenizer(source.tokenizer)):
         return job
     # A tagger is called on split words. It keeps a tokenizer that spaces them as they were in its training.
@@ -131,6 +131,16 @@ class OwnFiles:
         records = (fields for table in tables for _, fields in table.records())
         rows = with_predictions(records, folder / f"{split}.jsonl", only_predicted=split not in self.tables)
         return by_word(rows) if tables[0].is_by_word else rows
+
+
+def with_predictions(records: Iterable[Record], path: Path, only_predicted: bool) -> Iterator[Record]:
+    """The input's `records` with what benchmarks.write_labels stored at `path`."""
+    lines = {line["index"]: line for line in map(json.loads, path.read_bytes().splitlines())}
+    added = ["prediction", "probability"] if any("probability" in line for line in lines.values()) else ["prediction"]
+    for index, record in enumerate(records):
+        if index in lines or not only_predicted:
+            values = [lines.get(index, {}).get(name) for name in added]
+            yield dict(zip(distinct([*record, *added]), [*record.values(), *values], strict=True))
 
 
 def by_word(sentences: Iterator[Record]) -> Iterator[Record]:

@@ -11,11 +11,11 @@ from extras import conll
 from extras.conll import TAGS, WORDS
 from extras.own_task.labels import as_list
 from extras.own_task.reading import Table, name_in
-from extras.own_task.splits import split_of
 from finetune import Settings
 from support.checkpoint import Checkpoint
 from support.cli import UserError, listed, note
-from support.tables import Columns, format_of
+from support.splits import split_of
+from support.tables import CONLL_FORMATS, Columns, format_of
 
 # Usual names, for when no flag gives the columns.
 FIRSTS = ("text", "sentence", "text1", "sentence1", "text_a", "sentence_a", "premise", "question1")
@@ -96,7 +96,7 @@ class Asked:
 def kind_of(table: Table, asked: Asked) -> str:
     """class, unless the table's form leaves no doubt."""
     if table.is_by_word:
-        if format_of(table.path) not in conll.FORMATS and not entity_columns(table):
+        if format_of(table.path) not in CONLL_FORMATS and not entity_columns(table):
             raise UserError(f"{table.path} looks like CoNLL: add --kind tags, or --kind class if a line is an example")
         return "tags"
     text, *_, label = (name_in(table, names) for names in asked.wanted(needs_labels=True))

@@ -12,9 +12,9 @@ from extras.own_task import labels
 from extras.own_task.columns import FIRSTS, LABELS, Asked, Roles
 from extras.own_task.kinds import NEXT_WORD
 from extras.own_task.reading import Table, name_in, tag_names
-from extras.own_task.splits import split_of
-from support.benchmarks import Example, as_text, tidy
 from support.cli import UserError, counted, note
+from support.examples import Example, as_text, check_top, label_name, tidy
+from support.splits import split_of
 from support.tables import picked
 
 TOTAL = re.compile(r"((grand |sub)?totals?|sum|average|mean)?\W*", re.IGNORECASE)  # the text of such a row, if any
@@ -54,7 +54,7 @@ def tagged_words(where: str, text: object, label: object, names: dict[str, str])
     tags = labels.as_list(label)
     if tags is None:
         tags = [] if label is None else str(label).split()
-    tags = [names.get(name, name) for name in labels.names_of(tags, where)]
+    tags = [names.get(name, name) for name in map(label_name, labels.names_of(tags, where))]
     if any(tags) and (len(tags) != len(words) or not all(tags)):
         raise UserError(f"{where}: {len(words)} word(s) but {sum(map(bool, tags))} tag(s)")
     text = NEXT_WORD.join(" ".join(tidy(word, where).split()) for word in words)
@@ -108,9 +108,8 @@ def check_ends(found: Sequence[Example], asked: Asked, has_header: bool) -> None
         if len({str(other.label) for other in others}) < len(others) / 2:
             note(f"only the first row has the label {first.label[:40]!r}. If that is a header, give columns by name")
     # Of the rest, an example with no label is left out and counted. With several labels, it would count as having none.
-    lacking = [one for one in found if not one.text or (asked.kind == "labels" and is_blank(one.label))]
-    if 0 < len(lacking) < 5 and lacking == found[: len(lacking)] != found and not (has_header and first.text):
-        raise UserError(f"{first.id} lacks a text or a label, unlike all rows below. If it is a title, remove it")
+    needs_label = asked.kind == "labels" and not has_header
+    check_top(found, lambda one: not one.text or (needs_label and is_blank(one.label)))
 
     *others, last = found
     is_total = bool(TOTAL.fullmatch(last.text)) and not any(TOTAL.fullmatch(other.text) for other in others)

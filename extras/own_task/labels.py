@@ -8,16 +8,17 @@ import ast
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from extras.conll import ENTITY_TAG, entity_tags
 from extras.own_task.reading import UNLABELLED
-from support.benchmarks import Example, Splits, class_numbers, label_key, label_name
 from support.cli import UserError, listed, note
+from support.examples import NO_LABEL, Example, Splits, class_numbers, label_key, label_name, spelling
 
 Classes = Sequence[str]
-MISSING = {"na", "n/a", "#n/a", "nan", "null"}
+MISSING = NO_LABEL - {"", "-", "-1"}  # the marks that are words
+RARE = 0.1  # of the rows
 TICKS = {**dict.fromkeys(["1", "true", "yes"], True), **dict.fromkeys(["0", "false", "no"], False)}
 NUMBER = re.compile(r"[-+]?(\d[\d.,]*|\.\d+)([Ee][-+]?\d+)?")
 BRACKETED = re.compile(r"""\[(.*)\]|\{(.*)\}|(?:c|set)?\((?=['")]|[^ ][^,]*+,)(.*)\)""", re.DOTALL)
@@ -59,19 +60,47 @@ def as_list(cell: object) -> list[Any] | None:
 def names_of(items: Sequence[Any], where: str) -> list[str]:
     if any(isinstance(item, list | dict) for item in items) or [*map(type, items)] == [int, int, str]:
         raise UserError(f"{where}: {str(items)[:40]} {STRUCTURE_ADVICE}")
-    return [label_name(item) for item in items]
+    return [spelling(item) for item in items]
 
 
-def distinct_names(names: Iterable[str]) -> tuple[str, ...]:
-    """The first spelling of each label."""
-    first: dict[str, str] = {}
+def distinct_names(spellings: Counter[str], is_asked: bool, kind: str) -> tuple[str, ...]:
+    """The classes, each by its first spelling. Spellings that may be two classes stop it, unless --kind says so."""
+    groups: dict[str, list[str]] = {}
+    for name in filter(None, spellings):
+        groups.setdefault(label_key(name), []).append(name)
+    has_fractions = any(re.fullmatch(r"-?\d+[.,]\d+", label_name(name)) for name in spellings)
+    is_all_respelt = all(len(group) > 1 for group in groups.values())  # as where two sources were joined
+    classes = []
     merged = []
-    for name in filter(None, dict.fromkeys(names)):
-        if first.setdefault(label_key(name), name) != name:
-            merged.append(f"{name!r} as {first[label_key(name)]!r}")
+    for key, group in sorted(groups.items()):
+        if NUMBER.fullmatch(key):  # 250.0 and 250.00 may be codes, where 1 and 1.0 alone are not
+            is_doubtful = len(group) > 1 and (has_fractions or len(group) - (key in group) > 1)
+        else:
+            is_usual = [spellings[name] >= max(5, spellings[group[0]] / 3) for name in group]
+            is_doubtful = sum(is_usual) > 1 and (len(key) == 1 or not is_all_respelt)
+        if is_doubtful and not is_asked:
+            advice = f"If they are one, write them alike. If they are different, add --kind {kind}"
+            raise UserError(f"the training rows have the labels {listed([repr(name) for name in group])}. {advice}")
+        if is_doubtful:
+            classes += sorted(group)
+            note(f"{listed([repr(name) for name in group])} are kept apart. If they are one label, write them alike")
+        else:
+            classes.append(group[0] if has_fractions else label_name(group[0]))
+            merged += [f"{name!r} as {classes[-1]!r}" for name in group[1:] if not NUMBER.fullmatch(key)]
     if merged:
         note(f"labels that differ only in case, spacing or a full stop are one: {listed(merged)}")
-    return tuple(first[key] for key in sorted(first))
+    return tuple(classes)
+
+
+def means_no_label(name: str, counts: Counter[str]) -> bool:
+    """Whether a mark of NO_LABEL is that, and no class, given how often train has each label by its key."""
+    others = [other for other in counts if other not in NO_LABEL]
+    if name == "-":  # but beside + it is a class
+        return len(others) > 1 and all(re.search(r"\w", other) for other in others)
+    if name == "-1":  # but on a scale, or beside 0 and 1 alone, it is a class
+        is_scale = set(others) <= {"0", "1"} or any(other.startswith("-") for other in others)
+        return counts[name] < RARE * counts.total() and not is_scale
+    return name in NO_LABEL and all(map(NUMBER.fullmatch, others))
 
 
 def relabel(splits: Splits, convert: Callable[[Example], Any]) -> None:
@@ -105,19 +134,22 @@ def read_classes(splits: Splits, classes: Classes | None, is_asked: bool) -> Cla
             raise UserError(f"{where}: a row has one class, not {str(label)[:40]}. For several, give --kind labels")
     doubt = ""
     if classes is None:
-        classes = distinct_names(label_name(example.label) for example in splits["train"])
-        words = [name for name in classes if name.casefold() not in MISSING]
-        if all(map(NUMBER.fullmatch, words)):
-            classes = words
-        elif odd := [name for name in classes if name.casefold() in MISSING or UNLABELLED.fullmatch(name)]:
+        spellings = Counter(spelling(example.label) for example in splits["train"])
+        counts: Counter[str] = Counter()
+        for name, count in spellings.items():
+            counts[label_key(name)] += count
+        marks = {name for name in counts.keys() & NO_LABEL if means_no_label(name, counts)}
+        spellings = Counter({name: count for name, count in spellings.items() if label_key(name) not in marks})
+        classes = distinct_names(spellings, is_asked, "class")
+        if odd := [name for name in classes if name.casefold() in MISSING or UNLABELLED.fullmatch(name)]:
             note(f"{odd[0]!r} is taken as a class. If it means no label, leave those cells empty")
         check_classes(splits, classes, is_asked)
         if not is_asked:
-            check_alike(splits["train"])
+            check_alike([example for example in splits["train"] if label_key(example.label) not in marks])
             check_separator(splits["train"], classes, SEPARATORS + RARE_SEPARATORS, JOINED_ADVICE)
         if doubt := "" if is_asked else doubt_about(classes):
             note(f"each label is taken as a class of its own. {doubt}")
-    relabel(splits, class_numbers(classes, dict.fromkeys(MISSING), doubt and f". {doubt}"))
+    relabel(splits, class_numbers(classes, {}, doubt and f". {doubt}"))
     return classes
 
 
@@ -159,7 +191,7 @@ def read_scores(splits: Splits, classes: Classes | None, is_asked: bool) -> Clas
 
     def convert(example: Example) -> float | None:
         text = "" if example.label is None else str(example.label).strip().replace("\u2212", "-")
-        if text.casefold() in {"", "-", *MISSING}:
+        if text.casefold() in NO_LABEL - {"-1"}:
             return None
         if with_commas and isinstance(example.label, str):
             text = text.replace(",", "") if may_be_thousands else text.replace(".", "").replace(",", ".")
@@ -180,7 +212,7 @@ def read_scores(splits: Splits, classes: Classes | None, is_asked: bool) -> Clas
 def ticked(where: str, row: dict[str, Any], columns: Sequence[Sequence[str]]) -> list[str] | None:
     """The labels of a row that has a 0/1 column for each. None if all those cells are empty."""
     cells = {name: label_name(row[f"label:{name}"]).casefold() for name, *_ in columns}
-    if set(cells.values()) <= {"", "-1", *MISSING}:
+    if set(cells.values()) <= NO_LABEL:
         return None
     for name, cell in cells.items():
         if cell not in TICKS:
@@ -215,12 +247,14 @@ def read_label_lists(splits: Splits, classes: Classes | None, is_asked: bool) ->
     read = {cell: names_in(cell, where) for cell, where in cells.items()}
     relabel(splits, lambda one: read[one.label] if isinstance(one.label, str) else names_in(one.label, one.id))
     if is_ticks([one for one in everyone(splits) if one.label]):
-        relabel(splits, lambda one: one.label and [str(at) for at, name in enumerate(one.label) if TICKS[name.lower()]])
+        relabel(
+            splits, lambda one: one.label and [str(at) for at, name in enumerate(one.label) if TICKS[label_key(name)]]
+        )
     for split, examples in splits.items():
         if not any(example.label for example in examples):  # an empty column, as in a file to be labelled
             splits[split] = [example._replace(label=None) for example in examples]
     if classes is None:
-        found = distinct_names(name for example in splits["train"] for name in example.label or ())
+        found = distinct_names(Counter(name for one in splits["train"] for name in one.label or ()), is_asked, "labels")
         classes = sorted(found, key=int) if all(map(str.isdecimal, found)) else found
         check_classes(splits, classes, is_asked)
         check_separator(splits["train"], classes, SEPARATORS, "has another sign between its labels than other rows")
@@ -242,7 +276,7 @@ def check_empty_cells(examples: Sequence[Example]) -> None:
 
 def is_ticks(examples: Sequence[Example]) -> bool:
     """Whether each list has a 0 or a 1 for every label. If most of them have, all must."""
-    widths = [len(one.label) if all(name.lower() in TICKS for name in one.label) else 0 for one in examples]
+    widths = [len(one.label) if all(label_key(name) in TICKS for name in one.label) else 0 for one in examples]
     width, count = Counter(widths).most_common(1)[0] if widths else (0, 0)
     if width > 2 and len(widths) / 2 < count < len(widths):
         odd = next(one for one, own in zip(examples, widths, strict=True) if own != width)
@@ -262,7 +296,7 @@ def joined_name(names: Sequence[str], signs: str) -> str | None:
 
 def check_separator(train: Sequence[Example], classes: Classes, signs: str, fault: str) -> None:
     if name := joined_name(classes, signs):
-        where = next(one.id for one in train if name in map(label_name, as_list(one.label) or [one.label]))
+        where = next(one.id for one in train if label_key(name) in map(label_key, as_list(one.label) or [one.label]))
         raise UserError(f"{where}: {name[:40]!r} {fault}")
 
 
@@ -294,13 +328,13 @@ def speller(splits: Splits, classes: Classes, key: Callable[[str], str]) -> Call
     by_key = {key(name): name for name in classes}
     counts = Counter(name for example in everyone(splits) for name in example.label or ())
     known = set(classes)
-    spelling = {name: name if name in known else by_key.get(key(name), name) for name in counts}
-    unknown = [name for name in counts if spelling[name] not in known]
+    meant = {name: name if name in known else by_key.get(key(name), name) for name in counts}
+    unknown = [name for name in counts if meant[name] not in known]
     if unknown and len(unknown) == len(counts):
         raise UserError(f"the file has the labels {listed(unknown)}, but the model predicts {listed(classes)}")
     if unknown:
         note(f"the model cannot predict {listed(unknown)}, which count as missed")
-    return spelling.__getitem__
+    return meant.__getitem__
 
 
 READERS = {"class": read_classes, "score": read_scores, "labels": read_label_lists, "tags": read_tags}

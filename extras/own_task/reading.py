@@ -10,17 +10,31 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from extras import conll
-from extras.tables import Layout, header_among, named_rows, read_records, without_header
-from extras.text import is_binary, read_lines, read_pieces
-from support.benchmarks import KEPT
-from support.cli import UserError, first_line, listed, note
+from support.cli import UserError, first_line, listed
+from support.examples import KEPT
 from support.files import read_json
-from support.tables import FORMATS, Columns, MissingColumn, Record, class_names, format_of, locate
+from support.splits import note_unused
+from support.tables import (
+    CONLL_FORMATS,
+    FORMATS,
+    WORKBOOKS,
+    Columns,
+    Layout,
+    MissingColumn,
+    Row,
+    class_names,
+    format_of,
+    header_among,
+    locate,
+    named_rows,
+    read_rows,
+    without_header,
+)
+from support.text import is_binary, read_lines, read_pieces
 
 if TYPE_CHECKING:
     from extras.own_task.columns import Asked
 
-WORKBOOKS = {"xlsx", "xlsm", "xlsb", "xls", "ods"}
 SAMPLE = 1000  # rows, from which the columns are told
 TAG_FILES = ("dataset_info.json", "labels.txt")
 FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)")
@@ -30,7 +44,7 @@ UNLABELLED = re.compile(r"unsup(ervised)?|unlabell?ed", re.IGNORECASE)  # the na
 @dataclass(frozen=True)
 class Table:
     path: Path
-    records: Callable[[], Iterator[Record]]  # from the first row, each time that it is called
+    records: Callable[[], Iterator[Row]]  # from the first row, each time that it is called
     is_by_word: bool = False  # whether the file has a line for each word. A row then has a list for each column
 
     @cached_property
@@ -64,7 +78,7 @@ def open_table(path: Path, asked: "Asked", needs_labels: bool, encoding: str | N
     if not asked.group and conll.is_conll(path, asked.kind, encoding):
         file = conll.ConllFile.of(path, [names[0] for names in (*asked.texts, *asked.labels)], encoding)
         return Table(path, partial(file.records, encoding), is_by_word=True)
-    return Table(path, partial(read_records, path, wanted, encoding, quoted=True))
+    return Table(path, partial(read_rows, path, wanted, encoding, quoted=True))
 
 
 def splits_like(table: Table, train: Table, encoding: str | None) -> bool:
@@ -76,7 +90,7 @@ def splits_like(table: Table, train: Table, encoding: str | None) -> bool:
     return False
 
 
-def fasttext_lines(path: Path, encoding: str | None) -> Iterator[Record]:
+def fasttext_lines(path: Path, encoding: str | None) -> Iterator[Row]:
     for number, line in read_lines(path, encoding):
         if line.strip():
             labels = FASTTEXT_LABEL.findall(line)
@@ -84,7 +98,7 @@ def fasttext_lines(path: Path, encoding: str | None) -> Iterator[Record]:
             yield f"{path}, line {number}", {"text": FASTTEXT_LABEL.sub("", line).strip(), "label": label}
 
 
-def read_workbook(path: Path, wanted: Columns) -> list[Record]:
+def read_workbook(path: Path, wanted: Columns) -> list[Row]:
     """The one sheet that has the wanted columns."""
     try:
         from python_calamine import CalamineError, load_workbook
@@ -120,14 +134,14 @@ def files_by_class(folder: Path, encoding: str | None) -> list[Path]:
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     paths = [path for path in paths if not re.search(r"(^|/)(\.|__MACOSX)", path.relative_to(folder).as_posix())]
     texts = dict.fromkeys(path for path in paths if path.parent != folder and not is_binary(path, encoding))
-    if not texts or any(format_of(path) in {*FORMATS, *conll.FORMATS} for path in texts):
+    if not texts or any(format_of(path) in {*FORMATS, *CONLL_FORMATS} for path in texts):
         advice = "add one, name a single file, or give each class a folder of text files"
         raise UserError(f"--data {folder} has no train file, such as train.csv: {advice}")
     note_unused([str(path) for path in paths if path not in texts])
     return list(texts)
 
 
-def documents(folder: Path, paths: list[Path], encoding: str | None) -> Iterator[Record]:
+def documents(folder: Path, paths: list[Path], encoding: str | None) -> Iterator[Row]:
     for path in paths:
         name = path.relative_to(folder)
         text = ""
@@ -142,7 +156,7 @@ def by_sentence(table: Table, column: str) -> Table:
     if not (group := name_in(table, [column])):
         raise MissingColumn(table.path, table.names, [[column]])
 
-    def records() -> Iterator[Record]:
+    def records() -> Iterator[Row]:
         start = ""
         words: list[dict[str, Any]] = []
         for where, fields in table.records():
@@ -165,8 +179,3 @@ def tag_names(path: Path, column: str | None) -> dict[str, str]:
     if not names and lines.exists():
         names = [line.strip() for _, line in read_lines(lines) if line.strip()]
     return {str(number): name for number, name in enumerate(names)}
-
-
-def note_unused(names: list[str]) -> None:
-    if names:
-        note(f"not used: {listed(names, 20)}")

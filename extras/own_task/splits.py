@@ -1,6 +1,5 @@
 """Which of a user's files and rows are train, dev and test; and a dev set for a task that has none."""
 
-import hashlib
 import random
 import re
 from bisect import bisect
@@ -10,25 +9,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from extras import conll
-from extras.own_task.reading import TAG_FILES, WORKBOOKS, note_unused
+from extras.own_task.reading import TAG_FILES
 from finetune import Settings
-from support.benchmarks import SOLE_CONFIG, SPLIT, Example, Paths, subfolder
 from support.cli import UserError
-from support.tables import FORMATS, format_of, unpacked_name
+from support.examples import Example, sameness
+from support.splits import (
+    SOLE_CONFIG,
+    Paths,
+    claim_of,
+    note_unused,
+    split_files,
+    split_of,
+    subfolder,
+    to_evaluate,
+    visible,
+)
 
-SPLIT_OF = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["dev", "devel", "development", "val", "valid", "validation", "testa", "eval"], "dev"),
-    **dict.fromkeys(["test", "testing", "testb"], "test"),
-}
-ENDINGS = {*FORMATS, *WORKBOOKS, *conll.FORMATS, "txt", ""}
 HELD_OUT_SEED = 0
 HELD_OUT_SHARE = 0.1
-
-
-def split_of(cell: object) -> str | None:
-    return SPLIT_OF.get(re.sub(r"[ _-]?(set|data)$", "", str(cell).strip().lower()))
 
 
 def find_files(settings: Settings, main: str) -> Paths:
@@ -43,12 +41,12 @@ def find_files(settings: Settings, main: str) -> Paths:
     root = subfolder(root, "custom") or root
     root = subfolder(root, SOLE_CONFIG) or root
     entries = visible(root)
-    found = split_files(entries)
+    found = {split: paths for split, paths in split_files(root).items() if "_" not in split}  # MNLI's second sets aside
     folders = [path for path in entries if path.is_dir()]
     if not found and len(folders) == 1 and wraps_the_task(folders[0]):
-        note_unused([str(path) for path in entries if path not in folders])
+        note_unused([path for path in entries if path not in folders])
         return find_files(replace(settings, data=str(folders[0])), main)
-    if not found and any(path.name.lower() not in SPLIT_OF for path in folders):
+    if not found and not all(split_of(path.name) for path in folders):
         if not settings.kind and not settings.eval_only:
             check_class_folders(root, folders)
         return {main: [root]}
@@ -57,13 +55,9 @@ def find_files(settings: Settings, main: str) -> Paths:
     for split in [main, "test"] if settings.predict else [main]:
         if split not in found:
             raise UserError(f"--data {root} has no {split} file, such as {split}.csv: add one, or name a single file")
-    used = {*TAG_FILES, *(path.name for paths in found.values() for path in paths)}
-    note_unused([str(path) for path in entries if path.name not in used])
-    return {split: shards_in(paths[0]) or paths for split, paths in found.items()}
-
-
-def visible(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.glob("*") if not path.name.startswith((".", "~$", "__MACOSX")))
+    used = {*TAG_FILES, *(path.relative_to(root).parts[0] for paths in found.values() for path in paths)}
+    note_unused([path for path in entries if path.name not in used])
+    return found
 
 
 def wraps_the_task(folder: Path) -> bool:
@@ -80,49 +74,6 @@ def check_class_folders(root: Path, folders: Sequence[Path]) -> None:
     if doubts:
         advice = "Lay the texts out as CLASS/ or as train/CLASS/, or add --kind class if its folders are the classes"
         raise UserError(f"--data {root}: {doubts[0]}. {advice}")
-
-
-def to_evaluate(by_split: dict[str, Any]) -> dict[str, Any]:
-    """With --eval-only train is left out, and test stands in for a missing dev."""
-    return dict(zip(["dev", "test"], [by_split[split] for split in ("dev", "test") if split in by_split], strict=False))
-
-
-def split_files(entries: Sequence[Path]) -> Paths:
-    """Only the plainest kind of name counts: beside train.csv, test_labels.csv is no split."""
-    claims = {path: claim for path in entries if (claim := claim_of(path))}
-    found: Paths = {}
-    for path, (looseness, _, split) in claims.items():
-        best = min(claim for claim in claims.values() if claim[2] == split)
-        if claims[path] == best and looseness == min(claims.values())[0]:
-            found.setdefault(split, []).append(path)
-    for split, paths in found.items():
-        shards = re.search(r"-of-(\d+)", paths[0].name)
-        if len(paths) != (expected := int(shards[1]) if shards else 1):
-            raise UserError(f"expected {expected} {split} file(s), found {', '.join(map(str, paths))}")
-    return found
-
-
-def claim_of(path: Path) -> tuple[int, bool, str] | None:
-    """How loosely a name speaks of a split (train.csv, news.train, train.char.bmes), if it is a stand-in, and which."""
-    name = unpacked_name(path)
-    if path.is_dir() and not (shards_in(path) or any(child.is_dir() for child in path.iterdir())):
-        return None  # a folder of texts is a class, also if it is called train
-    if path.is_file() and format_of(path) in ENDINGS:
-        name = Path(name.stem)
-    elif path.is_file() and format_of(path) not in SPLIT_OF:
-        return None
-    published = SPLIT.fullmatch(name.name)
-    words = [published["split"]] if published else re.split(r"[\W_\d]", name.name)
-    named = [word for word in words if word in SPLIT_OF]
-    if len(named) != 1 or (published and published["other"]):
-        return None
-    looseness = 0 if words == named else 1 if words[-1] in named else 2
-    return looseness, named == ["eval"] or format_of(path) in WORKBOOKS, SPLIT_OF[named[0]]
-
-
-def shards_in(folder: Path) -> list[Path]:
-    """As the Hub's library saves a split, whose .json files are no rows."""
-    return sorted(path for path in folder.glob("*") if format_of(path) in {*FORMATS, *conll.FORMATS} - {"json"})
 
 
 def by_stratum(examples: Sequence[Example]) -> tuple[list[list[int]], list[Any]]:
@@ -159,12 +110,6 @@ def hold_out(examples: Sequence[Example]) -> tuple[list[Example], list[Example]]
             in_train |= own
     train = [example for number, example in enumerate(examples) if number not in held_out]
     return train, [examples[number] for number in sorted(held_out)]
-
-
-def sameness(example: Example) -> bytes:
-    """Equal whatever the case, the spacing, and the order within a pair."""
-    texts = sorted(" ".join(text.casefold().split()) for text in (example.text, example.text2 or ""))
-    return hashlib.blake2b("\t".join(texts).encode(), digest_size=12).digest()
 
 
 def strata(labels: Sequence[Any]) -> list[Any]:

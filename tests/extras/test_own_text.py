@@ -12,8 +12,7 @@ from helpers import CLEAN, ROOT, free_port, patterned_text, pieces, python
 from hypothesis import given
 from hypothesis import strategies as st
 
-from extras import text
-from support import hub, sources
+from support import hub, sources, text
 from support.cli import UserError
 
 WIKIEXTRACTOR = '<doc title="A">\nA\n\nOne.\n</doc>\n<doc title="B">\nB\n\n</doc>\n<doc title="C">\nC\nTwo.\n</doc>'
@@ -54,8 +53,8 @@ def test_null_and_surrogate_rows_are_skipped_and_counted(prepare, capsys):
         a_jsonl='{"text": "One."}\n{"text": null}\n\n{"text": "\\ud83d"}\n{"text": null}\n{"text": "Two."}'
     )
     assert pieces(corpus) == ["One.", "Two."]
-    errors = capsys.readouterr().err
-    assert "2 row(s) with a null" in errors and "1 row(s) with a lone surrogate" in errors
+    account = capsys.readouterr().out
+    assert "2 row(s) with a null" in account and "1 row(s) with a lone surrogate" in account
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from helpers import CREATURES, labelled, only, read_jsonl
 
 import finetune
 from extras.own_task.splits import folds_of
-from support.benchmarks import Example
 from support.cli import UserError
+from support.examples import Example
 
 
 @pytest.fixture

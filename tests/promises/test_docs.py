@@ -76,7 +76,13 @@ def workspace(corpus, checkpoints, glue, bank, pets, in_process, monkeypatch):
     Path("my_wnut").mkdir()
     for split, count in {"train": 40, "dev": 8}.items():
         Path(f"my_wnut/{split}.conll").write_text("".join(f"{split}{n}\tO\ncat\tB-PET\n\n" for n in range(count)))
-    copies = {"my_glue": glue, "my_squad": glue / "squad", "my_treebank": bank, "my_task": pets}
+    copies = {
+        "my_glue": glue,
+        "my_questions": glue / "squad",
+        "my_squad": glue / "squad",
+        "my_treebank": bank,
+        "my_task": pets,
+    }
     for name, folder in (copies | {"runs/first": checkpoints["mlm"].parent}).items():
         shutil.copytree(folder, name)
     for name in MODELS:

@@ -31,7 +31,8 @@ LABELS["tags"] = ["O B-X I-X O", "B-X O O O", "O O O B-Y"]
 
 
 def preparation():
-    Path("text.txt").write_text("\n\n".join(f"Dr. Fox said so. {text.capitalize()}" * 9 for text in PATTERNS * 9))
+    documents = [f"Dr. Fox said {number}. {text.capitalize()}" * 9 for number, text in enumerate(PATTERNS * 9)]
+    Path("text.txt").write_text("\n\n".join(documents))
     run(data.main, "text.txt --split-on blank-line --tokenizer corpus --out prepared")
     return {"fingerprint": [int(read_json("prepared/meta.json")["fingerprint"][:3], 16)]}
 
@@ -81,7 +82,7 @@ STAGES = {"preparation": preparation, "pretraining": pretraining, "fine-tuning":
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_results_change_only_with_their_stages_version(stage):
+def test_results_change_only_with_their_stages_version(stage, train_may_be_scored):
     shutil.copytree(ROOT / "tests/fixtures/format-1", ".", dirs_exist_ok=True)
     found = STAGES[stage]()
     key = f"{stage} {identity.VERSIONS.get(stage, 1)}"  # a corpus counts by its contents, and has no version

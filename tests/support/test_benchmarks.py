@@ -8,20 +8,18 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 from helpers import refused, run, squad_file
-from hypothesis import assume, given, settings
-from hypothesis import strategies as st
 
-import extras.tables
 from finetune import GLUE_NAMES, TASKS
-from support import benchmarks, hub, tables
+from support import benchmarks, hub
 from support.cli import UserError
+from support.examples import leave_out_unlabelled
 from tools import download
 
 
 def read(task, folder="."):
     paths = benchmarks.find_splits(task, str(folder), GLUE_NAMES)
     splits = TASKS[task].files.read(paths, TASKS[task].classes, encoding=None)
-    benchmarks.check_labelled(task, splits, paths)
+    leave_out_unlabelled(splits, paths)
     return splits
 
 
@@ -87,7 +85,7 @@ def test_names_and_integers_give_the_same_classes():
         ("rte", "train.tsv", "sentence1\tsentence2\tlabel\na\tb\tmaybe\n", "line 2: unknown label 'maybe'"),
         ("rte", "train.tsv", "sentence1\tsentence2\tlabel\na\tb\t2\n", "unknown label '2'"),
         ("rte", "train.tsv", "sentence1\tsentence2\tlabel\n", "no labelled rows"),
-        ("stsb", "train.tsv", "sentence1\tsentence2\tscore\na\tb\tnan\n", "not a number from 0 to 5"),
+        ("stsb", "train.tsv", "sentence1\tsentence2\tscore\na\tb\tinf\n", "not a number from 0 to 5"),
         ("sst2", "train.csv", 'sentence,label\n"a\t1\nb\t0\nc",1\n', "line 2: a spreadsheet has joined rows"),
         ("squad", "train.json", squad_file([("q1", "Who?", "A cat.", "cat", 1e999)]), "not in SQuAD v1.1's format"),
         ("squad", "train.json", squad_file([("q1", "Who?", "A cat.", "cat", 2)] * 2), "q1.*same id"),
@@ -96,7 +94,8 @@ def test_names_and_integers_give_the_same_classes():
         (
             "squad",
             "train.jsonl",
-            '{"id": 1, "question": "", "context": "", "answers": {"text": [], "answer_start": []}}',
+            '{"id": 1, "question": "", "context": "", "answers": {"text": [], "answer_start": []}}\n'
+            '{"id": 2, "question": "", "context": "a", "answers": {"text": ["a"], "answer_start": [0]}}',
             "2.0",
         ),
     ],
@@ -123,7 +122,7 @@ def test_wrong_answer_offsets_are_mended_or_left_out_in_one_note(capsys):
         [(14, "owl")],
     ]
     (line,) = capsys.readouterr().err.splitlines()
-    assert "2 question(s), such as off" in line and "1 are left out" in line
+    assert "2 question(s), such as off" in line and "else is no label" in line
 
 
 @pytest.mark.parametrize("indent", [None, 1])
@@ -183,23 +182,3 @@ def test_download_then_read(monkeypatch):
     shutil.rmtree("hub")
     assert read("rte", "benchmarks") == {"dev": [("0", "a", "b", 1)]}
     assert read("squad", "benchmarks") == {"dev": [("q", "Who?", "A cat.", [(2, "cat")])]}
-
-
-CELLS = st.sampled_from(["a", "b c", " d", "", '"', '"e"', 'f "g" h', '"i ""j"""', '"k, l"', 'm"', '"n', "\ufeffo"])
-
-
-@settings(max_examples=300)
-@given(st.lists(st.tuples(CELLS, CELLS), max_size=4), st.booleans(), st.sampled_from(["\n", "\r\n", "\n\n"]))
-def test_a_file_that_passes_for_published_is_read_as_the_general_reader_reads_it(tmp_path_factory, lines, quoted, end):
-    assume(not any(a.startswith('"') and b.endswith('"') for a, b in lines))  # two cells, or one that holds a tab
-    path = tmp_path_factory.getbasetemp() / "published.tsv"
-    path.write_bytes("".join(f"{a}\t{b}\t1{end}" for a, b in [("first", "second"), *lines]).encode())
-    columns = [["first"], ["second"]]
-
-    def texts(records):
-        return [[text.strip() for text in row] for _, row in tables.picked(records, columns, required=2)]
-
-    if published := tables.read_tsv(path, columns, (), quoted):
-        assert texts(published) == texts(extras.tables.read_records(path, columns, None, (), quoted))
-    else:
-        assert any('"' in cell or "\ufeff" in cell for line in lines for cell in line)

@@ -8,7 +8,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from helpers import CREATURES, only, read_json, refused, run
+from helpers import CREATURES, ENDING, only, read_json, refused, run
 
 import finetune
 from support import checkpoint, identity
@@ -19,9 +19,11 @@ LEARNS = "--task custom --epochs 30 --lr 3e-3"
 
 def write_split(path, count, seed, shift=0):
     """The first creature decides the label. With a `shift`, every label is wrong."""
-    rng = random.Random(seed)
+    rng, end = random.Random(seed), ENDING[Path(path).stem]
     rows = [(rng.randrange(3), rng.choice(CREATURES[3:])) for _ in range(count)]
-    lines = [f"the {CREATURES[pet]} saw the {other},{CREATURES[(pet + shift) % 3].title()}\n" for pet, other in rows]
+    lines = [
+        f"the {CREATURES[pet]} saw the {other}{end},{CREATURES[(pet + shift) % 3].title()}\n" for pet, other in rows
+    ]
     Path(path).write_text("text,label\n" + "".join(lines))
 
 

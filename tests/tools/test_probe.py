@@ -52,13 +52,14 @@ def encoding(checkpoints):
         SPANISH.replace("\n", "\r\n").encode("utf-8-sig"),
         SPANISH.encode("utf-16"),
         SPANISH.replace("é", "e\u0301").rstrip().encode(),
-        gzip.compress(SPANISH.encode()),
     ],
-    ids=["clean", "Windows", "UTF-16", "decomposed", "gzip"],
+    ids=["clean", "Windows", "UTF-16", "decomposed"],
 )
 def test_words_are_read_without_ranges_empty_nodes_and_subtypes(saved):
     Path("a.conllu").write_bytes(saved)
-    assert list(probe.read_sentences(Path("a.conllu"), None)) == WORDS
+    Path("a.conllu.gz").write_bytes(gzip.compress(saved))
+    for name in ("a.conllu", "a.conllu.gz"):
+        assert list(probe.read_sentences(Path(name), None)) == WORDS
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ from objectives import IGNORE, OBJECTIVES
 from support import benchmarks, cli, files, sentences
 from support import tokenizer as tokenizers
 from support.cli import UserError, option
+from support.examples import leave_out_unlabelled
 from support.runtime import PRECISIONS, Runtime, device_name
 from tools.bench import contenders
 from tools.bench.race import Work, compared, started, take_turns
@@ -123,7 +124,7 @@ def fine_tuning(settings: Settings, runtime: Runtime, rounds: int) -> list[dict[
     folder = settings.task_data or str(benchmarks.download(task.name, "Give a local copy with --task-data DIR"))
     paths = benchmarks.find_splits(task.name, folder, finetune.GLUE_NAMES)
     examples = task.files.read(paths, task.classes, encoding=None)
-    benchmarks.check_labelled(task.name, examples, paths)
+    leave_out_unlabelled(examples, paths)
     features = task.kind.features(examples["train"], tokenizer, finetune.Settings.max_length, for_training=True)
     stream = finetune.shuffled_batches(features, finetune.Settings.batch_size, seed=0)
     batches: list[Any] = [next(stream) for _ in range(20 if runtime.device.type == "cuda" else 4)]

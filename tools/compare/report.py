@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from extras.tables import as_csv
+from extras.spreadsheets import as_csv
 from support.checkpoint import Checkpoint, new_encoder
 from support.cli import UserError, note
 from support.files import make_folder, write_text

@@ -17,8 +17,8 @@ import finetune
 import train
 from model import MaskedLM
 from support import checkpoint, hub
-from support.benchmarks import Example
 from support.cli import UserError
+from support.examples import Example
 from support.runtime import Runtime
 from support.tokenizer import Tokenizer
 from tools import export
@@ -186,10 +186,12 @@ def test_old_names_load_and_a_missing_weight_does_not(corpus):
 
 
 def test_an_imported_classifiers_label_order_is_respected(corpus, glue):
+    vocabulary = dict.fromkeys(WORDS + " ".join(PATTERNS).split())
     for number, labels in enumerate(
         [("CONTRADICTION", "ENTAILMENT", "NEUTRAL"), ("neutral", "contradiction", "entailment")]
     ):
         save_stock_model("Bert", "SequenceClassification", corpus, labels)
+        Path("stock/vocab.txt").write_text("\n".join(vocabulary))
         run(finetune.main, f"--task mnli --ckpt stock --eval-only --out out{number} --precision fp32 --data", glue)
         (path,) = Path(f"out{number}").rglob("dev.jsonl")
         pairs = [line.split("\t")[:2] for line in (glue / "MNLI/dev_matched.tsv").read_text().splitlines()[1:]]

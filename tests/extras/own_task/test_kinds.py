@@ -16,8 +16,8 @@ import finetune
 from extras.own_task import kinds
 from objectives import IGNORE
 from support import tokenizer as tokenizers
-from support.benchmarks import Example
 from support.cli import UserError
+from support.examples import Example
 from tools import export
 
 

@@ -136,7 +136,7 @@ def test_a_folder_for_each_class(read, capsys, splits):
     assert everything == [(f"{splits[0]} {name}\n{n}".strip(), name) for name in ("neg", "pos") for n in range(10, 20)]
     assert len(job.examples.get("test", [])) == 20 * (len(splits) - 1)
     notes = capsys.readouterr().err
-    assert "urls.txt" in notes and "a.db" in notes and "1 training row(s) have no label" in notes
+    assert "urls.txt" in notes and "a.db" in notes and job.left_out["with no label"] == 1
 
 
 @pytest.mark.parametrize("folders", ["a/ham a/spam b/ham b/spam", "ham/train spam/train", "ham-train ham-test"])
@@ -293,7 +293,7 @@ def test_a_word_a_row(read, name, content, flags):
     assert rows(job) == rows(job, "dev") == TAGGED and job.task.metric.name == "entity_f1"
 
 
-def test_a_word_a_row_comes_back_a_word_a_row(tune):
+def test_a_word_a_row_comes_back_a_word_a_row(tune, train_may_be_scored):
     write({f"task/{split}.csv": "sentence_id,words,labels\n" + BY_WORD for split in ("train", "dev")})
     tune("--task custom --data task --predictions new.csv")
     _, *found = csv.reader(Path("new.csv").read_text().splitlines())

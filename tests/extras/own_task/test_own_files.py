@@ -15,12 +15,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import finetune
-from extras import text
 from extras.own_task.splits import hold_out
-from support import cli
+from support import cli, text
 from support import tokenizer as tokenizers
-from support.benchmarks import Example
 from support.cli import UserError
+from support.examples import Example
 
 # Tables.
 
@@ -31,7 +30,6 @@ CUSTOM = 'text,label\n"Caf\u00e9, ""nice""",Good\nbad,-1\n'
     "content",
     [
         CUSTOM,
-        bz2.compress(CUSTOM.encode()),
         CUSTOM.encode("utf-16"),
         CUSTOM.encode("utf-8-sig"),
         CUSTOM.replace("\n", "\r\n"),
@@ -49,6 +47,10 @@ CUSTOM = 'text,label\n"Caf\u00e9, ""nice""",Good\nbad,-1\n'
 )
 def test_saved_forms_of_a_custom_csv(read, content):
     assert rows(read(content)) == [('Caf\u00e9, "nice"', "Good"), ("bad", "-1")]
+
+
+def test_a_table_may_be_compressed(read):
+    assert rows(read(bz2.compress(CUSTOM.encode()), name="train.csv.bz2")) == rows(read(CUSTOM, name="other.csv"))
 
 
 @pytest.mark.parametrize(

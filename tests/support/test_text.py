@@ -11,7 +11,7 @@ import pytest
 from helpers import CLEAN, JOINED, ROOT, pieces, python
 
 import data
-from extras import text
+from support import text
 from support.cli import UserError
 
 
@@ -25,14 +25,18 @@ from support.cli import UserError
         pytest.param("\n\n" + CLEAN.replace("\n", " \n\n\n"), id="blank lines"),
         pytest.param(CLEAN.rstrip(), id="no final newline"),
         pytest.param(CLEAN.replace("\nHe", "\n\ufeffHe") + "\x1a", id="concatenated"),
-        pytest.param(gzip.compress(CLEAN.encode(), mtime=0), id="gzip"),
     ],
 )
 def test_saved_forms_give_the_clean_tokens(prepare, content):
     assert pieces(prepare(a_txt=content)) == [JOINED]
 
 
-PACKERS = {"bz2": bz2.compress, "xz": lzma.compress, "zst": lambda raw: pyarrow.compress(raw, "zstd", asbytes=True)}
+PACKERS = {
+    "gz": gzip.compress,
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+    "zst": lambda raw: pyarrow.compress(raw, "zstd", asbytes=True),
+}
 
 
 @pytest.mark.parametrize("suffix", PACKERS)
@@ -43,11 +47,14 @@ def test_compressed_files_are_read_to_their_end_or_refused(prepare, suffix):
         prepare(**{f"a_jsonl_{suffix}": packed[:-6]})
 
 
-@pytest.mark.parametrize("flags", ["", "--encoding cp1252"])
-def test_a_stray_byte_in_utf_8_never_leads_to_another_encoding(prepare, flags):
-    with pytest.raises(UserError, match="line 5.*stray bytes") as caught:
-        prepare(flags, a_txt=CLEAN.encode() + b"It\x92s late.")
-    assert "--encoding" not in str(caught.value)
+def test_a_compressed_file_is_told_what_to_be_called(prepare):
+    with pytest.raises(UserError, match=r"end its name in one of \.gz"):
+        prepare(a_txt=gzip.compress(CLEAN.encode()))
+
+
+def test_a_stray_byte_in_utf_8_is_refused_by_line(prepare):
+    with pytest.raises(UserError, match="line 5.*stray bytes"):
+        prepare(a_txt=CLEAN.encode() + b"It\x92s late.")
 
 
 def test_the_locale_changes_nothing(corpus):
@@ -57,15 +64,11 @@ def test_the_locale_changes_nothing(corpus):
     assert pieces(data.Corpus("corpora/a")) == [JOINED]
 
 
-def test_latin_1_is_refused_by_line_or_read_beside_utf_8(prepare):
+def test_latin_1_is_refused_by_line_until_it_is_named_and_a_mark_overrules_that(prepare):
     with pytest.raises(UserError, match=r"a\.txt, line 2.*--encoding"):
         prepare(a_txt=("Yes.\n" + CLEAN).encode("latin-1"))
-    assert pieces(prepare("--encoding latin-1", a_txt=CLEAN.encode("latin-1"), b_txt=CLEAN)) == [JOINED] * 2
-
-
-def test_utf_8_is_known_though_its_first_accent_comes_late(prepare):
-    late = "Yes. " * 300_000 + CLEAN
-    assert pieces(prepare("--encoding latin-1", a_txt=late))[0].endswith(JOINED)
+    files = {"a_txt": CLEAN.encode("latin-1"), "b_txt": CLEAN.encode("utf-8-sig"), "c_txt": CLEAN.encode("utf-16")}
+    assert pieces(prepare("--encoding latin-1", **files)) == [JOINED] * 3
 
 
 def test_utf_16_that_cannot_be_told_is_refused_until_it_is_named(prepare):
