@@ -15,7 +15,7 @@ from support.text import SURROGATE
 
 KEPT = 1_000_000  # characters of a cell, which is more than any sequence holds
 NO_LABEL = {"", "-", "-1", "na", "n/a", "#n/a", "nan", "null"}  # in lower case. Each means that, unless it is a class
-BRACKETED = re.compile(r"\s*[(\[][^'\"]{1,30}[)\]]\s*")
+UNIT = re.compile(r"\s*[(\[][^'\"]{1,30}[)\]]\s*")
 
 
 class Example(NamedTuple):
@@ -94,8 +94,8 @@ def check_top(examples: Sequence[Example], is_lacking: Callable[[Example], bool]
     advice = "If it is a title or a row of units, remove it"
     if 0 < len(lacking) < min(5, len(examples)) and lacking == examples[: len(lacking)]:
         raise UserError(f"{examples[0].id} lacks a text or a label, unlike all rows below. {advice}")
-    is_bracketed = [bool(BRACKETED.fullmatch(one.text) and BRACKETED.fullmatch(str(one.label))) for one in examples[:2]]
-    if is_bracketed == [True, False]:
+    are_units = [bool(UNIT.fullmatch(one.text) and UNIT.fullmatch(str(one.label))) for one in examples[:2]]
+    if are_units == [True, False]:
         raise UserError(f"{examples[0].id} has its text and its label in brackets. {advice}")
 
 
