@@ -18,7 +18,6 @@ test-setup: environment
 demo: setup
 	$(BIN)/python -m tools.demo
 
-# Three workers, since many tests wait for other processes.
 test: test-setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

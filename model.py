@@ -309,8 +309,8 @@ def self_attention(qkv: Tensor, packing: Packing, heads: int, dropout: Dropout, 
 
     In BERT a token sees its whole sequence. With a `reach`, it sees only that many tokens to each side.
     """
-    if reach is not None and reach + 1 >= packing.mask.size(1):
-        reach = None
+    if reach is not None and not torch.compiler.is_exporting() and reach + 1 >= packing.mask.size(1):
+        reach = None  # it sees everything anyway; but an exported graph must serve longer sequences too
     if packing.flash and suits_flash(qkv.dtype, head_size=qkv.size(1) // (3 * heads)):
         return flash_attention(qkv, packing, heads, dropout, reach)
     if is_eager_cpu(qkv) and reach is None:

@@ -97,7 +97,8 @@ def read_questions(files: Sequence[Path], encoding: str | None, for_training: bo
                     raise UserError(f"{where}: another question has the same id")
                 if len(as_text(context, where)) > MAX_CONTEXT:
                     raise UserError(f"{where}: a context may hold {MAX_CONTEXT:,} characters; split this one")
-                questions[id] = Example(id, tidy(question, where), context, answers_in(answers))
+                question = tidy(question, where, compose=False)  # as its context, whose offsets must hold
+                questions[id] = Example(id, question, context, answers_in(answers))
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             cause = f"it lacks the key {error}" if isinstance(error, KeyError) else error
             raise UserError(f"{path} is not in SQuAD v1.1's format ({cause})") from None
@@ -142,6 +143,7 @@ def with_answers_found(questions: Sequence[Example], path: Path, for_training: b
         context, answers = question.text2 or "", question.label or []
         if not all(is_at(context, *answer) for answer in answers):  # accents may have been decomposed since
             context = unicodedata.normalize("NFC", context)
+            question = question._replace(text=unicodedata.normalize("NFC", question.text))
             answers = [(start, unicodedata.normalize("NFC", text)) for start, text in answers]
         if not all(is_at(context, *answer) for answer in answers):
             moved.append(question.id)

@@ -31,8 +31,9 @@ Splits = dict[str, list[Example]]
 # Texts and labels.
 
 
-def tidy(value: object, where: str) -> str:
-    return unicodedata.normalize("NFC", as_text(value, where)[:KEPT]).replace("\xa0", " ").strip()
+def tidy(value: object, where: str, compose: bool = True) -> str:
+    text = as_text(value, where)[:KEPT].replace("\xa0", " ").strip()
+    return unicodedata.normalize("NFC", text) if compose else text
 
 
 def as_text(value: object, where: str) -> str:

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from extras.encoders.convbert import RowConvolution
-from extras.encoders.rotary import Angles, Rotation, rotary_angles
+from extras.encoders.rotary import Angles, rotary_angles, rotated
 from model import Config, Dropout, Encoder, Packing, self_attention
 
 WIDTH = 5  # tokens under the convolution
@@ -60,7 +60,7 @@ class Layer(nn.Module):
     def forward(self, x: Tensor, packing: Packing, angles: Angles, keep: Tensor | None = None) -> Tensor:
         x = x + self.dropout(self.mix(self.mix_norm(x), packing))
         qkv = self.qkv(self.attention_norm(x)).unflatten(1, (3, self.heads, -1))  # (N, 3, A, D)
-        context = self_attention(Rotation.apply(qkv, *angles).flatten(1), packing, self.heads, self.dropout)
+        context = self_attention(rotated(qkv, angles), packing, self.heads, self.dropout)
         if keep is not None:
             x, context = x.index_select(0, keep), context.index_select(0, keep)
         x = x + self.dropout(self.attention_out(context))

@@ -22,7 +22,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from extras.encoders.rotary import Angles, Rotation, rotary_angles
+from extras.encoders.rotary import Angles, rotary_angles, rotated
 from model import Config, Dropout, Encoder, Mask, Network, Packing, initialise, pooled, self_attention
 
 SAME_TOKEN = 0
@@ -118,7 +118,7 @@ class Layer(nn.Module):
 
     def forward(self, x: Tensor, packing: Packing, angles: Angles, reach: int | None, keep: Tensor | None) -> Tensor:
         qkv = self.qkv(self.attention_norm(x)).unflatten(1, (3, self.heads, -1))  # (N, 3, A, D)
-        context = self_attention(Rotation.apply(qkv, *angles).flatten(1), packing, self.heads, self.dropout, reach)
+        context = self_attention(rotated(qkv, angles), packing, self.heads, self.dropout, reach)
         if keep is not None:
             x, context = x.index_select(0, keep), context.index_select(0, keep)
         x = x + self.dropout(self.attention_out(context))

@@ -40,3 +40,14 @@ class Rotation(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = context.saved_tensors
         return rotate(gradient, cos, sin, direction=-1), None, None
+
+
+def rotated(qkv: Tensor, angles: Angles) -> Tensor:
+    """From (N, 3, A, D) to (N, 3H), with the queries and keys turned."""
+    if not torch.compiler.is_exporting():
+        return Rotation.apply(qkv, *angles).flatten(1)
+    cos, sin = angles  # ONNX has no writing in place
+    pairs = sin.size(-1)
+    first, second, rest = qkv.split([pairs, pairs, qkv.size(-1) - 2 * pairs], dim=-1)
+    is_turned = torch.tensor([1.0, 1.0, 0.0])[:, None, None]
+    return (qkv * cos + torch.cat([-second * sin, first * sin, 0 * rest], dim=-1) * is_turned).flatten(1)

@@ -1,4 +1,4 @@
-"""Hugging Face models in and out, without transformers. This file reads a folder, or a model on the Hub."""
+"""Hugging Face models in and out, without transformers. This file reads one, and runs no code that comes with it."""
 
 import re
 from dataclasses import replace
@@ -186,7 +186,7 @@ def modernbert_positions(theirs: dict[str, Any], name: str) -> dict[str, Any]:
 
 def read_weights(folder: Path, family: Family) -> Weights:
     """Under today's names: old files call LayerNorm's weights gamma and beta, and bare encoders have no prefix."""
-    bare = r"^(?=(embeddings|embeddings_project|encoder|transformer|pooler|layers|final_norm)\.)"
+    bare = r"^(?=(embeddings|embeddings_project|encoder|transformer|pooler|layers|final_norm|tokens|segments|norm)\.)"
     weights = {}
     for file in weight_files(folder):
         for name, weight in read_file(folder / file).items():

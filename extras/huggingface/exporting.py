@@ -1,4 +1,4 @@
-"""A checkpoint as the folder of a stock Hugging Face model, without transformers."""
+"""A checkpoint as the folder of a Hugging Face model, without transformers."""
 
 import dataclasses
 import json
@@ -8,10 +8,11 @@ from typing import Any
 from tokenizers import processors
 from torch import Tensor
 
-from extras import other_tokenizers
+from extras import onnx_export, other_tokenizers
 from extras.encoders.modernbert import ModernBertConfig
 from extras.huggingface import families
-from extras.huggingface.families import FAMILIES, HEAD_CLASSES, Family
+from extras.huggingface.families import HEAD_CLASSES, Family
+from extras.huggingface.staging import staging
 from model import Config
 from support import checkpoint, files, identity
 from support.checkpoint import Checkpoint
@@ -20,32 +21,34 @@ from support.tokenizer import Tokenizer
 
 # The settings of a checkpoint's command that later commands read.
 RECORDED = ("seed", "text_column", "label_column")
+POOLING_FAMILIES = (families.MODERN, families.MODERNBERT)  # whose classifier can pool by the mean
+MODELLING_FILE = Path(__file__).with_name("modeling_plainbert.py")
 # Another model's files, which would be read as part of this one.
 LEFTOVERS = ["added_tokens.json", "special_tokens_map.json", "vocab.txt", "vocab.json", "merges.txt", "modules.json"]
 LEFTOVERS += ["pytorch_model*.bin", "model-*-of-*.safetensors", "*.safetensors.index.json", "*.bin.index.json"]
-LEFTOVERS += ["generation_config.json"]
+LEFTOVERS += ["generation_config.json", "model.onnx", MODELLING_FILE.name]
 
 
 def why_not(source: Checkpoint, head: str | None, pooling: str | None) -> str | None:
     """What keeps this encoder, under such a head, from being exported."""
     config = source.config
     if edited := identity.network_edits(source.code | identity.todays_edits()):
-        return f"an edit to {listed(sorted(edited))} may make it another network than the stock class"
-    family = FAMILIES.get(source.arch)
-    if family is None or family.arch != source.arch:
-        return f"no stock transformers class has the layers of --arch {source.arch}; modernbert and bert have one"
+        return f"an edit to {listed(sorted(edited))} may make it another network than the one that transformers builds"
+    family = families.BY_ARCH.get(source.arch)
+    if family is None:
+        return f"transformers has no class with the layers of --arch {source.arch}"
     has_odd_heads = family is families.MODERNBERT and config.hidden // config.heads % 2
     has_uneven_halves = family is families.CONVBERT and config.hidden % (2 * max(1, config.heads // 2))
     if has_odd_heads or has_uneven_halves:
         return f"transformers' {family.title} cannot split a width of {config.hidden} into {config.heads} heads"
     if head and head not in family.heads:
         return f"transformers' {family.title} has another classifier than ours: export with --encoder-only"
-    if head == "sequence" and pooling == "mean" and family is not families.MODERNBERT:
-        return "only ModernBERT's stock classifier pools by the mean: export with --encoder-only, or use --pooling cls"
+    if head == "sequence" and pooling == "mean" and family not in POOLING_FAMILIES:
+        return "only modern's and modernbert's classifier pools by the mean: add --encoder-only, or use --pooling cls"
     return None
 
 
-def write(source: Checkpoint, folder: Path, with_head: bool = True) -> str:
+def write(source: Checkpoint, folder: Path, with_head: bool = True, with_onnx: bool = False) -> str:
     """Fill `folder`, and return the name of the model's class."""
     head = "mlm" if checkpoint.has_mlm_head(source) else source.head.kind
     if not with_head or head not in HEAD_CLASSES:
@@ -57,31 +60,41 @@ def write(source: Checkpoint, folder: Path, with_head: bool = True) -> str:
     weights = dict(source.weights)
 
     # RoBERTa counts positions from its padding id. With another tokenizer the model is a BERT, counting from 0.
-    model_type = source.arch
-    if model_type == "bert" and config.first_position == tokenizer.pad_id + 1:
-        model_type = "roberta"
-    elif model_type == "bert" and not config.segments:
-        model_type = "distilbert"
-    family = FAMILIES[model_type]
-    if config.first_position and family is not families.ROBERTA:
-        weights["encoder.positions.weight"] = weights["encoder.positions.weight"][config.first_position :]
+    family = families.BY_ARCH[source.arch]
+    if family is families.BERT and config.first_position == tokenizer.pad_id + 1:
+        family = families.ROBERTA
+    elif family is families.BERT and not config.segments:
+        family = families.DISTILBERT
+    if family is not families.ROBERTA:
+        if "encoder.positions.weight" in weights:
+            weights["encoder.positions.weight"] = weights["encoder.positions.weight"][config.first_position :]
         config = dataclasses.replace(config, positions=config.max_length, first_position=0)
     if family is families.CONVBERT:
         note("transformers' ConvBERT convolves over padding, so it gives our outputs only on sequences that have none")
 
     stored = their_weights(weights, family, head)
-    files.make_folder(folder)
-    with files.replacing(folder / "model.safetensors") as file:
-        file.write(families.safetensors().save(stored, metadata={"format": "pt"}))
     trained_length = source.head.max_length if head else None
-    write_tokenizer(tokenizer, head, config.segments, trained_length or source.defaults.length, folder)
-    for path in sorted(path for pattern in LEFTOVERS for path in folder.glob(pattern)):
-        path.unlink()
-        note(f"removed the replaced model's {path}")
+    theirs = their_class(source, family, head) | their_config(config, family, tokenizer)
+    with staging(folder, LEFTOVERS) as draft:
+        with files.replacing(draft / "model.safetensors") as file:
+            file.write(families.safetensors().save(stored, metadata={"format": "pt"}))
+        write_tokenizer(tokenizer, head, config.segments, trained_length or source.defaults.length, draft)
+        files.write_json(draft / "config.json", theirs | {"plainbert": our_record(source, trained_length)})
+        if family is families.MODERN:
+            files.write_text(draft / MODELLING_FILE.name, MODELLING_FILE.read_text())
+        if with_onnx:
+            onnx_export.write(source, head, input_names(config.segments), draft / "model.onnx")
+    return theirs["architectures"][0]
 
+
+def their_class(source: Checkpoint, family: Family, head: str | None) -> dict[str, Any]:
+    """The part of config.json that names the class and describes its head."""
     model_class = family.title + (HEAD_CLASSES[head] if head else "Model")
-    theirs = {"model_type": model_type, "architectures": [model_class], **their_config(config, family, tokenizer)}
-    if family is families.MODERNBERT:
+    theirs: dict[str, Any] = {"model_type": family.title.lower(), "architectures": [model_class]}
+    if family is families.MODERN:
+        endings = {"Config": "Config", "Model": "Model"} | {f"Model{name}": name for name in HEAD_CLASSES.values()}
+        theirs["auto_map"] = {f"Auto{auto}": f"{MODELLING_FILE.stem}.PlainBert{own}" for auto, own in endings.items()}
+    if family in POOLING_FAMILIES:
         theirs["classifier_pooling"] = source.head.pooling or source.defaults.pooling
     if head in ("sequence", "token"):
         labels = source.head.labels or []
@@ -90,8 +103,7 @@ def write(source: Checkpoint, folder: Path, with_head: bool = True) -> str:
             theirs["problem_type"] = "multi_label_classification"
         elif len(labels) == 1 and source.head.task:
             theirs["problem_type"] = "regression"  # or a pipeline would squash the score
-    files.write_json(folder / "config.json", theirs | {"plainbert": our_record(source, trained_length)})
-    return model_class
+    return theirs
 
 
 def our_record(source: Checkpoint, max_length: int | None) -> dict[str, Any]:
@@ -153,13 +165,30 @@ def tidying(tokenizer: Tokenizer, head: str | None) -> dict[str, Any]:
         steps.append(other_tokenizers.STRIPPING)
         for token in definition["added_tokens"]:  # or the text to each side of a marker would be stripped too
             token["normalized"] |= not token["special"]
+    set_leading_space(definition, after_masks=head not in ("mlm", None))
     if definition["normalizer"]:
         steps.append(definition["normalizer"])
     return definition if head == "span" else definition | {"normalizer": {"type": "Sequence", "normalizers": steps}}
 
 
+def set_leading_space(definition: dict[str, Any], after_masks: bool) -> None:
+    """SentencePiece puts a space before a text, and transformers takes what follows a mask for another text.
+
+    Pretraining never saw that space. The setting that leaves it out would also drop the space of a stripped text, and
+    the one after a marker such as [E1], so it is only for models that meet masks, and for tokenizers with no markers.
+    """
+    splitter = definition["pre_tokenizer"] or {}
+    first = (splitter.get("pretokenizers") or [splitter])[0]
+    has_markers = any(not token["special"] for token in definition["added_tokens"])
+    if first.get("prepend_scheme") in ("always", "first") and not has_markers:
+        first["prepend_scheme"] = "always" if after_masks else "first"
+
+
+def input_names(segments: int) -> list[str]:
+    return ["input_ids", "attention_mask", *(["token_type_ids"] if segments > 1 else [])]
+
+
 def write_tokenizer(tokenizer: Tokenizer, head: str | None, segments: int, max_length: int, folder: Path) -> None:
-    input_names = ["input_ids", "attention_mask"]
     if segments > 1:  # the definition must give the segment ids that `join` implies, where RoBERTa's gives only 0
         cls, sep = tokenizer.specials["cls"], tokenizer.specials["sep"]
         tokenizer.backend.post_processor = processors.TemplateProcessing(
@@ -167,12 +196,11 @@ def write_tokenizer(tokenizer: Tokenizer, head: str | None, segments: int, max_l
             pair=[cls, "$A", *[sep] * len(tokenizer.pair_separator), "$B:1", f"{sep}:1"],
             special_tokens=[(cls, tokenizer.cls_id), (sep, tokenizer.sep_id)],
         )
-        input_names.insert(1, "token_type_ids")
     files.write_text(folder / "tokenizer.json", json.dumps(tidying(tokenizer, head), ensure_ascii=False))
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",  # takes tokenizer.json as it is
         "model_max_length": max_length,
-        "model_input_names": input_names,
+        "model_input_names": input_names(segments),
         **{f"{role}_token": name for role, name in tokenizer.specials.items()},
     }
     if getattr(tokenizer.backend.pre_tokenizer, "add_prefix_space", False):

@@ -188,5 +188,24 @@ MODERNBERT = Family(
     },
 )
 
-FAMILIES = {family.title.lower(): family for family in (BERT, ROBERTA, DISTILBERT, ELECTRA, CONVBERT, MODERNBERT)}
+MODERN_LAYER = ["mix_norm", "mix", "attention_norm", "qkv", "attention_out", "feed_forward_norm", "up", "down"]
+MODERN = Family(  # no stock class has it, so its classes are in modeling_plainbert.py, mostly with our names
+    title="PlainBert",
+    arch="modern",
+    prefix="model",
+    settings=BERT.settings,
+    fixed={},
+    dropouts=(),
+    ends={name: name for name in ("tokens", "segments", "norm", "final_norm")},
+    layers="layers",
+    layer={name: name for name in MODERN_LAYER},
+    heads={
+        "mlm": {"transform": "transform", "norm": "transform_norm", "bias": "bias"},
+        "sequence": {"pooler": "pre_classifier", "output": "classifier"},
+        **TOKEN_HEADS,
+    },
+)
+
+FAMILIES = {one.title.lower(): one for one in (BERT, ROBERTA, DISTILBERT, ELECTRA, CONVBERT, MODERNBERT, MODERN)}
 FAMILIES |= {"xlm-roberta": ROBERTA, "camembert": ROBERTA}  # all by model_type
+BY_ARCH = {one.arch: one for one in (BERT, ELECTRA, CONVBERT, MODERNBERT, MODERN)}

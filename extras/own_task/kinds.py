@@ -161,7 +161,10 @@ class Words(NamedTuple):
 
 @dataclass(frozen=True)
 class Tags(Kind):
-    """A tag for each word, read from the word's first piece, as BERT does for named entities."""
+    """A tag for each word, read from the word's first piece, as BERT does for named entities.
+
+    The later pieces are trained too, so that a program that reads every piece finds whole words.
+    """
 
     classes: Sequence[str]
 
@@ -181,7 +184,8 @@ class Tags(Kind):
                 firsts = list(accumulate(map(len, run[:-1]), initial=1))
                 ids, second = tokenizer.join([piece for word in run for piece in word])
                 target = array("i", [IGNORE]) * len(ids)
-                for first, tag in zip(firsts, tags, strict=False):
+                for first, word, tag in zip(firsts, run, tags, strict=False):
+                    target[first : first + len(word)] = array("i", [number_of[continuation(tag)]]) * len(word)
                     target[first] = number_of[tag]
                 features.append(Words(array("i", ids), second, target, sentence, firsts))
         longest = max(len(feature.ids) for feature in features)
@@ -208,6 +212,11 @@ class Tags(Kind):
         tag_of = {word: tag for (word, tag), _ in reversed(seen.most_common())}
         ((commonest, _),) = Counter(tag for one in train or examples for tag in one.label or ()).most_common(1)
         return [[[tag_of.get(word, commonest) for word in one.text.split(NEXT_WORD)] for one in examples]]
+
+
+def continuation(tag: str) -> str:
+    """The tag of a word's later pieces. They begin no entity."""
+    return re.sub(r"^B-", "I-", tag)
 
 
 def by_word(sentences: int, features: Sequence[Words], logits: Logits) -> list[list[np.ndarray]]:

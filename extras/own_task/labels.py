@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from extras.conll import ENTITY_TAG, entity_tags
+from extras.own_task.kinds import continuation
 from extras.own_task.reading import UNLABELLED
 from support.cli import UserError, listed, note
 from support.examples import NO_LABEL, Example, Splits, class_numbers, label_key, label_name, spelling
@@ -312,6 +313,7 @@ def read_tags(splits: Splits, classes: Classes | None, is_asked: bool) -> Classe
             found = [tag[0].upper() + tag[1:2] + spelt.setdefault(tag[2:].casefold(), tag[2:]) for tag in found]
         classes = sorted(set(found))
         check_classes(splits, classes, is_asked=True)
+        classes = sorted({*classes, *map(continuation, classes)})
         if all(map(str.isdecimal, classes)) and max(counts.values()) > counts.total() / 2:
             doubt = f"{splits['train'][0].id}: the tags are numbers, in which entities cannot be found"
             advice = "Put their names beside the file, in the Hub's dataset_info.json or a line each in labels.txt"
