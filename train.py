@@ -68,7 +68,7 @@ OBJECTIVE_HELP = (
 CORRUPTIONS = ("permute", "rotate", "infill", "delete", "mask")  # BART's, in the order in which they are applied
 
 size_name = cli.checked(str, lambda size: Config.of_size(size, 1), f"{', '.join(SIZES)} or L4-H256-A4 (A dividing H)")
-arch_name = cli.checked(str, checkpoint.encoder_class, "bert, modernbert, modern, convbert or electra")
+arch_name = cli.checked(str, checkpoint.encoder_class, "bert, modern, modernbert, convbert or electra")
 
 paper = partial(cli.option, group="the paper's settings")
 shorter = partial(cli.option, group="a shorter or another run")
@@ -98,8 +98,8 @@ class Settings:
     rows: str = shorter("doc", "sequences stay within a document, or run across documents", ["doc", "full"])
     stop_words: str = shorter("english", "for token_type and stop_word: a file, or an NLTK language", str, Role.INPUT)
 
-    recipe: str = beyond("paper", "fast is Muon and --arch modernbert, with defaults of its own", ["paper", "fast"])
-    arch: str = beyond("bert", "the encoder: bert, modernbert, modern, convbert or electra", arch_name)
+    recipe: str = beyond("paper", "fast is Muon and --arch modern, with defaults of its own", ["paper", "fast"])
+    arch: str = beyond("bert", "the encoder: bert, modern, modernbert, convbert or electra", arch_name)
     init: str | None = beyond(None, "start from a checkpoint, or a Hugging Face folder or id", cli.path, Role.INPUT)
     continue_from: str | None = beyond(None, "extend this checkpoint's run by the budget given", cli.path, Role.INPUT)
     final_rate: float | None = beyond(None, "the corruption rate moves from --rate to this over the run", cli.fraction)
@@ -150,7 +150,7 @@ def with_defaults(typed: Flags, start: Start | None = None) -> Settings:
         defaults |= start.defaults(asked.recipe, defaults["lr"])
 
     settings = Settings(**defaults | given)
-    return settings if "out" in given else replace(settings, out=default_folder(settings, defaults.get("arch", "bert")))
+    return settings if "out" in given else replace(settings, out=default_folder(settings, given))
 
 
 def corpus_name(given: Flags) -> str:
@@ -167,13 +167,13 @@ def usual_name(size: str) -> str:
     return next((name for name, shape in SIZES.items() if shape == size), size)
 
 
-def default_folder(settings: Settings, default_arch: str) -> str:
+def default_folder(settings: Settings, given: Flags) -> str:
     """Its name has a word for each unusual choice."""
     objective = run_folder.title(settings.objective).replace(".py:", ".")
     words = [objective, settings.size, Path(settings.data).resolve().name, f"seed{settings.seed}"]
     if settings.recipe != "paper":
         words.append(settings.recipe)
-    if settings.arch != default_arch:
+    if "arch" in given and (settings.arch, settings.recipe) != ("bert", "paper"):
         words.append(settings.arch)
     if settings.init:
         words.append("init")
@@ -367,7 +367,7 @@ def train_step(
     return total, norm
 
 
-def optimizer_for(network: nn.Module, recipe: str, runtime: Runtime) -> Optimizer:
+def optimizer_for(network: nn.Module, settings: Settings, runtime: Runtime) -> Optimizer:
     """AdamW, with no weight decay on biases and norms."""
     groups: list[dict[str, Any]] = [
         {"params": [weight for weight in network.parameters() if weight.ndim >= 2]},
@@ -375,22 +375,25 @@ def optimizer_for(network: nn.Module, recipe: str, runtime: Runtime) -> Optimize
     ]
     fused = runtime.device.type != "mps"
     adam = torch.optim.AdamW(groups, betas=ADAM_BETAS, eps=ADAM_EPSILON, weight_decay=WEIGHT_DECAY, fused=fused)
-    if recipe == "paper":
+    if settings.recipe == "paper":
         return Optimizer(network, adam, runtime.precision)
-    from extras.fast import Muon
+    from extras import fast
 
-    return Muon(network, adam, runtime.precision)
+    return fast.Muon(network, adam, runtime.precision, fast.tuning_for(settings))
 
 
-def schedule(done: Progress, budget: Budget) -> float:
-    """The share of the peak learning rate for the next step: a line up to 1, then a line down to 0."""
+def schedule(done: Progress, budget: Budget, decay_share: float = 1.0) -> float:
+    """The share of the peak learning rate for the next step: a line up to 1, then a line down to 0.
+
+    The fast recipe stays at 1 until only `decay_share` of the run is left.
+    """
     rising_by_steps = (done.step + 1) / WARM_UP_STEPS
     rising_by_share = budget.share(done.step + 1, done.seconds) / WARM_UP_SHARE
     rising = max(rising_by_steps, rising_by_share)
 
     spent = budget.share(done.step, done.seconds)
     peak_at = min(WARM_UP_SHARE, spent * WARM_UP_STEPS / max(done.step, 1))  # as a share of the run
-    falling = (1 - spent) / (1 - peak_at)
+    falling = (1 - spent) / min(1 - peak_at, decay_share)
     return min(1.0, rising, falling)
 
 
@@ -429,6 +432,10 @@ def set_up(settings: Settings, corpus: data.Corpus, start: Start | None = None) 
         positions = max(Config.positions, settings.seq_len + Config.first_position)
         config = Config.of_size(settings.size, tokenizer.size, positions=positions, segments=task.segments)
         network = task.network(checkpoint.new_encoder(settings.arch, replace(config, dropout=settings.dropout)))
+        if settings.recipe == "fast":
+            from extras import first_weights
+
+            first_weights.set_up(network, tokenizer)
 
     about = Checkpoint(
         weights={},
@@ -503,7 +510,7 @@ def pretrain(run: Run, folder: RunFolder, optimizer: Optimizer, runtime: Runtime
         while not budget.is_spent(done) and not clock.stop:
             with folder.saving_on_failure(optimizer, done):
                 step = next(steps)
-                lr = run.peak_lr * schedule(done, budget)
+                lr = run.peak_lr * schedule(done, budget, optimizer.decay_share)
                 torch.manual_seed(seed_of(settings.seed, "dropout", done.step, runtime.rank))
                 loss, norm = train_step(loss_of, optimizer, step, lr, runtime)
             done = Progress(done.step + 1, step.epoch, done.tokens + step.tokens, clock.tick())
@@ -583,7 +590,7 @@ RESULT_FLAGS = cli.named(Settings, Role.RESULT)
 
 
 def code_of(settings: Settings) -> identity.Code:
-    return identity.code_of("pretraining", own_files(settings.objective))
+    return identity.pretraining_code(settings.recipe, own_files(settings.objective))
 
 
 def resolve(typed: Flags, start: Start | None = None) -> Settings:
@@ -637,7 +644,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     announce(run, runtime)
 
     with folder.locked(), process_group(runtime):
-        optimizer = optimizer_for(run.network.to(runtime.device), settings.recipe, runtime)
+        optimizer = optimizer_for(run.network.to(runtime.device), settings, runtime)
         folder.resume(optimizer, typed)
         if start:
             start.begin(run, optimizer, is_new=not folder.saved.step)

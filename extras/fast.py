@@ -1,6 +1,8 @@
-"""--recipe fast: its defaults and its optimizer. Those for what follows its checkpoints are in support/defaults.py.
+"""--recipe fast: its defaults and its optimizer.
 
-The optimizer is Muon (Jordan et al. 2024) for the layers' matrices, and AdamW for all else. Muon steps along the
+Its first weights are in first_weights.py, and the defaults for what follows its checkpoints in support/defaults.py.
+
+The optimizer is Muon (Jordan et al. 2024) for the hidden matrices, and AdamW for all else. Muon steps along the
 momentum with its singular values all set to about 1, so rare directions learn as fast as common ones.
 torch.optim.Muon does that a matrix at a time, on every rank, and in bf16, which is very slow on a CPU without it.
 Nor can it skip a step without waiting for the GPU.
@@ -8,7 +10,7 @@ Nor can it skip a step without waiting for the GPU.
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,12 +21,27 @@ from support.cli import Flags
 from support.optimizer import Optimizer
 from train import Settings
 
-ARCH = "modernbert"  # modern scores higher, but cannot be exported
-LR = 5e-3  # at a hidden size of 128; it falls in proportion as that grows
-SHORT = {"seq_len": 64}  # for ARCH at size tiny: a CPU takes eight times the steps, and longer ones showed no gain
-LONG = {"seq_len": 256, "batch_size": 16}  # for modern at size tiny, which needs them to learn to match distant tokens
+ARCH = "modern"
+LONG = {"seq_len": 256, "batch_size": 16}  # for it at size tiny, which needs them to learn to match distant tokens
+SHORT = {"seq_len": 64}  # for modernbert at size tiny: a CPU takes eight times the steps, and longer ones gain nothing
 
-MOMENTUM = 0.95
+
+class Tuning(NamedTuple):
+    """The optimizer's settings. A run stores them, and resumes with those that it began with."""
+
+    momentum: float  # Muon's
+    betas: tuple[float, float]  # Adam's
+    adam_factor: float  # Adam's learning rate over Muon's
+    decay_share: float  # of the run, at its end, in which the learning rate falls
+    in_heads: bool  # whether Muon also takes a head's hidden matrix
+
+
+# Other encoders and trained weights get the cautious settings, as the bold ones were measured on a fresh ARCH alone.
+BOLD = Tuning(momentum=0.85, betas=(0.6, 0.99), adam_factor=2.0, decay_share=0.4, in_heads=True)
+CAUTIOUS = Tuning(momentum=0.95, betas=(0.9, 0.999), adam_factor=1.0, decay_share=1.0, in_heads=False)
+BOLD_LR = 1e-2  # both at a hidden size of 128; they fall in proportion as that grows
+CAUTIOUS_LR = 5e-3
+
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Jordan's polynomial
 ROUNDS = 5
 ADAM_SIZE = 0.2  # a typical Adam update's root mean square; matching it lets both share one learning rate
@@ -35,18 +52,19 @@ def defaults(asked: Settings, given: Flags, is_fresh: bool) -> Flags:
     found: Flags = {"arch": ARCH, "dropout": 0.0}
     if not is_fresh:
         return found
-    found["lr"] = peak_lr(asked.size)
+    arch = given.get("arch", ARCH)
+    hidden = Config.of_size(asked.size, 1).hidden
+    found["lr"] = (BOLD_LR if arch == ARCH else CAUTIOUS_LR) * 128 / max(128, hidden)
     if asked.size == "tiny" and asked.data != "sample":
-        arch = given.get("arch", ARCH)
-        if arch == ARCH:
-            found |= SHORT
-        elif arch == "modern" and given.get("seq_len") in (None, LONG["seq_len"]):
+        if arch == ARCH and given.get("seq_len") in (None, LONG["seq_len"]):
             found |= LONG
+        elif arch == "modernbert":
+            found |= SHORT
     return found
 
 
-def peak_lr(size: str) -> float:
-    return LR * 128 / max(128, Config.of_size(size, 1).hidden)
+def tuning_for(settings: Settings) -> Tuning:
+    return BOLD if settings.arch == ARCH and not settings.init else CAUTIOUS
 
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
@@ -92,20 +110,30 @@ def orthogonalise_together(matrices: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class Muon(Optimizer):
-    def __init__(self, network: nn.Module, adam: torch.optim.AdamW, precision: str) -> None:
-        """Takes the layers' matrices away from `adam`, and decays them as it would have."""
+    def __init__(self, network: nn.Module, adam: torch.optim.AdamW, precision: str, tuning: Tuning) -> None:
+        """Takes the hidden matrices away from `adam`, and decays them as it would have."""
         super().__init__(network, adam, precision)
-        self.matrices: list[Tensor] = [p for name, p in network.named_parameters() if "layers." in name and p.ndim == 2]
+        self.network = network
+        self.adam_groups = [group["params"] for group in adam.param_groups]
         self.weight_decay = adam.defaults["weight_decay"]
-        taken = set(self.matrices)
-        for group in adam.param_groups:
-            group["params"] = [weight for weight in group["params"] if weight not in taken]
-
         self.dtype = torch.float32
         if precision == "bf16":
             self.dtype = torch.bfloat16
         elif precision == "fp16" and not self.scale.is_cpu:
             self.dtype = torch.float16  # safe, since no singular value passes 1.3
+        self.arrange(tuning)
+
+    def arrange(self, tuning: Tuning) -> None:
+        self.tuning = tuning
+        self.decay_share = tuning.decay_share
+        self.matrices: list[Tensor] = [
+            weight
+            for name, weight in self.network.named_parameters()
+            if weight.ndim == 2 and ("layers." in name or (tuning.in_heads and "transform." in name))
+        ]
+        taken = set(self.matrices)
+        for group, weights in zip(self.adam.param_groups, self.adam_groups, strict=True):
+            group.update(params=[weight for weight in weights if weight not in taken], betas=tuning.betas)
 
         # Matrices of one shape are worked on together, and their momenta are one stack.
         groups: dict[torch.Size, list[Tensor]] = {}
@@ -122,16 +150,17 @@ class Muon(Optimizer):
         for group, momenta in self.groups:
             gradients = torch.stack([matrix.grad for matrix in group if matrix.grad is not None]).div_(divisor)
             gradients = torch.where(finite, gradients, momenta)  # a bad step leaves the momenta as they are
-            momenta.lerp_(gradients, 1 - MOMENTUM)
-            look_ahead = gradients.lerp_(momenta, MOMENTUM)  # Nesterov's
+            momenta.lerp_(gradients, 1 - self.tuning.momentum)
+            look_ahead = gradients.lerp_(momenta, self.tuning.momentum)  # Nesterov's
             steps = orthogonalise_together(look_ahead, self.dtype).to(momenta.dtype).contiguous().mul_(rate)
             torch._foreach_add_(group, list(steps), alpha=-ADAM_SIZE * max(group[0].shape) ** 0.5)
-        super().update(lr, divisor, finite)
+        super().update(lr * self.tuning.adam_factor, divisor, finite)
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "muon": self.momenta}
+        return {**super().state_dict(), "muon": self.momenta, "tuning": self.tuning._asdict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.arrange(Tuning(**state["tuning"]))
         super().load_state_dict(state)
         for momentum, saved in zip(self.momenta, state["muon"], strict=True):
             momentum.copy_(saved)

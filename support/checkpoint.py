@@ -10,11 +10,12 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from model import Config, Encoder
+from model import Config, Encoder, Network
 from support import files, hub, identity, upgrade
 from support.cli import Flags, UserError, first_line, listed, note
 from support.defaults import Defaults
 from support.files import Record
+from support.tokenizer import Tokenizer
 
 FORMAT = 1
 Weights = dict[str, Tensor]
@@ -208,10 +209,16 @@ def new_encoder(arch: str, config: Config) -> Encoder:
 
 
 def encoder_of(checkpoint: Checkpoint, fresh: bool = False, dropout: float | None = None) -> Encoder:
-    """The checkpoint's encoder, or a `fresh` one of the same shape."""
+    """The checkpoint's encoder, or a `fresh` one of the same shape, such as its recipe starts from."""
     config = checkpoint.config if dropout is None else replace(checkpoint.config, dropout=dropout)
     encoder = new_encoder(checkpoint.arch, config)
-    return encoder if fresh else load_weights(encoder, checkpoint.weights, "encoder.")
+    if not fresh:
+        return load_weights(encoder, checkpoint.weights, "encoder.")
+    if checkpoint.defaults.init_fast_lr:  # which only the fast recipe sets
+        from extras import first_weights
+
+        first_weights.set_up(Network(encoder), Tokenizer(checkpoint.tokenizer))
+    return encoder
 
 
 def has_mlm_head(checkpoint: Checkpoint) -> bool:

@@ -9,6 +9,7 @@ PAPERS_WIDTH = 512  # its smallest model's hidden size
 PUBLISHED_INIT_LR = 2e-5  # a published model was most often trained far longer, and at a larger batch size
 FAST_INIT_SHARE = 0.2  # of a fast run's learning rate, for going on from its weights
 FAST_FINE_TUNING_SHARE = 0.3  # and for fine-tuning them: they are large, and a low rate would hardly move them
+FAST_FINE_TUNING_LR = 1.5e-3  # at most, at a hidden size of 128. It falls in proportion as that grows
 
 
 class Defaults(NamedTuple):
@@ -44,8 +45,9 @@ def after_pretraining(
     found = found._replace(length=max(found.length, length))
     if recipe == "paper":
         return found
-    if FAST_FINE_TUNING_SHARE * lr > found.lr:
-        found = found._replace(is_papers=False, lr=FAST_FINE_TUNING_SHARE * lr)
+    fine_tuning_lr = min(FAST_FINE_TUNING_SHARE * lr, FAST_FINE_TUNING_LR * 128 / max(128, config.hidden))
+    if fine_tuning_lr > found.lr:
+        found = found._replace(is_papers=False, lr=fine_tuning_lr)
     if "repeated" in objective.split("+"):  # it has learnt to match equal tokens, which dropout makes unequal
         found = found._replace(dropout=0.0)
     if not found.init_fast_lr:  # lowered only once

@@ -22,14 +22,21 @@ ROOT = Path(__file__).parents[1]
 SHIPPED = ROOT / "support/shipped.json"
 
 # A stage's version is raised whenever its results change: tests/promises/test_golden.py fails until it is.
-VERSIONS = {"pretraining": 1, "fine-tuning": 2, "probe": 1}
+VERSIONS = {"pretraining": 1, "fast pretraining": 2, "fine-tuning": 2, "probe": 2}
 
 NETWORK = ["model.py", "extras/encoders/*.py"]
-PRETRAINING = ["objectives.py", "data.py", "train.py", "extras/fast.py", "extras/systems/*.py"]
+PRETRAINING = ["objectives.py", "data.py", "train.py", "extras/systems/*.py", "support/optimizer.py"]
 METHOD = {
-    "pretraining": [*NETWORK, *PRETRAINING, "support/optimizer.py"],
-    "fine-tuning": [*NETWORK, "finetune.py", "extras/own_task/kinds.py", "support/optimizer.py"],
-    "probe": [*NETWORK, "tools/probe.py"],
+    "pretraining": [*NETWORK, *PRETRAINING],
+    "fast pretraining": [*NETWORK, *PRETRAINING, "extras/fast.py", "extras/first_weights.py"],
+    "fine-tuning": [
+        *NETWORK,
+        "finetune.py",
+        "extras/own_task/kinds.py",
+        "extras/first_weights.py",
+        "support/optimizer.py",
+    ],
+    "probe": [*NETWORK, "tools/probe.py", "extras/first_weights.py"],
 }
 
 Code = dict[str, str]  # the "version", and the hash of each edited file by its name
@@ -61,6 +68,11 @@ def changed(was: Flags, now: Flags) -> list[str]:
 def code_of(stage: str, own_files: Iterable[Path] = ()) -> Code:
     """As it is now. `own_files` are a user's objective and the files that it imports."""
     return {"version": str(VERSIONS[stage]), **among(todays_edits(), METHOD[stage]), **own_hashes(own_files)}
+
+
+def pretraining_code(recipe: str, own_files: Iterable[Path] = ()) -> Code:
+    """A change to the fast recipe leaves the paper's runs as they are."""
+    return code_of("fast pretraining" if recipe == "fast" else "pretraining", own_files)
 
 
 @functools.cache

@@ -23,6 +23,9 @@ ADDED_TO_RUNS = {
     "continue_from": None,
 }
 ADDED_TO_JOBS = {"dropout": 0.1, "freeze_embeddings": False, "folds": None, "dev_from_train": False, "patience": 5}
+ADDED_TO_MUON = {
+    "tuning": {"momentum": 0.95, "betas": (0.9, 0.999), "adam_factor": 1.0, "decay_share": 1.0, "in_heads": False}
+}
 
 # Version 1 of a stage was stored as one hash: of this text, and of the files of a user's objective.
 FIRST_HASHES = {"pretraining": "7f8e40e1f3b50efd", "fine-tuning": "4fe2bab8055d2297", "probe": "181e48c16d9fa1e5"}
@@ -52,6 +55,8 @@ def checkpoint(stored: Record) -> Record:
         settings = run_settings(settings)
     if isinstance(settings.get("label_column"), str):
         settings = settings | {"label_column": (settings["label_column"],)}
+    if "muon" in stored.get("resume", {}).get("optimizer", {}):
+        stored = stored | {"resume": stored["resume"] | {"optimizer": ADDED_TO_MUON | stored["resume"]["optimizer"]}}
     return stored | {"settings": settings, "code": code(stored.get("code"))}
 
 

@@ -37,6 +37,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side, and bit-for-bit results need one thread count
 torch.set_num_threads(1)
+# Where transformers copies an export's modelling file.
+os.environ["HF_MODULES_CACHE"] = str(ROOT / ".pytest_cache" / os.environ.get("PYTEST_XDIST_WORKER", "modules"))
 gc.set_threshold(100_000)  # the libraries' millions of objects make a full collection slow
 
 

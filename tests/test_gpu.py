@@ -87,11 +87,11 @@ def test_a_run_moves_between_gpu_and_cpu(corpus):
 )
 def test_a_step_never_waits_for_the_gpu(corpus, checkpoints, name, arch, recipe):
     gpu, teacher = Runtime("cuda"), str(checkpoints["mlm"]) if name == "distill" else None
-    settings = train.Settings(name, "tiny", batch_size=4, seq_len=32, arch=arch, teacher=teacher)
+    settings = train.Settings(name, "tiny", batch_size=4, seq_len=32, arch=arch, recipe=recipe, teacher=teacher)
     session = train.set_up(settings, data.Corpus(corpus))
     gpu.tune(session.network.encoder.config)
     loss_of = train.Loss(session.network.to(gpu.device), session.task)
-    optimizer = train.optimizer_for(session.network, recipe, gpu)
+    optimizer = train.optimizer_for(session.network, session.settings, gpu)
     try:
         for step in range(2):
             delivered = feed.deliver(train.build_step(session, gpu, step), gpu)
@@ -104,7 +104,7 @@ def test_a_step_never_waits_for_the_gpu(corpus, checkpoints, name, arch, recipe)
 
 def test_a_run_of_bad_gradients_is_seen_within_a_few_steps():
     network = torch.nn.Linear(1, 1, device="cuda")
-    optimizer = train.optimizer_for(network, "paper", Runtime("cuda", "fp32"))
+    optimizer = train.optimizer_for(network, train.Settings(), Runtime("cuda", "fp32"))
     with pytest.raises(UserError, match="steps in a row"):
         for _ in range(MAX_BAD_STEPS + GPU_LAG):
             optimizer.backward(network(torch.full((1,), torch.inf, device="cuda")).sum())

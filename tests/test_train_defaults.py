@@ -21,24 +21,24 @@ def forget_what_was_typed(folder):
 
 def test_the_same_flags_go_on_with_the_stored_settings_when_a_default_has_changed(corpus, monkeypatch, capsys):
     run(train.main, FLAGS, corpus, "--recipe fast --exit-after 0.001s")
-    monkeypatch.setattr(fast, "LR", 1e-2)
+    monkeypatch.setattr(fast, "BOLD_LR", 2e-2)
     run(train.main, FLAGS, corpus, "--recipe fast --log-every 1")
-    assert load("run/day5.pt")["settings"]["lr"] == 5e-3 and "began with: --lr 0.005." in capsys.readouterr().err
+    assert load("run/day5.pt")["settings"]["lr"] == 1e-2 and "began with: --lr 0.01." in capsys.readouterr().err
 
 
 def test_other_flags_are_refused_by_name_unless_they_mean_the_same(corpus):
-    run(train.main, FLAGS, corpus, "--recipe fast --arch modern --exit-after 0.001s")
-    assert "--arch modernbert (was modern)" in refused(train.main, FLAGS, corpus, "--recipe fast")
-    run(train.main, FLAGS, corpus, "--recipe fast --arch modern --dropout 0")
+    run(train.main, FLAGS, corpus, "--recipe fast --arch modernbert --exit-after 0.001s")
+    assert "--arch modern (was modernbert)" in refused(train.main, FLAGS, corpus, "--recipe fast")
+    run(train.main, FLAGS, corpus, "--recipe fast --arch modernbert --dropout 0")
     assert Path("run/day5.pt").exists()
 
 
 def test_a_run_with_no_record_of_its_flags_goes_on_if_those_typed_agree(corpus, capsys):
-    run(train.main, FLAGS, corpus, "--recipe fast --arch modern --lr 1e-3 --exit-after 0.001s")
+    run(train.main, FLAGS, corpus, "--recipe fast --arch modernbert --lr 1e-3 --exit-after 0.001s")
     forget_what_was_typed("run")
     assert "--lr 0.002 (was 0.001)" in refused(train.main, FLAGS, corpus, "--recipe fast --lr 2e-3")
     run(train.main, FLAGS, corpus, "--recipe fast")
-    assert load("run/day5.pt")["arch"] == "modern" and "--lr 0.001 --arch modern" in capsys.readouterr().err
+    assert load("run/day5.pt")["arch"] == "modernbert" and "--lr 0.001 --arch modernbert" in capsys.readouterr().err
 
 
 def test_a_run_with_no_record_never_runs_a_file_that_the_command_does_not_name(corpus):
@@ -54,23 +54,20 @@ def test_trained_weights_get_a_lower_rate_once(corpus):
         run(train.main, FLAGS, corpus, "--recipe fast --out", out, *flags)
         return json.loads(Path(out, "config.json").read_text())["settings"]["lr"]
 
-    assert rate("first") == 5e-3
-    assert rate("second", "--init first/day5.pt") == rate("third", "--init second/day5.pt") == 1e-3
+    assert rate("first") == 1e-2
+    assert rate("second", "--init first/day5.pt") == rate("third", "--init second/day5.pt") == 2e-3
 
 
 @pytest.mark.parametrize(
     ("flags", "length", "batch_size"),
     [
-        ("--recipe fast", 64, 64),
-        ("--recipe fast --arch modernbert", 64, 64),
-        ("--recipe fast --seq-len 256", 256, 64),
-        ("--recipe fast --data sample", 128, 8),
-        ("--recipe fast --arch modern", 256, 16),
+        ("--recipe fast", 256, 16),
         ("--recipe fast --arch modern --seq-len 256", 256, 16),
-        ("--recipe fast --arch modern --seq-len 64", 64, 64),
-        ("--recipe fast --arch modern --batch-size 32", 256, 32),
-        ("--recipe fast --arch modern --data sample", 128, 8),
-        ("--recipe fast --arch modern --size small", 512, 64),
+        ("--recipe fast --seq-len 64", 64, 64),
+        ("--recipe fast --batch-size 32", 256, 32),
+        ("--recipe fast --data sample", 128, 8),
+        ("--recipe fast --arch modernbert", 64, 64),
+        ("--recipe fast --arch modernbert --seq-len 256", 256, 64),
         ("--arch modern", 512, 64),
         ("--recipe fast --arch bert", 512, 64),
         ("--recipe fast --size small", 512, 64),

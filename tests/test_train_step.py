@@ -52,7 +52,7 @@ def watched_pretraining(corpus, gpu, optimizer_of, precision="bf16", **given):
     if settings.teacher:
         run.task.teacher_network.to("meta")
     gpu.precision = precision
-    optimizer = train.optimizer_for(network, optimizer_of, gpu)
+    optimizer = train.optimizer_for(network, dataclasses.replace(settings, recipe=optimizer_of), gpu)
     loss_of, flat = train.Loss(network, run.task), feed.flatten(train.build_step(run, gpu, 0))
     return watched(lambda: train.train_step(loss_of, optimizer, feed.unflatten(flat, gpu), 1e-3, gpu), optimizer)
 

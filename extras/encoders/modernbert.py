@@ -1,4 +1,4 @@
-"""--arch modernbert (Warner et al. 2024), with the weights of transformers' class. It is the encoder of --recipe fast.
+"""--arch modernbert (Warner et al. 2024), with the weights of transformers' class.
 
 - LayerNorm comes before each block, and the feed-forward network is gated (GeGLU).
 - Positions are rotary. A layer is global or local, and each kind has its own rotary base.

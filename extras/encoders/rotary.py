@@ -12,7 +12,7 @@ def rotary_angles(positions: Tensor, frequencies: Tensor, head_size: int) -> Ang
     """Cosines (N, 3, 1, D), which are 1 wherever nothing turns, and sines (N, 1, 1, D / 2)."""
     pairs = head_size // 2
     angles = positions[:, None, None, None] * frequencies
-    cos = angles.new_ones(len(positions), 3, 1, head_size)
+    cos = angles.new_ones(positions.size(0), 3, 1, head_size)
     cos[:, :2, :, : 2 * pairs] = angles.cos().repeat(1, 1, 1, 2)
     return cos, angles.sin()
 

@@ -9,10 +9,11 @@ from helpers import assert_same_weights, load, log_of, on_ranks, only, read_json
 
 import finetune
 import train
-from extras import fast
+from extras import fast, first_weights
 from extras.encoders import modern, rotary
 from model import Config, TokenClassifier
 from objectives import OBJECTIVES
+from support import checkpoint
 
 FAST = "--recipe fast --size L2-H32-A2 --seq-len 32 --batch-size 8 --precision fp32 --device cpu --data"
 
@@ -90,11 +91,13 @@ def test_ranks_share_the_matrices_out(monkeypatch, count, ranks, shares):
     torch.testing.assert_close(found, real(matrices, torch.float32))
 
 
-def test_muon_follows_pytorchs_and_skips_a_bad_step():
+@pytest.mark.parametrize("tuning", [fast.BOLD, fast.CAUTIOUS])
+def test_muon_follows_pytorchs_and_skips_a_bad_step(tuning):
     network = TokenClassifier(encoder(), 3)
-    ours = fast.Muon(network, torch.optim.AdamW(network.parameters(), weight_decay=0.1, fused=True), "fp32")
+    adam = torch.optim.AdamW(network.parameters(), weight_decay=0.1, fused=True)
+    ours = fast.Muon(network, adam, "fp32", tuning)
     copies = [torch.nn.Parameter(matrix.detach().clone()) for matrix in ours.matrices]
-    theirs = torch.optim.Muon(copies, 0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
+    theirs = torch.optim.Muon(copies, 0.01, weight_decay=0.1, momentum=tuning.momentum, adjust_lr_fn="match_rms_adamw")
     start = [matrix.detach().clone() for matrix in copies]
     for size in (1e-3, math.nan, 2e-3, 1e-3):
         for parameter in network.parameters():
@@ -109,6 +112,35 @@ def test_muon_follows_pytorchs_and_skips_a_bad_step():
         assert (matrix - copy).norm() < 0.05 * (copy - before).norm()  # PyTorch's works in bf16
 
 
+def test_the_rate_stays_at_its_peak_until_the_last_two_fifths(pretrain):
+    rates = [line["lr"] for line in log_of(pretrain("run", "--recipe fast --steps 20 --lr 1e-2"))]
+    assert rates[1:] == pytest.approx([1e-2] * 12 + [1e-2 * left / 8 for left in range(7, 0, -1)])
+
+
+def test_only_a_fresh_modern_encoder_gets_the_bold_settings(pretrain):
+    def tuning(out, flags):
+        return fast.Tuning(
+            **load(pretrain(out, f"--recipe fast --steps 1 {flags}") / "last.pt")["resume"]["optimizer"]["tuning"]
+        )
+
+    assert tuning("fresh", "") == fast.BOLD
+    assert tuning("bert", "--arch bert") == tuning("trained", "--init fresh/day5.pt") == fast.CAUTIOUS
+
+
+def test_tokens_that_are_spelt_alike_start_near_each_other():
+    torch.manual_seed(0)
+    walked, talked, year, special = first_weights.spelling_vectors([" walked", " talked", "1984", None], 4096)
+    assert F.cosine_similarity(walked, talked, dim=0) == pytest.approx(0.8, abs=0.05)
+    assert F.cosine_similarity(walked, year, dim=0) == pytest.approx(0, abs=0.05) and not special.any()
+
+
+def test_no_pretraining_starts_from_the_recipes_first_weights(pretrain):
+    source = checkpoint.read(pretrain("run", "--recipe fast --steps 1 --lr 1e-9") / "day5.pt")
+    for name, weight in checkpoint.encoder_of(source, fresh=True).named_parameters():
+        first = source.weights[f"encoder.{name}"]
+        assert weight.std().item() == pytest.approx(first.std().item(), rel=0.3, abs=1e-6), name
+
+
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_every_objective_learns_and_resumes_bit_for_bit(corpus, name):
     flags = (FAST, corpus, f"--objective {name} --steps 30 --days 1")
@@ -120,16 +152,20 @@ def test_every_objective_learns_and_resumes_bit_for_bit(corpus, name):
 
 
 def test_two_ranks_then_fine_tuning_with_mean_pooling(corpus, pets):
-    on_ranks(2, FAST, corpus, "--steps 5")
-    run(train.main, FAST, corpus, "--steps 5 --out one")
+    on_ranks(2, FAST, corpus, "--steps 5 --lr 2.5e-3")
+    run(train.main, FAST, corpus, "--steps 5 --lr 2.5e-3 --out one")
     final = Path("runs/shuffle_random-L2-H32-A2-patterns-seed1-fast/day5.pt")
     assert_same_weights(final, "one/day5.pt", 1e-3)
-    assert (load(final)["arch"], load(final)["settings"]["dropout"]) == ("modernbert", 0)
+    assert (load(final)["arch"], load(final)["settings"]["dropout"]) == ("modern", 0)
 
     run(finetune.main, "--task custom --data pets --ckpt day5.pt --seeds 1 --out out")
     merged = read_json("out/results.json")
     assert merged["model"]["pooling"] == "mean" and merged["tasks"]["custom"]["mean"] == 100
-    assert merged["tasks"]["custom"]["settings"]["lr"] == 4 * 1.5e-3  # it has few steps
+    assert merged["tasks"]["custom"]["settings"]["lr"] == 4 * 0.3 * 2.5e-3  # it has few steps
+
+
+def test_a_high_pretraining_rate_does_not_raise_that_of_fine_tuning_past_its_limit(pretrain):
+    assert checkpoint.read(pretrain("run", "--recipe fast --steps 1 --lr 1e-2") / "day5.pt").defaults.lr == 1.5e-3
 
 
 @pytest.mark.parametrize(("flags", "expected"), [("", 0.0), ("--dropout 0.2", 0.2), ("--from-scratch", 0.1)])

@@ -20,11 +20,11 @@ OBJECTIVES = "mlm shuffle random shuffle_random token_type first_char stop_word 
 PRETRAININGS = [
     *(f"--objective {name}" for name in [*OBJECTIVES.split(), "electra", "bart", "mlm+repeated+shuffle"]),
     *(f"--arch {name}" for name in ("modern", "modernbert", "convbert", "electra")),
-    "--objective mlm --recipe fast",
     "--objective mlm --rows full --final-rate 0.4 --out teacher",
     "--objective distill --teacher teacher/day1.pt",
     "--init teacher/day1.pt --objective shuffle_random",
 ]
+FAST_PRETRAININGS = ["--objective mlm --recipe fast", "--objective mlm --recipe fast --arch modernbert"]
 SENTENCES = [" ".join(text.split()[start : start + 4]) for text in PATTERNS for start in range(3)]
 LABELS = {"class": "a b c".split(), "score": [1, 2.5, 4], "labels": [["a"], ["a", "b"], ["b"]]}
 LABELS["tags"] = ["O B-X I-X O", "B-X O O O", "O O O B-Y"]
@@ -37,10 +37,10 @@ def preparation():
     return {"fingerprint": [int(read_json("prepared/meta.json")["fingerprint"][:3], 16)]}
 
 
-def pretraining():
+def pretraining(cases=PRETRAININGS):
     found = {}
     shared = "--data corpus --size L2-H8-A2 --seq-len 16 --batch-size 4 --steps 3 --days 1 --lr 1e-2 --log-every 1"
-    for number, flags in enumerate(PRETRAININGS):
+    for number, flags in enumerate(cases):
         run(train.main, shared, f"--device cpu --precision fp32 --out run{number}", flags)
         last = log_of("teacher" if "--out" in flags else f"run{number}")[-1]
         found[flags] = [last["loss"], last["grad_norm"], last["val_loss"]]
@@ -79,6 +79,7 @@ def probing():
 
 
 STAGES = {"preparation": preparation, "pretraining": pretraining, "fine-tuning": fine_tuning, "probe": probing}
+STAGES["fast pretraining"] = lambda: pretraining(FAST_PRETRAININGS)
 
 
 @pytest.mark.parametrize("stage", STAGES)

@@ -40,7 +40,9 @@ def test_the_update_equals_plain_clipping_and_adamw(fused, precision):
     ours, theirs = torch.nn.Linear(4, 3), torch.nn.Linear(4, 3)
     theirs.load_state_dict(ours.state_dict())
     device = "cpu" if fused else "mps"
-    optimizer = train.optimizer_for(ours, "paper", SimpleNamespace(device=torch.device(device), precision=precision))
+    optimizer = train.optimizer_for(
+        ours, train.Settings(), SimpleNamespace(device=torch.device(device), precision=precision)
+    )
     assert bool(optimizer.adam.defaults["fused"]) == fused
     plain = torch.optim.AdamW([{"params": [theirs.weight]}, {"params": [theirs.bias], "weight_decay": 0}], 0.1)
     for size in (100, 0.01, math.nan, 3):

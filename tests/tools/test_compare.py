@@ -113,7 +113,7 @@ def test_one_command_prepares_the_corpus_and_compares_two_recipes(glue, in_proce
 
     seeds = list(csv.DictReader(Path("study/seeds.csv").read_text().splitlines()))
     assert len(seeds) == 4 * 2 * 2
-    for recipe, arch, folder in [("paper", "bert", "*seed1"), ("fast", "modernbert", "*fast*")]:
+    for recipe, arch, folder in [("paper", "bert", "*seed1"), ("fast", "modern", "*fast*")]:
         name = f"random, --recipe {recipe}"
         own, untrained = (best_scores(f"study/runs/{folder}/day2{end}-results", "stsb") for end in ("", "-scratch"))
         assert [float(line["Best"]) for line in seeds if (line["Pretraining"], line["Task"]) == (name, "stsb")] == own

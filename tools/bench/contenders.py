@@ -72,7 +72,7 @@ def our_pretraining(config: Config, objective: str, ids: Tensor, compiled: bool,
     runtime.tune(config)
     task = task_for(objective)
     network = task.network(Encoder(config)).to(runtime.device)
-    optimizer = train.optimizer_for(network, "paper", runtime)
+    optimizer = train.optimizer_for(network, train.Settings(), runtime)
     size = len(ids) // BATCHES
     settings = train.Settings(objective, batch_size=size, micro_batch_size=size)
     parts = SimpleNamespace(settings=settings, task=task, sequences=MixedSequences(ids), seen=0)

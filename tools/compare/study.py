@@ -75,7 +75,8 @@ class StoredRun:
         files = parts.files(self.objective)
         if not all(path.is_file() for path in files):
             return None
-        return any(upgrade.code(code, files) != identity.code_of("pretraining", files) for code in self.codes)
+        todays = identity.pretraining_code(self.settings["recipe"], files)
+        return any(upgrade.code(code, files) != todays for code in self.codes)
 
     @property
     def final(self) -> Day:

@@ -85,12 +85,12 @@ def assert_same_outputs(source, folder, head):
     }[head]().eval()
     checkpoint.load_weights(ours, source.weights, "" if head else "encoder.")
     auto = getattr(transformers, f"AutoModelFor{head}" if head else "AutoModel")
-    theirs, report = auto.from_pretrained(folder, output_loading_info=True)
+    theirs, report = auto.from_pretrained(folder, output_loading_info=True, trust_remote_code=True)
     assert not [name for name in report["missing_keys"] if head or "pooler" not in name]
 
     length = encoder.config.max_length
     texts = ["The cat.", PATTERNS[0], "the cat " * 600]
-    their_tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    their_tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
     for seconds in (None, texts[::-1]):
         examples = [Example("", text, seconds and seconds[i], 0) for i, text in enumerate(texts)]
         rows = finetune.Classes().features(examples, Tokenizer(source.tokenizer), length, for_training=False)
@@ -201,7 +201,7 @@ def test_an_imported_classifiers_label_order_is_respected(corpus, glue):
     assert "but rte has" in refused(finetune.main, "--task rte --ckpt stock --eval-only --data", glue)
 
 
-@pytest.mark.parametrize("arch", ["modernbert", "electra"])
+@pytest.mark.parametrize("arch", ["modern", "modernbert", "electra"])
 @pytest.mark.parametrize(("objective", "head"), [("mlm", "MaskedLM"), ("electra", ""), ("mlm_sop", "MaskedLM")])
 def test_our_other_encoders_export(pretrain, arch, objective, head):
     path = pretrain("run", f"--objective {objective} --arch {arch} --size L3-H32-A2 --steps 3") / "day5.pt"
@@ -223,8 +223,10 @@ def test_convbert_exports_for_unpadded_rows_and_comes_back(pretrain, capsys, hea
         torch.testing.assert_close(ours(ids, ids > 0), theirs(ids).logits, atol=1e-5, rtol=0)
 
 
-def test_a_fast_model_gives_our_predictions_in_a_stock_pipeline(corpus, pets, glue, capsys):
-    run(train.main, "--recipe fast --size L2-H32-A2 --seq-len 32 --batch-size 8 --steps 5 --out run --data", corpus)
+@pytest.mark.parametrize("arch", ["modern", "modernbert"])
+def test_a_fast_model_gives_our_predictions_in_a_pipeline(corpus, pets, glue, capsys, arch):
+    shape = f"--arch {arch} --size L2-H32-A2 --seq-len 32 --batch-size 8"
+    run(train.main, shape, "--recipe fast --steps 5 --out run --data", corpus)
     flags = "--ckpt run/day5.pt --seeds 1 --save-best --precision fp32 --out out"
     run(finetune.main, flags, "--task custom --data pets")
     run(finetune.main, flags, "--task stsb --epochs 1 --data", glue)
@@ -238,14 +240,13 @@ def test_a_fast_model_gives_our_predictions_in_a_stock_pipeline(corpus, pets, gl
         (folder,) = Path("out", task).glob("*/seed1")
         run(export.main, folder / "best.pt", task)
         ours = [row["prediction"] for row in read_jsonl(folder / "dev.jsonl")]
-        theirs = transformers.pipeline("text-classification", task)(inputs, batch_size=8)
+        theirs = transformers.pipeline("text-classification", task, trust_remote_code=True)(inputs, batch_size=8)
         assert [one[key] for one in theirs] == pytest.approx(ours, abs=1e-4)
 
 
 @pytest.mark.parametrize(
     ("pretraining", "tuning", "reason"),
     [
-        ("--arch modern", "", "no stock transformers class"),
         ("--arch convbert", "", "another classifier"),
         ("--arch modernbert --size L1-H6-A2", "", "cannot split"),
         ("", "--pooling mean", "pools by the mean"),

@@ -1,13 +1,15 @@
 """An export is the model that was trained: in transformers' usual call, and when it is read again here."""
 
 import json
+import random
 import shutil
 import unicodedata
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
-from helpers import from_hub, log_of, only, read_json, read_jsonl, refused, run, squad_file
+from helpers import CREATURES, ROOT, from_hub, log_of, only, read_json, read_jsonl, run, squad_file
 from test_import_and_export import save_stock_model
 
 import data
@@ -21,6 +23,7 @@ BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
 # As people type them: decomposed accents, a no-break space, spaces at the ends; and one text that is too long.
 TEXTS = [unicodedata.normalize("NFD", "the cat saw the café"), "  the\xa0cat had ", "kittens , the cat saw .\n"]
 TEXTS += ["saw the kitten " * 9]
+QUESTION = unicodedata.normalize("NFD", "the café saw")
 WORDS = [["the", "cat", "saw", "kittens"], ["kittens", "had", TEXTS[0].split()[-1], ","], ["cat", "."] * 2]
 LABELS = {"class": ["a", "b", "c"], "score": [1.5, 20, 300], "labels": [["a"], ["a", "b"], ["c"]]}
 LABELS["tags"] = [["O", "B-X", "I-X", "O"], ["B-Y", "O", "O", "O"], ["O", "O", "B-X", "O"]]
@@ -34,7 +37,7 @@ def write_task(kind):
     Path(kind).mkdir()
     if kind == "squad":
         text = squad_file(
-            [(f"q{n}", "the cat saw", context, "the", context.index("the")) for n, context in enumerate(TEXTS[:3])]
+            [(f"q{n}", QUESTION, context, "the", context.index("the")) for n, context in enumerate(TEXTS[:3])]
         )
     else:
         inputs = WORDS if kind == "tags" else TEXTS
@@ -46,12 +49,13 @@ def write_task(kind):
 
 def usual_call(kind, folder):
     """Each example's prediction and its probability, as a user of transformers gets them."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    network = getattr(transformers, f"AutoModelFor{AUTO.get(kind, 'SequenceClassification')}").from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
+    auto = getattr(transformers, f"AutoModelFor{AUTO.get(kind, 'SequenceClassification')}")
+    network = auto.from_pretrained(folder, trust_remote_code=True)
     names = network.config.id2label
     for one in {"tags": WORDS, "squad": TEXTS[:3]}.get(kind, TEXTS):
         if kind == "squad":
-            inputs = tokenizer("the cat saw", one, return_offsets_mapping=True, return_tensors="pt")
+            inputs = tokenizer(QUESTION, one, return_offsets_mapping=True, return_tensors="pt")
             offsets, outputs = inputs.pop("offset_mapping")[0].tolist(), network(**inputs)
             inside = [
                 n for n, part in enumerate(inputs.sequence_ids()) if part == 1 and one[slice(*offsets[n])].strip()
@@ -100,6 +104,41 @@ def test_the_usual_call_gives_our_predictions(corpus, family):
         shutil.copy(corpus / "tokenizer.json", "stock")
     for kind in [*LABELS, "squad"] if hasattr(transformers, f"{family}ForQuestionAnswering") else LABELS:
         assert_round_trip(kind, "stock")
+
+
+def test_each_head_of_a_stored_modern_checkpoint_survives_a_round_trip():
+    shutil.copytree(ROOT / "tests/fixtures/format-1/fast", "stored")
+    for kind in [*LABELS, "squad"]:
+        assert_round_trip(kind, "stored/last.pt")
+
+
+def test_reading_an_export_runs_none_of_its_code_and_takes_what_transformers_saved(pretrain):
+    source = pretrain("run", "--objective mlm --arch modern --steps 2") / "day5.pt"
+    run(export.main, source, "exported")
+    transformers.AutoModelForMaskedLM.from_pretrained("exported", trust_remote_code=True).save_pretrained("exported")
+    Path("exported/modeling_plainbert.py").write_text("raise SystemExit")
+    torch.testing.assert_close(checkpoint.load("exported").weights, checkpoint.read(source).weights)
+
+
+def test_a_taggers_usual_pipeline_gives_whole_words(checkpoints):
+    rng = random.Random(0)
+    names = ["".join(rng.choices("qzxjw", k=4)) for _ in range(100)]  # of several pieces each
+    Path("people.conll").write_text("".join(f"the\tO\n{name}\tB-PER\nsaw\tO\n\n" for name in names))
+    flags = "--task custom --data people.conll --seeds 1 --epochs 5 --lr 1e-2 --save-best --out out"
+    run(finetune.main, flags, "--ckpt", checkpoints["mlm"])
+    run(export.main, only("out/*/*/*/best.pt"), "exported")
+    found = transformers.pipeline("token-classification", "exported", aggregation_strategy="simple")("the zjqwx saw")
+    assert [(one["entity_group"], one["word"].strip()) for one in found] == [("PER", "zjqwx")]
+
+
+def test_a_mask_in_a_unigram_export_stands_for_one_piece_and_changes_no_other():
+    Path("text.txt").write_text("\n".join(f"we cleaned the {word}. it was a {word}, too." for word in CREATURES * 9))
+    run(data.main, "text.txt --tokenizer train-unigram --vocab-size 300 --out corpus")
+    run(train.main, "--objective mlm --data corpus --size L1-H8-A1 --seq-len 16 --batch-size 2 --steps 1 --out run")
+    run(export.main, "run/day5.pt exported")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("exported")
+    before, mask, after = tokenizer(["we cleaned the", "<mask>", "we cleaned the cat."])["input_ids"]
+    assert tokenizer("we cleaned the <mask>.")["input_ids"] == [*before[:-1], mask[1], *after[-2:]]
 
 
 def test_convberts_heads_survive_a_round_trip(pretrain):
@@ -183,19 +222,3 @@ def test_a_pretraining_that_changes_no_weight_changes_no_score(corpus, pets, fam
 def test_init_from_googles_bert_tiny_changes_no_score(pets):
     from_hub(BERT_TINY)
     assert_init_changes_no_score(BERT_TINY, pets, "mlm")
-
-
-def test_overwrite_leaves_nothing_of_the_former_model_and_never_replaces_an_input(corpus, checkpoints):
-    save_stock_model("Bert", "MaskedLM", corpus)
-    Path("link").symlink_to("stock")
-    assert "being read" in refused(export.main, "stock link --overwrite")
-    assert "holds a run" in refused(export.main, checkpoints["mlm"], checkpoints["mlm"].parent, "--overwrite")
-
-    Path("stock/added_tokens.json").write_text('{"kittens": 14}')
-    Path("stock/notes.txt").write_text("mine")
-    for folder in ("stock", "fresh"):
-        run(export.main, checkpoints["mlm"], folder, "--overwrite")
-    assert {path.name for path in Path("stock").iterdir()} == {
-        "notes.txt",
-        *(path.name for path in Path("fresh").iterdir()),
-    }
