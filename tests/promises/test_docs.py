@@ -120,9 +120,9 @@ def test_a_pages_commands_run_one_after_another(page, workspace, corpus, capsys)
         assert capsys.readouterr().out, f"{name} printed nothing"
 
     for example in blocks(page, "python"):
-        if "import pipeline" in example:  # the other examples need libraries that plainbert does not
+        if "from transformers" in example:  # the other examples need libraries that the tests do not have
             exec(example, {})
-            assert capsys.readouterr().out.count("'label'") == 2
+            assert re.fullmatch(r"\[.*'label'.*'label'.*\]\n|labels: \[\d \d\]\n", capsys.readouterr().out)
 
 
 def test_the_references_example_of_the_library_gives_a_loss(monkeypatch):
