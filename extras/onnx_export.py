@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from model import MaskedLM
-from support import checkpoint, files
+from support import checkpoint
 from support.checkpoint import Checkpoint
 from support.cli import UserError
 
@@ -48,5 +48,4 @@ def write(source: Checkpoint, head: str | None, input_names: Sequence[str], path
             verbose=False,
         )
     assert program
-    with files.replacing(path) as file:
-        file.write(program.model_proto.SerializeToString())
+    program.save(path)  # with the weights in model.onnx.data, if they pass the 2 GB that the format holds

@@ -26,7 +26,7 @@ MODELLING_FILE = Path(__file__).with_name("modeling_plainbert.py")
 # Another model's files, which would be read as part of this one.
 LEFTOVERS = ["added_tokens.json", "special_tokens_map.json", "vocab.txt", "vocab.json", "merges.txt", "modules.json"]
 LEFTOVERS += ["pytorch_model*.bin", "model-*-of-*.safetensors", "*.safetensors.index.json", "*.bin.index.json"]
-LEFTOVERS += ["generation_config.json", "model.onnx", MODELLING_FILE.name]
+LEFTOVERS += ["generation_config.json", "model.onnx", "model.onnx.data", MODELLING_FILE.name]
 
 
 def why_not(source: Checkpoint, head: str | None, pooling: str | None) -> str | None:
@@ -94,6 +94,7 @@ def their_class(source: Checkpoint, family: Family, head: str | None) -> dict[st
     if family is families.MODERN:
         endings = {"Config": "Config", "Model": "Model"} | {f"Model{name}": name for name in HEAD_CLASSES.values()}
         theirs["auto_map"] = {f"Auto{auto}": f"{MODELLING_FILE.stem}.PlainBert{own}" for auto, own in endings.items()}
+        theirs["tokenizer_class"] = "PreTrainedTokenizerFast"  # or the pipelines of transformers 4 load no tokenizer
     if family in POOLING_FAMILIES:
         theirs["classifier_pooling"] = source.head.pooling or source.defaults.pooling
     if head in ("sequence", "token"):

@@ -194,7 +194,13 @@ class Tags(Kind):
         return features
 
     def network(self, encoder: Encoder, classes: Sequence[str], pooling: str) -> Network:
-        return encoder.token_classifier(len(classes))
+        """B-X and I-X start with the same weights, so that a word's pieces learn their type together."""
+        network = encoder.token_classifier(len(classes))
+        weight = network.get_parameter("output.weight").data
+        number_of = {name: number for number, name in enumerate(classes)}
+        for name, number in number_of.items():
+            weight[number] = weight[number_of.get(continuation(name), number)]
+        return network
 
     def loss(self, logits: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
         return F.cross_entropy(logits.flatten(0, 1), targets[:, : logits.size(1)].flatten(), ignore_index=IGNORE)

@@ -43,7 +43,8 @@ PRETRAINING = {  # the objective, and how full its sequences of 512 are; the pap
 }
 USUAL_CASES = (*PRETRAINING, "mrpc", "corruption", "prepare")
 CASES = (*USUAL_CASES, "fast_recipe", "slow_corruption")
-TINY = "--objective shuffle_random --size tiny --recipe fast --seq-len 128 --batch-size 16"  # of the last two
+# Of the last two. It names the encoder, since another checkout may have another by default.
+TINY = "--objective shuffle_random --size tiny --recipe fast --arch modern --seq-len 128 --batch-size 16"
 SLOWED_TO = 0.8  # of a step
 
 
