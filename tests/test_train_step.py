@@ -91,10 +91,17 @@ def test_a_fine_tuning_step_never_waits(gpu, arch, head):
 
 
 @pytest.mark.parametrize(
-    ("size", "recipe", "most"), [("small", "paper", 215), ("small", "fast", 320), ("base", "fast", 640)]
+    ("size", "recipe", "arch", "most"),
+    [
+        ("small", "paper", "bert", 215),
+        ("small", "fast", "modernbert", 320),
+        ("base", "fast", "modernbert", 640),
+        ("small", "fast", "modern", 380),
+        ("base", "fast", "modern", 770),
+    ],
 )
-def test_a_step_stays_within_its_number_of_launches(corpus, gpu, size, recipe, most):
-    watch = watched_pretraining(corpus, gpu, recipe, size=size, recipe=recipe)
+def test_a_step_stays_within_its_number_of_launches(corpus, gpu, size, recipe, arch, most):
+    watch = watched_pretraining(corpus, gpu, recipe, size=size, recipe=recipe, arch=arch)
     print(f"{size}, {recipe}: {watch.launches.total()} launches and {watch.casts} casts")
     assert 0.9 * most < watch.launches.total() <= most
 

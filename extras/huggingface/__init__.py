@@ -158,6 +158,11 @@ def read_config(theirs: dict[str, Any], name: str) -> tuple[Family, Config]:
         raise UserError(f"the config.json of {name} does not give {error}") from None
 
     settings["first_position"] = theirs.get("pad_token_id", 1) + 1 if family is families.ROBERTA else 0
+    if family is families.MODERN:  # as train.py has them, so that a seed draws the same head as for the checkpoint
+        settings |= {
+            "first_position": Config.first_position,
+            "positions": settings["positions"] + Config.first_position,
+        }
     if family is families.DISTILBERT:
         settings |= {"segments": 0, "norm_eps": 1e-12}
     if family is families.ELECTRA and theirs.get("embedding_size", 128) != settings["hidden"]:

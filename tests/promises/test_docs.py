@@ -148,5 +148,5 @@ def test_a_page_names_only_real_files_and_functions(page):
     for path in re.findall(r"`((?:support|extras|tools|tests)/[\w/]+\.\w+)`", PAGES[page]):
         assert (ROOT / path).exists(), path
     for module, name in re.findall(r"`(model|objectives|data|train|finetune)\.(?!py`)([\w.]+)`", PAGES[page]):
-        if not re.fullmatch(r"char\.bmes|csv", name):  # of files
+        if not re.fullmatch(r"char\.bmes|csv|onnx", name):  # of files
             assert eval(name, vars(importlib.import_module(module)))

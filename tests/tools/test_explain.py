@@ -77,7 +77,8 @@ def test_typed_masks_are_filled_as_transformers_fills_them(pretrain, capsys, cas
     capsys.readouterr()
     explain.main([sentence, "--ckpt", str(path)])
     lines = capsys.readouterr().out.splitlines()
-    for line, theirs in zip(lines, transformers.pipeline("fill-mask", "exported")(sentence), strict=True):
+    fill = transformers.pipeline("fill-mask", "exported", trust_remote_code=True)
+    for line, theirs in zip(lines, fill(sentence), strict=True):
         assert line.split()[2:] == [
             word for one in theirs for word in (one["token_str"].strip(), f"{one['score']:.1%}")
         ]

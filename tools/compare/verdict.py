@@ -171,8 +171,11 @@ def cautions(arms: Sequence[Arm]) -> list[str]:
     everything = [job for arm in arms for by_task in arm.jobs for job in by_task.values()]
     jobs = [job for job in everything if job["task"] not in PROBES]
     budget = ["days", *LIMITS]
+    codes = [(run.settings["recipe"], code) for run in runs if not parts.files(run.objective) for code in run.codes]
+    edits = [json.dumps(identity.edits(code)) for _, code in codes]
+    by_recipe = [[json.dumps(code) for own, code in codes if own == name] for name, _ in codes]  # each has its version
     kinds = {
-        "code": [json.dumps(code) for run in runs if not parts.files(run.objective) for code in run.codes],
+        "code": max([edits, *by_recipe], key=lambda values: len(set(values))),
         "corpora": [record["inputs"][run_folder.CORPUS] for record in records],
         "hardware": [record["hardware"] for record in records],
         "pooling": [job["model"]["pooling"] for job in jobs],

@@ -69,7 +69,8 @@ def test_a_long_sentence_loses_no_word(corpus):
     example = Example("0", "\n".join(sentence), None, ["ab"[place % 2] for place in range(len(sentence))])
     rows = kinds.Tags(["a", "b"]).features([example], tokenizers.load(corpus), 16, for_training=True)
     assert max(len(row.ids) for row in rows) == 16
-    assert ["ab"[target] for row in rows for target in row.target if target != IGNORE] == example.label
+    assert ["ab"[row.target[first]] for row in rows for first in row.firsts] == example.label
+    assert all(IGNORE not in row.target[1 : len(row.ids) - 1] for row in rows)  # every piece is trained
 
 
 @pytest.fixture
