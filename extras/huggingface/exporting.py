@@ -22,6 +22,7 @@ from support.tokenizer import Tokenizer
 # The settings of a checkpoint's command that later commands read.
 RECORDED = ("seed", "text_column", "label_column")
 POOLING_FAMILIES = (families.MODERN, families.MODERNBERT)  # whose classifier can pool by the mean
+TOKENIZER_CLASS = "PreTrainedTokenizerFast"  # which takes tokenizer.json as it is
 MODELLING_FILE = Path(__file__).with_name("modeling_plainbert.py")
 # Another model's files, which would be read as part of this one.
 LEFTOVERS = ["added_tokens.json", "special_tokens_map.json", "vocab.txt", "vocab.json", "merges.txt", "modules.json"]
@@ -94,7 +95,7 @@ def their_class(source: Checkpoint, family: Family, head: str | None) -> dict[st
     if family is families.MODERN:
         endings = {"Config": "Config", "Model": "Model"} | {f"Model{name}": name for name in HEAD_CLASSES.values()}
         theirs["auto_map"] = {f"Auto{auto}": f"{MODELLING_FILE.stem}.PlainBert{own}" for auto, own in endings.items()}
-        theirs["tokenizer_class"] = "PreTrainedTokenizerFast"  # or the pipelines of transformers 4 load no tokenizer
+        theirs["tokenizer_class"] = TOKENIZER_CLASS  # or the pipelines of transformers 4 load no tokenizer
     if family in POOLING_FAMILIES:
         theirs["classifier_pooling"] = source.head.pooling or source.defaults.pooling
     if head in ("sequence", "token"):
@@ -199,7 +200,7 @@ def write_tokenizer(tokenizer: Tokenizer, head: str | None, segments: int, max_l
         )
     files.write_text(folder / "tokenizer.json", json.dumps(tidying(tokenizer, head), ensure_ascii=False))
     settings = {
-        "tokenizer_class": "PreTrainedTokenizerFast",  # takes tokenizer.json as it is
+        "tokenizer_class": TOKENIZER_CLASS,
         "model_max_length": max_length,
         "model_input_names": input_names(segments),
         **{f"{role}_token": name for role, name in tokenizer.specials.items()},

@@ -173,7 +173,8 @@ def cautions(arms: Sequence[Arm]) -> list[str]:
     budget = ["days", *LIMITS]
     codes = [(run.settings["recipe"], code) for run in runs if not parts.files(run.objective) for code in run.codes]
     edits = [json.dumps(identity.edits(code)) for _, code in codes]
-    by_recipe = [[json.dumps(code) for own, code in codes if own == name] for name, _ in codes]  # each has its version
+    recipes = {recipe for recipe, _ in codes}  # each has a version of its own
+    by_recipe = [[json.dumps(code) for own, code in codes if own == recipe] for recipe in recipes]
     kinds = {
         "code": max([edits, *by_recipe], key=lambda values: len(set(values))),
         "corpora": [record["inputs"][run_folder.CORPUS] for record in records],
