@@ -27,9 +27,10 @@ test: test-setup
 crash-test: test-setup
 	CRASH_ROUNDS=50 $(BIN)/pytest -s tests/support/test_crashes.py -k random_moments
 
-# With the Python at hand: it installs nothing and needs no network.
-gpu-check:
-	$(PYTHON) tests/gpu_check.py $(JSON) $(BATCH_SIZE)
+# After `make setup` it uses .venv. Otherwise it takes the Python at hand, installs nothing and needs no network.
+IS_SET_UP := $(wildcard .venv/.product .venv/.tests)
+gpu-check: $(if $(IS_SET_UP),test-setup)
+	$(if $(IS_SET_UP),$(BIN)/python,$(PYTHON)) tests/gpu_check.py $(JSON) $(BATCH_SIZE)
 
 # Checked each time, so that whatever a failed try left is mended. Without ensurepip, $(PYTHON)'s own pip serves.
 environment:

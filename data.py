@@ -14,7 +14,7 @@ import random
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import chain, pairwise
 from pathlib import Path
 
@@ -101,9 +101,20 @@ def prepare(settings: Settings, out: Path) -> "Corpus":
         meta["repeated_documents"] = len(hashes) - len(np.unique(hashes))
         meta["repeated_files"] = reader.opened.total() - len(reader.opened)
         meta["fingerprint"] = files.digest(*sorted(folder.glob("*.bin")), meta["held_out"], tokenizer.fingerprint())
-        meta |= {"sources": list(settings.sources), "skipped_rows": dict(reader.skipped)}
+        meta |= {
+            "sources": list(settings.sources),
+            "origin": origin_of(settings, sources),
+            "skipped_rows": dict(reader.skipped),
+        }
         files.write_json(folder / "meta.json", meta)
     return Corpus(out)
+
+
+def origin_of(settings: Settings, sources: Sequence[Source]) -> str:
+    """A hash of the flags and of the user's files, by which a study knows that a corpus is still of that text."""
+    names = [Path(name).as_posix() for name in settings.sources]
+    flags = asdict(settings) | {"sources": names, "out": "", "overwrite": False}
+    return files.digest(flags, *(Path(source.name) for source in sources if Path(source.name).is_file()))
 
 
 def sample(out: Path) -> "Corpus":

@@ -831,7 +831,7 @@ def record_of(job: Job, runtime: Runtime) -> files.Record:
         "data": files.digest(job.task.classes, train, job.examples["dev"]),
         "splits": {split: files.digest(job.examples[split]) for split in job.scored_splits},
         "code": identity.code_of("fine-tuning"),
-        "typed": {name: job.typed[name] for name in settings if name in job.typed},
+        "typed": {name: job.typed[name] for name in [*settings, "pooling", "eval_only"] if name in job.typed},
         "metrics": [metric.name for metric in job.task.metrics],
         "trivial": {split: trivial._asdict() for split, trivial in job.trivial.items()},
     } | ({"kind": job.settings.kind} if job.settings.kind else {})

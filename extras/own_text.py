@@ -14,7 +14,7 @@ from html.parser import HTMLParser
 from itertools import chain, islice
 from pathlib import Path
 
-from data import Corpus, Settings
+from data import Corpus, Settings, origin_of, reader_for
 from support import hub, tables, tokenizer
 from support.cli import UserError, note
 from support.sources import PASSAGE, Reader, Source, Stream, lacks_spaces
@@ -126,6 +126,15 @@ class OwnReader(Reader):
         if form == "fasta":
             return (None if piece.startswith(">") else piece.strip() for piece in chain(pieces, ">"))
         return split_documents(page_text(pieces) if form == "page" else pieces, self.split_on)
+
+
+def is_prepared_as(asked: Settings, corpus: Path) -> bool:
+    """Whether these flags would make that corpus. Nothing is fetched, so a data set of the Hub counts by its name."""
+    meta = Corpus(corpus).meta
+    reader = reader_for(asked)
+    local = [name for name in asked.sources if name not in reader.built_in and Path(name).exists()]
+    origin = origin_of(asked, [source for name in local for source in reader.open(name, corpus)])
+    return meta.get("origin", origin) == origin and list(map(Path, meta["sources"])) == list(map(Path, asked.sources))
 
 
 def tokenizer_fit(corpus: Corpus, settings: Settings, per_word: float) -> str:

@@ -7,19 +7,29 @@ import math
 import statistics
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from tqdm import tqdm
 
 import finetune
 from extras.resampling import on_a_slice
 from finetune import Job
-from support import results
+from support import files, results
 from support.cli import UserError, note
 from support.optimizer import Diverged
 from support.runtime import Runtime
 
 SEED = 1  # whatever --seeds says, so that seeds that are added later get the same rate
 FULL_RUNS = 2  # all trials together have at most the epochs of so many runs, which is under half of five seeds
+SEARCH = "search.json"  # the record of a search, beside the work that it decided
+
+
+class Trial(NamedTuple):
+    score: float
+    steps: int
+
+
+DIVERGED = Trial(-math.inf, 0)
 
 
 def with_best_rate(job: Job, out: Path, runtime: Runtime) -> Job:
@@ -27,26 +37,38 @@ def with_best_rate(job: Job, out: Path, runtime: Runtime) -> Job:
     epochs = job.settings.epochs * min(1, FULL_RUNS / len(rates))
     settings = replace(job.settings, epochs=epochs, seeds=(SEED,), save_best=False, predict=False, dev_from_train=True)
     sliced = finetune.with_features(on_a_slice(job))
-    scores = {}
+    trials = {}
     for rate in tqdm(rates, f"{job.task.name}, choosing --lr", unit="rate", leave=False, disable=None):
         print(f"{job.task.name}: trying --lr {rate:g} on a slice of train")
-        scores[rate] = trial_score(replace(sliced, settings=replace(settings, lr=rate)), out / "search", runtime)
+        trials[rate] = run_trial(replace(sliced, settings=replace(settings, lr=rate)), out / "search", runtime)
 
-    best = best_rate(scores, f"fine-tuning on {job.task.name}")
-    tried = [
-        f"{rate:g}: {score:.2f}" if math.isfinite(score) else f"{rate:g}: diverged" for rate, score in scores.items()
-    ]
+    best = best_rate({rate: trial.score for rate, trial in trials.items()}, f"fine-tuning on {job.task.name}")
+    write_search(out / job.task.name, trials, best)
+    tried = [f"{rate:g}: {'diverged' if trial is DIVERGED else f'{trial.score:.2f}'}" for rate, trial in trials.items()]
     print(f"{job.task.name}: chose --lr {best:g}, by the {job.task.metric.name} on the slice ({', '.join(tried)})")
     return replace(job, settings=replace(job.settings, lr=best))
 
 
-def trial_score(trial: Job, out: Path, runtime: Runtime) -> float:
+def run_trial(trial: Job, out: Path, runtime: Runtime) -> Trial:
     try:
         folder = finetune.run_job(trial, out, runtime)
     except Diverged:
-        return -math.inf
+        return DIVERGED
     (seed,) = results.finished_seeds(folder)
-    return seed["best"]
+    return Trial(seed["best"], seed["history"][-1][0])
+
+
+def write_search(folder: Path, trials: dict[float, Trial], chosen: float) -> None:
+    tried = [[rate, trial.score if math.isfinite(trial.score) else None] for rate, trial in trials.items()]
+    steps = sum(trial.steps for trial in trials.values())
+    files.make_folder(folder)
+    files.write_json(folder / SEARCH, {"format": 1, "tried": tried, "chosen": chosen, "steps": steps})
+
+
+def read_search(folder: Path, rate: float) -> files.Record | None:
+    """The record of the search that chose this rate, if one did."""
+    search = files.read_json(folder / SEARCH, 1) if (folder / SEARCH).exists() else None
+    return search if search and search["chosen"] == rate else None
 
 
 def best_rate(scores: dict[float, float], what: str) -> float:

@@ -14,7 +14,7 @@ import numpy as np
 from support import hub, sources, tables
 from support.cli import UserError, counted, note
 from support.examples import NO_LABEL, Example, Splits, as_text, check_top, class_numbers, label_name, tidy
-from support.files import write_json, write_text
+from support.files import digest, write_json, write_text
 from support.splits import SOLE_CONFIG, Paths, split_files, subfolder, to_evaluate
 from support.text import read_text
 
@@ -181,6 +181,8 @@ def write_labels(
     lines = []
     for example, prediction, probability in zip(examples, predicted, chances, strict=True):
         line = {"index": int(example.id), "prediction": named(prediction), "label": named(example.label)}
+        if example.text2 is not None:  # MNLI, for one, has several examples on each first text
+            line["passage"] = digest(example.text)[:8]
         if probability is not None:
             line["probability"] = np.round(probability, 6).tolist()
         lines.append(json.dumps(line, ensure_ascii=False) + "\n")
@@ -197,7 +199,7 @@ def write_answers(
     for example in examples:
         if example.label is not None:
             score = metric([answers[example.id]], [example.label])
-            lines.append(json.dumps({"id": example.id, "score": score}) + "\n")
+            lines.append(json.dumps({"id": example.id, "score": score, "passage": digest(example.text2)[:8]}) + "\n")
     write_text(path, "".join(lines))
 
 

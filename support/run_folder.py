@@ -17,11 +17,12 @@ from support.checkpoint import Checkpoint, Pretraining, Resume
 from support.cli import Flags, UserError, note
 from support.files import Record
 from support.identity import Code, Identity
-from support.optimizer import Optimizer
+from support.optimizer import Diverged, Optimizer
 from support.runtime import Runtime
 
 FORMAT = 1
 CORPUS = "corpus (--data)"  # among a run's inputs
+DIVERGED = "diverged.txt"  # in the folder of a run whose last launch diverged, with the message
 TRIAL_SEQUENCES = 8  # held-out ones, on which weights are tried before they are saved
 
 
@@ -64,19 +65,28 @@ def folder_for(usual: str, code: Code, own_files: Sequence[Path]) -> str:
     return own if edited else usual
 
 
-def kept_settings(settings: Flags, typed: Flags, result_flags: Collection[str]) -> Flags:
-    """What a command that goes on with a run takes from it, in place of today's defaults.
+def identity_of(settings: Flags, inputs: identity.Inputs, code: Code, result_flags: Collection[str]) -> Identity:
+    """For resuming. A run goes on under a later version, so of its code only the edits count."""
+    read = {name: hash for name, hash in inputs.items() if name != "lineage"}
+    return Identity(only(settings, result_flags), read, identity.edits(code))
 
-    A command goes on if it has the flags that the run was typed with. Where those are not known, it is enough that
-    each of its flags agrees with the run's settings.
+
+def goes_on(config: Record, settings: Flags, typed: Flags, result_flags: Collection[str]) -> bool:
+    """Whether a command has the flags that a stored run was typed with.
+
+    Where those are not known, it is enough that each of its flags agrees with the run's settings.
     """
+    asked = only(settings, typed.keys() & result_flags)
+    agrees = asked.items() <= only(config["settings"], result_flags).items()
+    return agrees and (config["typed"] is None or config["typed"].keys() == asked.keys())
+
+
+def kept_settings(settings: Flags, typed: Flags, result_flags: Collection[str]) -> Flags:
+    """What a command that goes on with a run takes from it, in place of today's defaults."""
     config = begun_run(Path(settings["out"]))
-    if not config:
+    if not config or not goes_on(config, settings, typed, result_flags):
         return {}
     was = only(config["settings"], result_flags)
-    asked = only(settings, typed.keys() & result_flags)
-    if not asked.items() <= was.items() or (config["typed"] is not None and config["typed"].keys() != asked.keys()):
-        return {}
     kept = {name: was[name] for name in identity.changed(was, only(settings, result_flags))}
     if ".py:" in kept.get("objective", ""):  # only a file that the command line names is ever run
         return {}
@@ -115,15 +125,18 @@ class RunFolder:
     def writes(self) -> bool:
         return self.runtime.rank == 0
 
-    def locked(self) -> contextlib.AbstractContextManager[object]:
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Around a launch. A divergence is left on record, since torchrun's exit status does not tell of it."""
         busy = f"{self.path} is in use by another run, or by the workers of a killed one: let it end, or change --out"
         files.make_folder(self.path)
-        return files.lock(self.path / ".lock", busy) if self.writes else contextlib.nullcontext()
-
-    def identity_of(self, about: Checkpoint, inputs: identity.Inputs) -> Identity:
-        """For resuming. A run goes on under a later version, so of its code only the edits count."""
-        read = {name: hash for name, hash in inputs.items() if name != "lineage"}
-        return Identity(only(about.settings, self.result_flags), read, identity.edits(about.code))
+        with files.lock(self.path / ".lock", busy) if self.writes else contextlib.nullcontext():
+            (self.path / DIVERGED).unlink(missing_ok=True)
+            try:
+                yield
+            except Diverged as error:
+                files.write_text(self.path / DIVERGED, f"{error}\n")
+                raise
 
     def read_last(self) -> Checkpoint | None:
         """The checkpoint to resume from, if the run has begun. That of other work is refused."""
@@ -135,7 +148,9 @@ class RunFolder:
             raise UserError(f"{path} holds weights only: start a new run from it with --continue-from or --init")
         inputs = last.pretraining.inputs
         last = replace(last, code=upgrade.code(last.code, self.own_files))
-        if changes := identity.differences(self.identity_of(last, inputs), self.identity_of(self.about, self.inputs)):
+        was = identity_of(last.settings, inputs, last.code, self.result_flags)
+        now = identity_of(self.settings, self.inputs, self.about.code, self.result_flags)
+        if changes := identity.differences(was, now):
             advice = f"Repeat its command to resume, or choose another --out. To extend it, use --continue-from {path}"
             raise UserError(f"{self.path} holds another run than this one, which has {', '.join(changes)}. {advice}")
         return last
@@ -221,7 +236,7 @@ class RunFolder:
         elif optimizer.bad:
             return
         if not trial_loss < self.max_loss:
-            raise UserError(f"the run has diverged by step {done.step:,}, which was not saved. Try a lower --lr")
+            raise Diverged(f"the run has diverged by step {done.step:,}, which was not saved. Try a lower --lr")
         days = self.new_days(done)
         self.saved = done
         if not self.writes:

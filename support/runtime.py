@@ -98,8 +98,8 @@ def choose_device(name: str, local_rank: int = 0, local_ranks: int = 1) -> torch
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if name == "auto":
         name = "cuda" if gpus else "cpu"
-        if not gpus and local_rank == 0 and (reason := why_gpu_is_unseen()):
-            note(f"RUNNING ON THE CPU: {reason}. If that is meant, say --device cpu", every_rank=True)
+        if not gpus and (reason := why_gpu_is_unseen()):
+            raise UserError(f"{reason}. To run on the CPU, add --device cpu")
     if name == "mps" and (local_ranks > 1 or not torch.backends.mps.is_available()):
         raise UserError("--device mps needs a Mac and a single process: use --device cpu")
     if not name.startswith("cuda"):
@@ -126,13 +126,13 @@ def why_gpu_is_unseen() -> str | None:
     cause = "cannot start it, most often since the driver is older than its CUDA"
     if torch.version.cuda is None:
         cause = "is a build for CPUs"
-    advice = f"For cards up to the H100: {install_command('cu126')} (cu130 for later ones)"
+    advice = f"For cards up to the H100: {install_command('cu126')} (for later ones, update the driver and use cu130)"
     return f"this machine has an NVIDIA GPU, but torch {torch.__version__} {cause}. {advice}"
 
 
 def install_command(cuda: str) -> str:
-    version = torch.__version__.partition("+")[0]
-    return f"pip install --force-reinstall torch=={version} --index-url https://download.pytorch.org/whl/{cuda}"
+    """It names no version, since an index may lack the installed one: that for CUDA 12.6 ends at torch 2.14."""
+    return f"pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/{cuda}"
 
 
 def start_gpu(device: torch.device) -> None:

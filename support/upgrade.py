@@ -46,7 +46,9 @@ def run_settings(stored: Flags) -> Flags:
 def run_config(stored: Record) -> Record:
     """A config.json. `typed` is None where the flags that were typed are not known."""
     typed = with_tuples(stored["typed"]) if "typed" in stored else None
-    return stored | {"settings": run_settings(stored["settings"]), "code": code(stored["code"]), "typed": typed}
+    inputs = {name: hash for name, hash in stored["inputs"].items() if hash}
+    upgraded = {"settings": run_settings(stored["settings"]), "inputs": inputs, "code": code(stored["code"])}
+    return stored | upgraded | {"typed": typed}
 
 
 def checkpoint(stored: Record) -> Record:

@@ -97,14 +97,16 @@ def check(path, stages, seconds):
 def main():
     needed = ("torch", "tokenizers", "tqdm", "transformers", "pytest", "hypothesis")
     if missing := [name for name in needed if not importlib.util.find_spec(name)]:
-        sys.exit(f"error: {sys.executable} lacks {', '.join(missing)}: install them, or give make another PYTHON=")
+        sys.exit(
+            f"error: {sys.executable} lacks {', '.join(missing)}: run make test-setup, or give make another PYTHON="
+        )
     sys.path.insert(0, str(ROOT))
     import torch
 
     from support import cli
-    from support.runtime import choose_device
+    from support.runtime import Runtime
 
-    cli.run(lambda: choose_device("cuda"))
+    cli.run(lambda: Runtime("cuda"))
     path, *given = sys.argv[1:]
     if given and not (given[0].isdecimal() and int(given[0])):
         sys.exit(f"error: BATCH_SIZE is a whole number above 0, not {given[0]!r}")

@@ -268,7 +268,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     settings = Settings(**cli.parse(Settings, __doc__, argv))
     if settings.out and len(settings.ckpt) > 1:
         raise UserError("--out keeps the scores of one checkpoint: for several, use --json")
-    device = runtime.choose_device(settings.device)
+    device = runtime.Runtime(settings.device).device
     bank = read_treebank(Path(settings.data), settings.max_train, settings.encoding)
     for name in settings.ckpt:  # so that a mistake shows before any work
         checkpoint.find(name)

@@ -107,6 +107,7 @@ def test_a_releases_study_reports_its_scores_and_is_added_to_without_retraining(
     assert {name: row["Custom"] for name, row in table("study").items()} == {
         name: row["Custom"] for name, row in stored.items()
     }
+    assert "| L1-H4-A1 | mlm | +" in Path("study/report.md").read_text()  # its gain over no pretraining
     written = {path: path.read_bytes() for path in Path("study").rglob("*.pt")}
     compare.main([*shlex.split(release["compare"]), "--objectives", "mlm", "shuffle"])
     assert all(path.read_bytes() == content for path, content in written.items())

@@ -9,6 +9,7 @@ import finetune
 import train
 from support import runtime
 from support.cli import UserError
+from tools import probe
 
 
 @pytest.mark.parametrize(("native", "expected"), [(False, "fp16"), (True, "bf16")])
@@ -33,9 +34,8 @@ def test_a_gpu_that_pytorch_cannot_see_is_never_passed_over_in_silence(monkeypat
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr(runtime, "has_nvidia_card", lambda: True)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert runtime.choose_device("auto").type == "cpu"
-    note = capsys.readouterr().err
-    assert "ON THE CPU" in note and cause in note and "whl/cu126" in note and "+cpu --index" not in note
+    with pytest.raises(UserError, match=f"{cause}.* torch --index-url .*whl/cu126.*add --device cpu"):
+        runtime.choose_device("auto")
     with pytest.raises(UserError, match="whl/cu126"):
         runtime.choose_device("cuda")
 
@@ -61,9 +61,10 @@ def test_a_gpu_that_runs_no_kernel_is_refused_at_once(monkeypatch, error, capabi
     for name, answer in (answers | {"get_device_capability": capability}).items():
         monkeypatch.setattr(torch.cuda, name, lambda *arguments, answer=answer: answer)
     monkeypatch.setattr(torch, "ones", fail)
-    for main, flags in [(train.main, "--data missing"), (finetune.main, "--task rte --ckpt missing.pt")]:
+    commands = {train.main: "", finetune.main: "--task rte --ckpt missing.pt", probe.main: "--ckpt missing.pt"}
+    for main, flags in commands.items():
         with pytest.raises(UserError, match=message):
-            run(main, flags)
+            run(main, flags, "--data missing")
 
 
 def test_both_commands_turn_cudnn_attention_off(pretrain, pets):

@@ -2,13 +2,14 @@
 
 import json
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
 import torch
 
 from support.cli import UserError
-from tools.compare.commands import Command, execute
+from tools.compare.commands import Command, execute, start
 
 SCRIPT = """
 import json, os, pathlib, signal, sys, time
@@ -76,3 +77,9 @@ def test_a_request_to_stop_reaches_every_running_job():
     with pytest.raises(UserError, match="the same command continues"):
         execute("stage", [job("a", "wait_for('never')"), asking, job("c")], slots=2)
     assert Path("a.saved").exists() and Path("b.saved").exists() and not Path("c").exists()
+
+
+def test_a_trial_on_two_ranks_is_not_sent_to_one_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(subprocess, "Popen", lambda words, **options: words)
+    assert "--device" not in start("trial", Command("train.py", [], ranks=2, trial=Path("trial")), 0, 1).process

@@ -7,7 +7,6 @@ import signal
 import statistics
 import sys
 import time
-from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -16,11 +15,9 @@ from helpers import load, read_json, refused, run, table, words
 
 import finetune
 import train
-from support.checkpoint import Pretraining
 from support.cli import UserError
 from tools import compare
-from tools.compare import report, verdict
-from tools.compare.study import Arm, Day, StoredRun
+from tools.compare import costs
 
 TRAIN = "--seq-len 32 --batch-size 8 --log-every 5 --precision fp32"
 TUNE = "--epochs 2 --lr 1e-2 --max-train 16 --precision fp32"
@@ -70,7 +67,7 @@ def test_an_interrupted_study_finishes_and_its_report_matches_the_results(corpus
         assert shown in text and shown in (out / "table1.tex").read_text()
     assert [rows["mlm"][key] for key in ("Seeds", "Steps", "Ended by")] == ["1 x 2", "200", "steps"]
     assert int(rows["shuffle_random"]["Tokens"]) == load(stopped)["tokens"]
-    assert "was capped" in text and "rows differ" not in text and "as published" not in text
+    assert "was capped" in text and "not compared" not in text and "as published" not in text
     assert sorted(path.name for path in out.glob("*.png")) == ["loss-L1-H16-A2.png", "scores-glue.png", "seeds.png"]
 
 
@@ -90,8 +87,6 @@ def test_seeds_rates_days_and_baselines(corpus, glue, checkpoints, in_process):
         gap = float(rows[one["Pretraining"]]["STS-B"]) - float(rows[one["Other"]]["STS-B"])
         assert gap >= 0 and float(one["Lead"]) == pytest.approx(gap, abs=0.006)
         assert float(one["High"]) - gap == pytest.approx(gap - float(one["Low"]), abs=0.011)
-    with pytest.raises(UserError, match=r"--steps 5 \(was 4\)"):
-        compare.main(study(corpus, glue, "study", more, "--steps 5"))
 
 
 def test_no_pretraining_and_baselines_get_as_many_replicates_as_the_rest(corpus, glue, checkpoints, in_process):
@@ -109,7 +104,7 @@ def test_one_command_prepares_the_corpus_and_compares_two_recipes(glue, in_proce
     compare.main([*command, "--finetune-args", f"{TUNE} --pooling mean"])
     assert read_json("mine/meta.json")["sources"] == ["my text.txt"]
     rows, text = table("study"), Path("study/report.md").read_text()
-    assert "rows differ" not in text and len(rows) == 4
+    assert "not compared" not in text and len(rows) == 4
 
     seeds = list(csv.DictReader(Path("study/seeds.csv").read_text().splitlines()))
     assert len(seeds) == 4 * 2 * 2
@@ -117,10 +112,26 @@ def test_one_command_prepares_the_corpus_and_compares_two_recipes(glue, in_proce
         name = f"random, --recipe {recipe}"
         own, untrained = (best_scores(f"study/runs/{folder}/day2{end}-results", "stsb") for end in ("", "-scratch"))
         assert [float(line["Best"]) for line in seeds if (line["Pretraining"], line["Task"]) == (name, "stsb")] == own
-        assert float(rows[f"no pretraining, --arch {arch}"]["STS-B"]) == pytest.approx(statistics.mean(untrained))
-        (line,) = [line for line in text.partition("## Gain")[2].splitlines() if name in line]
+        assert float(rows[f"no pretraining, --arch {arch}, --recipe {recipe}"]["STS-B"]) == pytest.approx(
+            statistics.mean(untrained)
+        )
+        (line,) = [line for line in text.partition("## Gain")[2].partition("##")[0].splitlines() if name in line]
         gain = statistics.mean(own) - statistics.mean(untrained)
         assert float(line.split("|")[4].strip(" ~")) == pytest.approx(gain, abs=0.051)
+
+
+def test_a_corpus_of_other_text_or_flags_than_prepare_names_is_refused(glue, in_process):
+    text = "\n\n".join(f"The cat number {n} sat down. Then it left." for n in range(200))
+    Path("a.txt").write_text(text)
+    Path("b.txt").write_text(text)
+    command = study("mine", glue, "study", "--objectives random --steps 1 --tasks cola --seeds 1 --prepare")
+    compare.main([*command, "a.txt --tokenizer train --vocab-size 300"])
+    compare.main([*command, "./a.txt --vocab-size 300 --tokenizer train"])
+    for other in ("b.txt --tokenizer train --vocab-size 300", "a.txt --tokenizer train --vocab-size 301", None):
+        if not other:
+            Path("a.txt").write_text(text.replace("cat", "dog"))
+        with pytest.raises(UserError, match="prepared from other text or flags"):
+            compare.main([*command, other or "a.txt --tokenizer train --vocab-size 300"])
 
 
 def test_pretrainings_take_turns_and_end_as_they_would_without(corpus, glue, in_process, capsys):
@@ -141,21 +152,6 @@ def test_pretrainings_run_side_by_side(corpus, bank, capsys, monkeypatch, warm_p
     printed = capsys.readouterr().out
     assert printed.index("2 of 2: train.py") < printed.index("has ended")
     assert [table("study")[name]["Steps"] for name in ("mlm", "shuffle_random")] == ["2", "2"]
-
-
-@pytest.mark.parametrize(
-    ("tokens", "day_length", "is_cautioned"),
-    [((100, 210, 310), 10, False), ((100, 250, 360), 10, True), ((100, 250, 360), None, False)],
-)
-def test_a_drifting_machine_is_named_when_the_budget_is_time(tokens, day_length, is_cautioned):
-    facts = {"code": {}, "inputs": {"corpus (--data)": ""}, "hardware": "", "rehearsal": False}
-    settings = {"objective": "mlm", "size": "tiny", "days": 3, "day_length": day_length, "epochs": None, "steps": 9}
-    reached = [Pretraining(facts["inputs"], [], "", day, 3 * day, 0, n, 10 * day) for day, n in enumerate(tokens, 1)]
-    days = {one.day: Day(one, None, {}, {}) for one in reached}
-    row = Arm("", "tiny", runs=[StoredRun(Path(), facts | {"settings": asdict(train.Settings()) | settings})])
-    row.runs[0].days = days
-    said = " ".join(verdict.cautions([row]))
-    assert ("not steady" in said) == ("1.5 times as fast" in said) == is_cautioned
 
 
 def test_rows_with_flags_of_their_own_get_folders_of_their_own(capsys):
@@ -183,8 +179,12 @@ def test_a_report_on_runs_made_by_hand_says_what_differs(corpus, glue):
 
     run(compare.main, "--report-only --out report --runs a b c")
     text = Path("report/report.md").read_text()
-    for caution in ("in code", "in corpora", "in hardware", "data for stsb", "Different limits", "c has not finished"):
-        assert caution in text
+    assert (
+        len(re.findall(r"## Scores: .*corpus", text)) == 2
+        and "version other" in text
+        and "## Scores: 0.005s, 1 x" in text
+    )
+    assert "they differ in --lr" in text and "c has not finished" in text and "is the only arm" in text
     assert "| small | shuffle_random, as published | 84.6 |" in text and table("report")["mlm"]["Ended by"] == "time"
 
 
@@ -200,7 +200,7 @@ def test_sizes_are_marked_on_the_pareto_front_and_flags_go_to_their_objective(co
     weights = sum(weight.numel() for name, weight in load(small)["model"].items() if name.startswith("encoder."))
     assert cells[2][3] == f"{weights:,}" and cells[2][4] == cells[3][4] and "yes" in (cells[2][5], cells[3][5])
     points = [(-80, 10, 1), (-90, 20, 2), (-85, 20, 3), (-80, 10, 1), (-70, 30, 0.5), (-80, 10, 1.5)]
-    assert report.on_front(points) == [True, True, False, True, True, False]
+    assert costs.on_front(points) == [True, True, False, True, True, False]
 
 
 @pytest.mark.parametrize(
@@ -215,13 +215,15 @@ def test_sizes_are_marked_on_the_pareto_front_and_flags_go_to_their_objective(co
         ("--also shufle", "an objective and flags"),
         ("--prepare --out=elsewhere", "may not hold --out"),
         ("--prepare sample --data sample", "another name than sample"),
+        ("--steps 1 2 --day-length 1s 2s", "not both"),
         ("--ranks 9", "ranks no sequence"),
         ("--ranks 2 --pretrain-jobs 2", "only one of them"),
     ],
 )
-def test_mistakes_show_before_any_training(corpus, glue, more, message):
+@pytest.mark.parametrize("dry_run", ["", "--dry-run"])
+def test_mistakes_show_before_any_training(corpus, glue, more, message, dry_run):
     with pytest.raises(UserError, match=message):
-        compare.main(study(corpus, glue, "study", more))
+        compare.main(study(corpus, glue, "study", more, dry_run))
     assert not Path("study").exists()
 
 

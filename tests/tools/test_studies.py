@@ -1,16 +1,17 @@
 """A study over time: probed, edited, renamed, added to, cleaned up and continued."""
 
+import csv
 import os
 import shutil
 from pathlib import Path
 
 import pytest
-from helpers import load, read_json, refused, table, words
+from helpers import load, only, read_json, refused, table, words
 
-from support import identity
+from support import checkpoint, identity
 from support.cli import UserError
 from tools import compare, probe
-from tools.compare import figures
+from tools.compare import figures, rows
 
 pytestmark = pytest.mark.usefixtures("in_process")
 DRAW = figures.draw
@@ -47,7 +48,10 @@ def test_a_probed_study_has_the_commands_scores_with_floors_and_curves(conduct, 
     assert float(rows["mlm"]["Part of speech"]) == pytest.approx(sum(model["pos"] for model in alone["models"]) / 2)
     assert list(rows) == ["mlm", "shuffle", "no pretraining"] and rows["no pretraining"]["Seeds"] == "2"
     assert text.startswith("# Results\n\n- **Part of speech:** `") and "95% interval" in text
-    assert f"most frequent tag | {alone['most_frequent_tag']['pos']:.1f}" in text and "| majority class |" in text
+    assert (
+        f"most frequent tag | {alone['most_frequent_tag']['pos']:.1f}" in text
+        and "| trivial: the majority class |" in text
+    )
     assert len(list(Path().glob("study/runs/*/day1-results/probe-*.json"))) == 4
     assert not list(Path("study").rglob("results.json")) and "Old scores" not in text
     pictures = {path.stem for path in Path("study").glob("*.png")}
@@ -58,45 +62,81 @@ def test_a_probed_study_has_the_commands_scores_with_floors_and_curves(conduct, 
     assert r"\toprule" in paper and "not significantly different" in paper and "Hardware" not in paper
 
 
-def test_scores_of_an_edited_objective_are_called_old_and_redone_only_on_request(conduct):
-    Path("my.py").write_text(MINE)
+def leads():
+    return list(csv.DictReader(Path("study/leads.csv").read_text().splitlines()))
+
+
+@pytest.mark.parametrize("edited", ["my.py", "helper.py"])
+def test_an_edited_objective_is_a_new_arm_and_never_a_seed_of_the_old_one(conduct, edited):
+    Path("my.py").write_text(MINE.replace("plainbert.objectives", "helper"))
+    Path("helper.py").write_text("from plainbert.objectives import Objective, random, shuffle")
     flags = "--objectives shuffle my.py:MINE --tasks cola"
     assert "Old scores" not in conduct(flags)
     before = files_of("study/runs")
-    Path("my.py").write_text(MINE.replace("import Objective, random", "import Objective, shuffle as random"))
     (folder,) = Path("study/runs").glob("my.MINE*")
-    (warning,) = [line for line in conduct(flags).splitlines() if "Old scores" in line]
-    assert "`my.py:MINE` came from other code" in warning and warning.endswith(str(folder))
-    assert "`shuffle`" not in warning and files_of("study/runs") == before
+    Path(edited).write_text(Path(edited).read_text() + "\nUNUSED = 1")
+    text = conduct(flags, "--pretrain-seeds 1 2")
+    old, new = (name for name, row in sorted(table("study").items(), key=lambda one: one[1]["Seeds"]) if "MINE" in name)
+    assert [table("study")[name]["Seeds"] for name in (old, new, "shuffle")] == ["1 x 1", "2 x 1", "2 x 1"]
+    (warning,) = [line for line in text.splitlines() if "Old scores" in line]
+    assert f"pretrained `{old}`." in warning and warning.endswith(str(folder))
+    assert before.items() <= files_of("study/runs").items()
     shutil.move(folder, "old")
-    assert "Old scores" not in conduct(flags)
+    assert "Old scores" not in conduct(flags) and table("study")["my.py:MINE"]["Seeds"] == "2 x 1"
 
 
-def test_scores_are_called_old_after_an_edit_to_a_helper(conduct):
-    Path("my.py").write_text(MINE.replace("plainbert.objectives", "helper"))
-    Path("helper.py").write_text("from plainbert.objectives import Objective, random")
-    assert "Old scores" not in conduct("--objectives my.py:MINE --tasks cola")
-    Path("helper.py").write_text("from plainbert.objectives import Objective, shuffle as random")
-    assert "`my.py:MINE` came from other code" in conduct("--objectives my.py:MINE --tasks cola")
+def test_runs_of_an_edited_method_are_not_ranked_with_the_others(conduct, monkeypatch):
+    conduct("--objectives mlm shuffle --tasks cola")
+    monkeypatch.setattr(identity, "todays_edits", lambda: {"train.py": "abcdef12"})
+    text = conduct("--objectives shuffle random --tasks cola")
+    assert "## Scores: train.py abcdef" in text and len(list(Path("study/runs").iterdir())) == 4
+    assert not [lead for lead in leads() if {lead["Pretraining"], lead["Other"]} == {"mlm", "random"}]
 
 
-def test_rows_scored_on_different_data_get_no_verdict_lead_or_mark_until_they_are_scored_alike(conduct, glue):
+@pytest.mark.parametrize("kind", ["data", "settings"])
+def test_arms_that_were_scored_differently_share_no_lead_or_mark_until_they_are_scored_alike(conduct, glue, kind):
     shutil.copytree(glue, "other")
     with open("other/RTE/dev.tsv", "a") as file:
         file.write("the cat\tthe dog\tentailment\n")
-    conduct("--objectives mlm --tasks rte cola")
-    text = conduct("--objectives shuffle --tasks rte cola --task-data other")
-    rows = table("study")
-    assert text.startswith("# Results\n\n- **No verdict for rte.** The rows were scored on different data")
-    assert rows["mlm"]["RTE (other data 1)"] and not rows["mlm"]["RTE"] and rows["shuffle"]["RTE"]
-    assert {line.split(",")[0] for line in Path("study/leads.csv").read_text().splitlines()} == {"Score", "CoLA"}
-    for cells in (line.split(" | ") for line in text.splitlines() if line.startswith("| L1-H16-A2")):
-        assert not any(set(cell) & set("*~+?") for cell in (cells[2], *cells[4:6]))
-    assert all("other data" in Path("study", name).read_text() for name in ("table1.tex", "scores.tex"))
-    assert "rte-other-data-1" in Path("study/seeds.csv").read_text()
+    change = "--task-data other" if kind == "data" else "--finetune-args=--lr=1e-7"
+    conduct("--objectives mlm --tasks rte")
+    text = conduct("--objectives shuffle --tasks rte", change)
+    rows, other = table("study"), f"RTE (other {kind} 1)"
+    assert f"{other} and RTE are not compared" in text and ("was fixed, and not tuned" in text) == (kind == "settings")
+    assert rows["mlm"][other] and not rows["mlm"]["RTE"] and rows["shuffle"]["RTE"] and not rows["shuffle"][other]
+    assert [{lead["Pretraining"], lead["Other"]} for lead in leads()] == [{"shuffle", "no pretraining"}]
+    assert not any(set(line) & set("*~+") for line in text.splitlines() if "| mlm |" in line)
+    (line,) = [line for line in Path("study/scores.tex").read_text().splitlines() if line.startswith("{mlm}")]
+    assert "mathbf" not in line and "dagger" not in line
+    assert all(other in Path("study", name).read_text() for name in ("table1.tex", "scores.tex", "seeds.csv"))
 
-    text = conduct("--objectives shuffle mlm --tasks rte cola --task-data other")
-    assert "other data" not in text and "No verdict" not in text and "RTE," in Path("study/leads.csv").read_text()
+    assert "not compared" not in conduct("--objectives shuffle mlm --tasks rte", change) and len(leads()) == 3
+
+
+def test_other_flags_train_another_run_even_after_last_pt_is_deleted(conduct):
+    conduct("--tasks cola")
+    only("study/runs/*/last.pt").unlink()
+    conduct("--tasks cola", also=["--train-args", "--seq-len 16 --batch-size 8"])
+    assert sorted(table("study")) == ["no pretraining", "shuffle, --seq-len 16", "shuffle, --seq-len 32"]
+
+
+def test_baselines_of_one_name_in_two_folders_each_have_a_row(conduct, checkpoints, monkeypatch):
+    shutil.copy(checkpoints["mlm"], "m.pt")
+    Path("below").mkdir()
+    monkeypatch.chdir("below")
+    shutil.copy(checkpoints["shuffle_random"], "m.pt")
+    conduct("--tasks cola --baseline ../m.pt m.pt")
+    assert {"../m.pt", "m.pt"} < table("study").keys()
+    assert "CoLA: matthews" in (paper := Path("study/scores.tex").read_text()) and r"1 $\times$ 1" in paper
+
+
+def test_a_report_reads_each_scored_day_file_once_and_no_other(conduct, monkeypatch):
+    conduct("--tasks cola")
+    opened, digest = [], rows.digest
+    monkeypatch.setattr(rows, "digest", lambda path: opened.append(path.name) or digest(path))
+    monkeypatch.delattr(checkpoint, "read")
+    conduct("--report-only")
+    assert opened == ["day2.pt"]
 
 
 @pytest.mark.parametrize("name", ["report.md", "seeds.csv", "table1.tex", "seeds.png"])
@@ -111,7 +151,7 @@ def test_a_users_file_by_the_name_of_a_reports_stays(conduct, name):
 def test_scores_of_another_fine_tuner_are_named_in_a_report_and_redone_by_the_study(conduct, monkeypatch):
     conduct("--tasks cola")
     monkeypatch.setitem(identity.VERSIONS, "fine-tuning", "later")
-    assert "when fine-tuned or probed" in conduct("--report-only")
+    assert "fine-tuned or probed `shuffle`" in conduct("--report-only")
     assert "Old scores" not in conduct("--tasks cola")
 
 
@@ -128,7 +168,7 @@ def test_a_replicate_is_another_seed_and_nothing_else(conduct, corpus):
 
 def test_every_finished_result_appears(conduct):
     conduct("--objectives mlm shuffle --tasks cola")
-    gains = conduct("--tasks rte").partition("## Gain")[2]
+    gains = conduct("--tasks rte").partition("## Gain")[2].partition("##")[0]
     rows = table("study")
     assert all(rows[name]["CoLA"] and rows[name]["RTE"] for name in ("shuffle", "no pretraining"))
     (line,) = [line for line in gains.splitlines() if "| shuffle |" in line]

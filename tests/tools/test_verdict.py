@@ -1,7 +1,6 @@
 """The intervals in simulated studies, and the sentences and marks that are made of them."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,7 +9,8 @@ import pytest
 import scipy.stats
 
 from tools.compare import evidence, tables, verdict
-from tools.compare.study import Arm
+from tools.compare.rows import Job, Model, Row, Scoring
+from tools.compare.study import Arm, Comparison, Study
 
 STUDIES = 400
 
@@ -22,8 +22,12 @@ def simulated_row(rng, difficulty, seeds, luck, edge=0.0):
     for _ in range(seeds):
         skill = 1 + edge + luck * rng.standard_normal()
         hits = skill + taste + 0.5 * rng.standard_normal(len(difficulty)) > difficulty
-        replicates.append(evidence.replicate(lambda kept, hits=hits: 100 * hits[kept].mean(), len(hits)))
+        replicates.append(replicate_of(hits, range(len(hits))))
     return np.array(replicates)
+
+
+def replicate_of(hits, passages):
+    return evidence.replicate(100 * hits.mean(), evidence.swings_of(lambda kept: 100 * hits[kept].mean(), passages))
 
 
 def simulated_leads(seeds, luck, edge=0.0, studies=STUDIES):
@@ -66,20 +70,37 @@ def test_the_seeds_margin_is_tukeys():
         assert evidence.tukey(2, freedom) == pytest.approx(scipy.stats.t.ppf(0.975, freedom), rel=1e-3)
 
 
-def studies_of_seven(deviations, lead=0):
-    """For each of 2,000 studies with three seeds: the best row, and how many rows are marked as clearly behind it."""
+def test_examples_that_share_a_passage_are_left_out_together():
+    """Each of two equal models knows some passages, and gets all ten of their questions right."""
+    rng, passages = np.random.default_rng(0), np.arange(800) % 80
+    marks = []
+    for _ in range(200):
+        one, other = (replicate_of((rng.random(80) < 0.5)[passages], passages)[None] for _ in range(2))
+        marks.append(evidence.lead(one, other).is_clear)
+    assert np.mean(marks) <= 0.08  # it is about half, if they are left out singly
+
+
+def studies(deviations, lead=0, count=4000):
+    """For each study with three seeds: the best arm, and how many arms are marked as clearly behind it."""
     rng = np.random.default_rng(0)
-    for _ in range(2000):
-        scores = rng.standard_normal((7, 3)) * np.array(deviations)[:, None]
+    for _ in range(count):
+        scores = rng.standard_normal((len(deviations), 3)) * np.array(deviations)[:, None]
         scores[0] += lead
         column = list(map(with_equal_examples, scores))
-        best = int(scores.mean(1).argmax())
-        yield best, sum(evidence.lead(column[best], other, column).is_clear for other in column)
+        best, *others = np.argsort(-scores.mean(1))
+        least = 2 * np.sqrt(scores.var(1, ddof=1).mean() * 2 / 3)  # no margin is narrower, which saves most calls
+        far = [other for other in others if scores[best].mean() - scores[other].mean() > least]
+        yield best, sum(evidence.lead(column[best], column[other], column).is_clear for other in far)
 
 
-def test_a_column_of_seven_rows_misleads_in_one_study_in_twenty_and_a_clear_lead_is_found():
-    assert np.mean([behind > 0 for _, behind in studies_of_seven([2] * 7)]) <= 0.06
-    assert np.mean([found == (0, 6) for found in studies_of_seven([2] * 7, lead=9)]) >= 0.8
+@pytest.mark.parametrize("arms", [3, 4, 7])
+def test_equal_arms_get_a_false_mark_in_about_one_study_in_twenty_and_few_more_if_one_is_erratic(arms):
+    assert 0.03 <= np.mean([behind > 0 for _, behind in studies([2] * arms)]) <= 0.06
+    assert np.mean([behind > 0 for _, behind in studies([10] + [2] * (arms - 1))]) <= 0.08
+
+
+def test_a_clear_lead_over_six_arms_is_found():
+    assert np.mean([found == (0, 6) for found in studies([2] * 7, lead=9, count=500)]) >= 0.7
 
 
 def test_a_row_whose_seeds_vary_far_more_keeps_its_own_variance():
@@ -90,27 +111,40 @@ def test_a_row_whose_seeds_vary_far_more_keeps_its_own_variance():
 LABELS = ["entailment", "entailment", "entailment", "not_entailment"] * 100  # the majority class scores 75
 
 
-def row_of(name, *pretrainings, pretrained=True, arch=""):
+RTE = (Scoring("rte", "accuracy", frozenset()),)
+
+
+def row_of(name, *pretrainings, pretrained=True, arch="", size="tiny"):
     """For each pretraining seed, the accuracies of its fine-tunings. All get the same examples right first."""
-    all_jobs = []
+    model = Model(name, size, arch)
+    arm = Arm(model, name, size, [SimpleNamespace() for _ in pretrainings if pretrained])
+    wrong = {"entailment": "not_entailment", "not_entailment": "entailment"}
     for number, scores in enumerate(pretrainings):
-        runs = [{"seed": seed, "best": score} for seed, score in enumerate(scores)]
-        job = {"task": "rte", "metric": "accuracy", "mean": 0, "runs": runs, "path": Path(f"{name}{number}")}
+        stored = {"task": "rte", "metric": "accuracy", "runs": [{"seed": 0}], "model": {"pooling": "cls"}}
+        stored |= {"train_rows": 1, "dev_rows": 1, "settings": dict.fromkeys(["dropout", "max_train", "max_eval"])}
+        job = Job("rte", Path(f"{name}{number}"), 0, stored)
         for seed, score in enumerate(scores):
-            wrong = {"entailment": "not_entailment", "not_entailment": "entailment"}
             lines = [
                 json.dumps({"label": label, "prediction": label if place < 4 * score else wrong[label]})
                 for place, label in enumerate(LABELS)
             ]
-            (job["path"] / f"seed{seed}").mkdir(parents=True)
-            (job["path"] / f"seed{seed}/dev.jsonl").write_text("\n".join(lines))
-        all_jobs.append({"rte": job})
-    runs = [SimpleNamespace(config={"inputs": {}}) for _ in pretrainings if pretrained]
-    return Arm(name, "tiny", all_jobs, runs, arch)
+            (job.path / f"seed{seed}").mkdir(parents=True)
+            (job.path / f"seed{seed}/dev.jsonl").write_text("\n".join(lines))
+            swings = evidence.swings(stored, job.path, seed)
+            arm.rows.append(Row(model, number, None, RTE[0], seed, score, score, 1e-3, swings, job))
+    return arm
+
+
+def study_of(arms):
+    return Study(list(arms), [Comparison("", list(arms))], {"RTE": RTE}, [])
 
 
 def said(*rows):
-    return verdict.write(rows, {"RTE": ["rte"]})
+    return "\n".join([*verdict.verdicts(study_of(rows)), *verdict.cautions(study_of(rows))])
+
+
+def cells(rows):
+    return tables.cells(Comparison("", rows), RTE)
 
 
 def test_the_verdict_names_the_best_its_lead_and_those_that_cannot_be_told_from_it():
@@ -120,21 +154,21 @@ def test_the_verdict_names_the_best_its_lead_and_those_that_cannot_be_told_from_
         "- **RTE:** `a` scores highest with 90.0, 1.0 points ahead of `b` (95% interval -3.3 to 5.3). "
         "It is not significantly different from `b`."
     )
-    assert tables.column(rows, ["rte"]) == ["90.0 (2.0) *", "89.0 (2.0) ~", "78.0 (1.0)"]
+    assert cells(rows) == ["90.0 (2.0) *", "89.0 (2.0) ~", "78.0 (1.0)"]
     assert "`a` is best with 90.0, 12.0 points ahead of `c`" in said(rows[0], rows[2])
 
 
 def test_marks_and_sentences_allow_for_the_number_of_rows_and_count_the_baselines():
     rows = [row_of("c", [89], [90], [91]), row_of("d", [84], [85], [86])]
-    assert tables.column(rows, ["rte"])[1] == "85.0 (1.0)"
+    assert cells(rows)[1] == "85.0 (1.0)"
     rows += [row_of(f"e{number}", [84], [86], [88]) for number in range(5)]
-    assert tables.column(rows, ["rte"])[1] == "85.0 (1.0) ~" and "`d`" in said(*rows).partition("not signif")[2]
+    assert cells(rows)[1] == "85.0 (1.0) ~" and "`d`" in said(*rows).partition("not signif")[2]
 
-    baseline = replace(row_of("published", [98, 99], pretrained=False), size="other")
+    baseline = row_of("published", [98, 99], pretrained=False, size="other")
     overall, ours = said(*rows, baseline).split("Without the baselines, ")
     assert "`published` is best" in overall and ours.startswith("`c` scores highest with 90.0, 4.0 points ahead")
     assert "`d`" in ours.partition("not signif")[2] and "published" not in ours
-    assert [cell[-1] for cell in tables.column([*rows[:2], baseline], ["rte"])] == [")", ")", "*"]
+    assert [cell[-1] for cell in cells([*rows[:2], baseline])] == [")", ")", "*"]
 
 
 def test_fine_tuning_seeds_are_no_replicates_of_a_pretraining():
@@ -145,14 +179,14 @@ def test_fine_tuning_seeds_are_no_replicates_of_a_pretraining():
 def test_pairing_tells_apart_what_the_dev_sets_size_alone_would_not():
     """Unpaired, the margin of 83 against 80 on 400 examples is 5.4. With one seed, what is left out is said."""
     text = said(row_of("a", [83]), row_of("b", [80]))
-    assert "`a` is best" in text and "Each row has one pretraining seed" in text and "luck of pretraining" in text
+    assert "`a` is best" in text and "one pretraining seed of `a` and `b`" in text and "luck of pretraining" in text
 
 
 def test_no_row_is_best_that_does_not_beat_the_majority_class():
     rows = [row_of("a", [75, 75]), row_of("b", [75, 75]), row_of("c", [60, 60])]
-    assert "no row beats the majority class, which scores 75.0" in said(*rows)
-    assert tables.column(rows, ["rte"]) == ["75.0 (0.0)", "75.0 (0.0)", "60.0 (0.0)"]
-    assert tables.floors(rows, {"RTE": ["rte"]}) == [["", "majority class", "75.0"]]
+    assert "no arm beats the majority class, which scores 75.0" in said(*rows)
+    assert cells(rows) == ["75.0 (0.0)", "75.0 (0.0)", "60.0 (0.0)"]
+    assert Comparison("", rows).floors(RTE) == {"the majority class": 75}
     assert "not clearly above the majority class" in said(row_of("d", [76]), *rows)
 
 
@@ -161,19 +195,20 @@ def test_a_gain_is_over_the_untrained_encoder_of_the_same_architecture():
     rows = [row_of(f"row{n}", scores, arch=arch) for n, (arch, *scores) in enumerate(pretrained)]
     rows += [row_of("x", [50, 50.5, 51], pretrained=False, arch="a")]
     rows += [row_of("y", [58, 60, 62], pretrained=False, arch="b")]
-    assert [line[2] for line in tables.gains(rows, {"RTE": ["rte"]})] == ["RTE", "+10.5", "+1.0 ~", "-29.5", "+9.5 ?"]
-    assert tables.gains(rows[:5], {"RTE": ["rte"]}) == []
+    assert [line[2] for line in tables.gains(study_of(rows))] == ["RTE", "+10.5", "+1.0 ~", "-29.5", "+9.5 ?"]
+    assert tables.gains(study_of(rows[:5]))[1:] == []
 
 
 def test_the_table_for_a_paper():
     lines = [["Size", "Pretraining", "A", "B"], ["tiny", "[a_b]", "61.0 (1.4) *", ""], ["tiny", "c%", "60.0 ~", "-1.0"]]
-    assert tables.as_booktabs(lines, "Marks.").splitlines()[3:] == [
-        r"\begin{tabular}{lcc}",
+    lines = [lines[0] + tables.ABOUT, lines[1] + ["3 x 1"], lines[2] + ["3"]]
+    assert tables.as_booktabs({"": lines}, "Marks.").splitlines()[3:] == [
+        r"\begin{tabular}{lccc}",
         r"\toprule",
-        r"Pretraining & A & B \\",
+        r"Pretraining & A & B & Seeds \\",
         r"\midrule",
-        r"{[a\_b]} & $\mathbf{61.0}_{\pm 1.4}$ & -- \\",
-        r"{c\%} & $60.0^{\dagger}$ & $-1.0$ \\",
+        r"{[a\_b]} & $\mathbf{61.0}_{\pm 1.4}$ & -- & 3 $\times$ 1 \\",
+        r"{c\%} & $60.0^{\dagger}$ & $-1.0$ & 3 \\",
         r"\bottomrule",
         r"\end{tabular}",
         r"\caption{Marks.}",

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import shlex
 import signal
 import subprocess
@@ -16,9 +15,7 @@ from typing import IO, NamedTuple
 import torch
 
 from support.cli import UserError, catching
-from support.files import write_text
-
-DIVERGED = "diverged.txt"  # in a trial's folder, with what it printed
+from support.run_folder import DIVERGED
 
 
 class Command(NamedTuple):
@@ -48,13 +45,13 @@ class Started(NamedTuple):
     title: str
     job: Command
     process: subprocess.Popen[bytes]
-    output: IO[bytes] | None  # held back so that the lines of several jobs do not mix, or to be read
+    output: IO[bytes] | None  # held back so that the lines of several jobs do not mix
 
 
 def start(title: str, job: Command, slot: int, slots: int) -> Started:
     """With several slots, each has its share of the threads, and the GPUs are dealt out among them."""
     print(f"\n# {title}: {Path(job.script).name} {shlex.join(job.flags)}", flush=True)
-    if slots == 1 and not job.trial:
+    if slots == 1:
         return Started(title, job, subprocess.Popen(job.words()), None)
     if (gpus := torch.cuda.device_count()) > 1:
         job = job._replace(flags=["--device", f"cuda:{slot % gpus}", *job.flags])  # the user's --device comes later
@@ -69,10 +66,7 @@ def finish(started: Started) -> bool:
     if started.output:
         with started.output as output:
             output.seek(0)
-            printed = output.read().decode(errors="replace")
-        print(f"\n# {started.title} has ended\n{printed}", end="", flush=True)
-        if started.job.trial and re.search("error: .* a lower --lr", printed):
-            write_text(started.job.trial / DIVERGED, printed)
+            print(f"\n# {started.title} has ended\n{output.read().decode(errors='replace')}", end="", flush=True)
     return started.job.is_complete or (started.process.returncode == 0 and not started.job.final)
 
 

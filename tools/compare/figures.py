@@ -1,4 +1,4 @@
-"""A study's pictures: each seed's score, scores by epoch and day (the paper's Figures 2 and 6), and losses (3 to 5)."""
+"""A study's pictures: scores by budget, each seed's score, and the paper's Figures 2 to 6."""
 
 from __future__ import annotations
 
@@ -7,38 +7,43 @@ import math
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from finetune import GLUE_NAMES
-from support import results, run_folder
+from support import results
+from support.cli import Flags
 from support.files import check_ours, replacing
-from tools.compare import evidence
-from tools.compare.study import Arm, scores
-from tools.compare.verdict import Columns
+from tools.compare.ladder import COSTS, Ladder
+from tools.compare.rows import BASELINE
+from tools.compare.study import Arm, Column, Comparison, Study
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 CREATOR = "plainbert's report"
+DASHES = ("--", ":", "-.")
+Dot = tuple[float, float, float]  # its place, its score, and how far its bar reaches
 
 
-def draw(out: Path, arms: Sequence[Arm], columns: Columns, headlines: Columns) -> list[str]:
+def draw(out: Path, study: Study, ladder: Ladder) -> list[str]:
     """Each as PNG and as PDF. Returns their names."""
     from matplotlib import rc_context
 
-    sizes = list(dict.fromkeys(arm.size for arm in arms if arm.runs))
+    sizes = list(dict.fromkeys(arm.size for arm in study.arms if arm.runs))
+    has_days = any(row.day for arm in study.arms for row in arm.rows)
     pictures = {}
+    for heading, column in reversed(study.headlines.items()):  # so that a task's latest scoring keeps the name
+        name = "glue" if len(column) > 1 else column[0].task
+        if ladder.curves(column):
+            pictures[f"scaling-{name}"] = scaling(ladder, heading, column)
+        if sizes and (has_days or not ladder.rungs):
+            pictures[f"scores-{name}"] = score_curves(study, heading, column, has_days)
+    if study.columns:
+        pictures["seeds"] = seed_dots(study)
     for size in sizes:
-        pictures[f"loss-{size}"] = loss_curves([arm for arm in arms if arm.runs and arm.size == size])
-    if sizes:
-        for heading, tasks in headlines.items():
-            name = "glue" if tasks[0] in GLUE_NAMES else tasks[0]
-            pictures[f"scores-{name}"] = score_curves(arms, sizes, heading, tasks)
-    if columns:
-        pictures["seeds"] = seed_dots(arms, columns)
+        pictures[f"loss-{size}"] = loss_curves([arm for arm in study.arms if arm.runs and arm.size == size])
     earlier_report = (out / "report.md").read_text("utf-8") if (out / "report.md").exists() else ""
     for name, kind in itertools.product(pictures, ["png", "pdf"]):
         mark = "(?i)matplotlib" if f"({name}.png)" in earlier_report else CREATOR  # a stored one may name no creator
@@ -61,92 +66,96 @@ def panels(count: int, most_across: int, sharey: bool = False) -> tuple[Figure, 
     return figure, grid
 
 
-def label(arm: Arm) -> str:
-    return arm.name.replace("$", r"\$")
+def plain(text: str) -> str:
+    return text.replace("$", r"\$")
+
+
+def draw_curves(panel: Axes, curves: dict[str, list[Dot]], levels: Sequence[Arm], column: Column) -> None:
+    """A line with its bars for each curve, and a level for each arm that we did not pretrain."""
+    for name, dots in curves.items():
+        places, means, margins = np.array(dots).T
+        (line,) = panel.plot(places, means, "o-", label=plain(name))
+        panel.errorbar(places, means, margins, color=line.get_color(), capsize=3, linewidth=1, alpha=0.6)
+    for arm, dashes in zip([arm for arm in levels if arm.scores(column)], itertools.cycle(DASHES)):
+        panel.axhline(statistics.fmean(arm.scores(column)), color="0.3", ls=dashes, linewidth=1, label=plain(arm.name))
+    panel.grid(alpha=0.25)
+
+
+def scaling(ladder: Ladder, heading: str, column: Column) -> Figure:
+    """A panel for each cost that is known."""
+    curves = ladder.curves(column)
+    known = [cost for cost in COSTS[1:] if all(point.costs[cost] for curve in curves for point in curve)]
+    figure, grid = panels(len(known), most_across=3, sharey=True)
+    figure.suptitle(f"{plain(heading)}: the mean dev score and its 95% interval over seeds", fontsize="medium")
+    for panel, cost in zip(grid.flat, known, strict=True):
+        dots = {
+            f"{curve[0].arm.name} ({curve[0].arm.size})": [(one.costs[cost], one.score, one.margin) for one in curve]
+            for curve in curves
+        }
+        draw_curves(panel, dots, ladder.levels, column)
+        panel.set(xscale="log", xlabel=f"{cost} of pretraining")
+    grid[0, 0].set_ylabel(column[0].metric.replace("_", " ") if len(column) == 1 else heading)
+    figure.legend(*panel.get_legend_handles_labels(), loc="outside right center", fontsize="small", frameon=False)
+    return figure
+
+
+def score_curves(study: Study, heading: str, column: Column, has_days: bool) -> Figure:
+    """A panel for each comparison: scores by epoch, and below them by day if several were fine-tuned."""
+    axes = ["epochs of pretraining", "day"][: 1 + has_days]
+    figure, grid = panels(len(axes) * len(study.comparisons), most_across=len(study.comparisons), sharey=True)
+    for (along, (title, arms)), panel in zip(itertools.product(axes, study.comparisons), grid.flat, strict=True):
+        curves = {
+            f"{arm.name} ({arm.size})": by_day(arm, column, along) for arm in arms if arm.runs and arm.scores(column)
+        }
+        draw_curves(panel, curves, [arm for arm in arms if not arm.runs], column)
+        panel.set(title=plain(title), xlabel=along, ylabel=heading, xlim=(0, None))
+        if curves:
+            panel.legend(fontsize="x-small", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    figure.set_figwidth(figure.get_figwidth() + 2 * len(study.comparisons))
+    return figure
+
+
+def by_day(arm: Arm, column: Column, along: str) -> list[Dot]:
+    """For each day that was fine-tuned: that day or its share of the epochs, the mean score and its deviation."""
+    days = arm.runs[0].settings["days"]
+    unit = 1 if along == "day" else arm.mean("epoch") / days
+    scores = {day: arm.scores(column, day if day < days else None) for day in range(1, days + 1)}
+    return [(day * unit, statistics.fmean(own), results.deviation(own) or 0) for day, own in scores.items() if own]
 
 
 # Each seed's score.
 
 
-def seed_dots(arms: Sequence[Arm], columns: Columns) -> Figure:
+def seed_dots(study: Study) -> Figure:
     """A panel for each column of the table, and in it a line for each arm."""
-    figure, grid = panels(len(columns), most_across=5, sharey=True)
+    arms = study.arms
+    figure, grid = panels(len(study.columns), most_across=5, sharey=True)
     down, across = grid.shape
     figure.set_size_inches(3.2 + 2 * max(2, across), 0.5 + down * (1 + 0.28 * len(arms)))
     figure.suptitle("Best dev scores: a dot for each seed, a bar for their mean", fontsize="medium")
-    for panel, (heading, tasks) in zip(grid.flat, columns.items(), strict=False):
-        draw_dots(panel, arms, tasks)
+    for panel, (heading, column) in zip(grid.flat, study.columns.items(), strict=False):
+        draw_dots(panel, arms, column)
         panel.set_title(heading)
     has_several_sizes = len({arm.size for arm in arms if arm.runs}) > 1
-    names = [f"{arm.size}: {label(arm)}" if has_several_sizes and arm.size != "other" else label(arm) for arm in arms]
-    grid[0, 0].set_yticks(range(len(arms)), names)
+    names = [f"{arm.size}: {arm.label}" if has_several_sizes and arm.size != BASELINE else arm.label for arm in arms]
+    grid[0, 0].set_yticks(range(len(arms)), map(plain, names))
     grid[0, 0].set_ylim(len(arms) - 0.5, -0.5)
     return figure
 
 
-def draw_dots(panel: Axes, arms: Sequence[Arm], tasks: Sequence[str]) -> None:
+def draw_dots(panel: Axes, arms: list[Arm], column: Column) -> None:
     for place, arm in enumerate(arms):
-        if values := scores(arm.jobs, tasks):
-            not_pretrained = "C1" if arm.size == "other" else "C7"
+        if values := arm.scores(column):
+            not_pretrained = "C1" if arm.size == BASELINE else "C7"
             colour = "C0" if arm.runs else not_pretrained
             panel.plot(values, [place for _ in values], "o", color=colour, alpha=0.55, markersize=5)
             panel.plot(statistics.fmean(values), place, "|", color="black", markersize=11)
     panel.grid(alpha=0.25)
     # The highest score that needs no model. A correlation's is 0, which would only squeeze the dots together.
-    name, score = max(evidence.floors(arms, tasks).items(), key=lambda floor: floor[1], default=("", 0))
+    name, score = max(Comparison("", arms).floors(column).items(), key=lambda floor: floor[1], default=("", 0))
     if score > 0:
         panel.axvline(score, color="0.3", ls="--", linewidth=1)
         panel.set_xlabel(f"dashed: {name}", fontsize="x-small")
-
-
-# Scores by epoch and by day.
-
-
-def score_curves(arms: Sequence[Arm], sizes: Sequence[str], heading: str, tasks: Sequence[str]) -> Figure:
-    """A column for each size: scores by epoch, and below them by day if several were fine-tuned."""
-    has_days = any(len(curve(arm, tasks, "day")) > 1 for arm in arms)
-    figure, grid = panels(2 * len(sizes) if has_days else len(sizes), most_across=len(sizes), sharey=True)
-    figure.set_figheight(figure.get_figheight() + 1.2)  # for the legend
-    entries: dict[str, Any] = {}
-    for column, size in zip(grid.T, sizes, strict=True):
-        draw_scores(column[0], arms, size, tasks, along="epoch")
-        column[0].set(title=size, xlabel="epochs of pretraining", ylabel=heading, xlim=(0, None))
-        if has_days:
-            draw_scores(column[1], arms, size, tasks, along="day")
-            column[1].set(xlabel="day", ylabel=heading, xlim=(0, None))
-            column[1].locator_params(axis="x", integer=True)
-        lines, names = column[0].get_legend_handles_labels()
-        entries |= dict(zip(names, lines, strict=True))
-    figure.legend(entries.values(), entries, loc="outside lower center", ncols=2, fontsize="small", frameon=False)
-    return figure
-
-
-def draw_scores(panel: Axes, arms: Sequence[Arm], size: str, tasks: Sequence[str], along: str) -> None:
-    """Arms that we did not pretrain are level lines. A name has one style in all panels."""
-    pretrained = list(dict.fromkeys(arm.name for arm in arms if arm.runs))
-    level = list(dict.fromkeys(arm.name for arm in arms if not arm.runs))
-    for arm in arms:
-        if arm.size not in (size, "other"):
-            continue
-        if points := curve(arm, tasks, along):
-            number = pretrained.index(arm.name)
-            places, means, deviations = zip(*points, strict=True)
-            colour, marker = f"C{number % 10}", "os^D"[number // 10 % 4]
-            panel.errorbar(places, means, deviations, label=label(arm), color=colour, marker=marker, capsize=3)
-        elif values := scores(arm.jobs, tasks):
-            dashes = ("--", ":", "-.", "-")[level.index(arm.name) % 4]
-            panel.axhline(statistics.fmean(values), color="0.3", ls=dashes, linewidth=1, label=label(arm))
-
-
-def curve(arm: Arm, tasks: Sequence[str], along: str) -> list[tuple[float, float, float]]:
-    """For each day that was fine-tuned: that day or its epoch, the mean score and its deviation."""
-    points = []
-    for number in sorted({number for run in arm.runs for number in run.days}):
-        days = [run.days[number] for run in arm.runs if number in run.days]
-        if values := scores([day.jobs for day in days], tasks):
-            place = number if along == "day" else statistics.fmean(day.reached.epoch for day in days)
-            points.append((place, statistics.fmean(values), results.deviation(values) or 0))
-    return points
 
 
 # Losses.
@@ -156,28 +165,22 @@ def loss_curves(arms: Sequence[Arm]) -> Figure:
     """A panel for each objective, since their losses are on different scales."""
     objectives = dict.fromkeys(arm.runs[0].title for arm in arms)
     figure, grid = panels(len(objectives), most_across=3)
-    figure.suptitle(f"Size {arms[0].size}: training loss (faint) and held-out loss; x marks a day", fontsize="medium")
+    figure.suptitle(f"Size {arms[0].size}: training loss (faint) and held-out loss (x)", fontsize="medium")
     for panel, objective in zip(grid.flat, objectives, strict=False):
         for number, arm in enumerate(arm for arm in arms if arm.runs[0].title == objective):
             draw_losses(panel, arm, colour=f"C{number % 10}")
-        panel.set(title=objective.replace("$", r"\$"), xlabel="step", ylabel="loss", xlim=(0, None))
+        panel.set(title=plain(objective), xlabel="step", ylabel="loss", xlim=(0, None))
         panel.legend(fontsize="small", frameon=False)
     return figure
 
 
 def draw_losses(panel: Axes, arm: Arm, colour: str) -> None:
-    for run in arm.runs:
-        log = run_folder.read_log(run.folder)
-        training = {line["step"]: line["loss"] for line in log if line.get("loss") is not None}
-        held_out = {line["step"]: line["val_loss"] for line in log if line.get("val_loss") is not None}
-        name = label(arm) if run is arm.runs[0] else None
-        panel.plot(list(training), list(training.values()), color=colour, alpha=0.3, linewidth=1)
-        panel.plot(list(held_out), list(held_out.values()), color=colour, label=name)
-        parts = [key for key in log[-1] if key.endswith("_loss") and not key.startswith("val_")]  # of a sum
-        for key, dashes in zip(parts, itertools.cycle(["--", ":", "-."])):
-            points = [(line["step"], line[key]) for line in log if line.get(key) is not None]
-            title = name and key.removesuffix("_loss")
-            panel.plot(*zip(*points, strict=True), color=colour, alpha=0.5, linewidth=1, ls=dashes, label=title)
-        known = training | held_out
-        nearest = [min((abs(step - day.reached.step), step) for step in known)[1] for day in run.days.values()]
-        panel.plot(nearest, [known[step] for step in nearest], "x", color=colour)
+    """A sum's parts are dashed."""
+    parts = [key for key in arm.runs[0].log[-1] if key.endswith("_loss") and not key.startswith("val_")]
+    styles: dict[str, Flags] = {"loss": {"alpha": 0.3}, "val_loss": {"label": plain(arm.label), "marker": "x"}}
+    for key, dashes in zip(parts, itertools.cycle(DASHES)):
+        styles[key] = {"alpha": 0.5, "ls": dashes, "label": key.removesuffix("_loss")}
+    for run, (key, style) in itertools.product(arm.runs, styles.items()):
+        losses = {line["step"]: line[key] for line in run.log if line.get(key) is not None}
+        style = style if run is arm.runs[0] else style | {"label": None}
+        panel.plot(list(losses), list(losses.values()), color=colour, linewidth=1, **style)

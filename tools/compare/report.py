@@ -1,144 +1,116 @@
 """A study's report: the verdict, the paper's Table 1, and what a reader needs to trust them."""
 
 import importlib.util
-import operator
+import itertools
 import statistics
-import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 
 from extras.spreadsheets import as_csv
-from support.checkpoint import Checkpoint, new_encoder
 from support.cli import UserError, note
 from support.files import make_folder, write_text
 from support.runtime import Runtime
-from tools.compare import evidence, figures, tables, verdict
-from tools.compare.study import OTHER_DATA, Arm, gather, scores
+from tools.compare import costs, figures, tables, verdict
+from tools.compare.ladder import Ladder
+from tools.compare.study import Study, read
+from tools.compare.tables import Lines
 
 LEGEND = (
     "Best dev scores: the mean (and standard deviation) over all seeds, which are counted as pretraining x "
-    "fine-tuning. `*` is the best of its size and the baselines, if that beats the majority class. `~` is not "
-    "significantly different from the best: the 95% interval of their difference holds 0. The intervals hold for all "
-    "pairs of a column at once."
+    "fine-tuning. `*` is the best of its size and the baselines, if that beats the trivial predictor. `~` is not "
+    "significantly different from the best: the 95% interval of their difference holds 0."
 )
 GAINS_LEGEND = (
-    "Points above the model that each started from: that of `--init`, or else the same size and architecture with no "
-    "pretraining. `~` is not a significant gain or loss, and `?` rests on one seed."
+    "Points above the model that each started from: that of `--init`, or else the same encoder with no pretraining. "
+    "`~` is not a significant gain or loss, and `?` rests on one seed."
 )
-SEARCH_LEGEND = (
-    "Each rate was tried with the first seed. In pretraining it is scored by the held-out loss after a share of the "
-    "budget, and in fine-tuning on a slice of the train set."
+RATES_LEGEND = "A fine-tuning's rate follows the model and the number of steps, unless it was given or searched for."
+SEARCH_LEGEND = "A trial is scored by the held-out loss in pretraining, and on a slice of the train set in fine-tuning."
+SIZES_LEGEND = (
+    "An arm is on the Pareto front if no other matches it in score, parameters and latency and beats it in one. "
+    f"Latency is the encoder's median on one sequence of {costs.LATENCY_LENGTH} tokens, on "
 )
 CAPTION = (
-    r"Dev scores: the mean over seeds, with the standard deviation. \textbf{Bold} is the best of its size, if that "
-    r"beats the majority class. $\dagger$ is not significantly different from the best: the 95\% interval of their "
-    r"difference holds 0. It is Tukey's for the column, paired on the dev examples, over pretraining seeds."
+    r"The mean over seeds (pretraining $\times$ fine-tuning), with the standard deviation. \textbf{Bold} is the best "
+    r"of its size, if that beats the trivial predictor. $\dagger$ is not significantly different from the best: the "
+    r"95\% interval of their difference holds 0. It is Tukey's for the column, paired on the dev examples."
 )
-ONE_SEED_CAPTION = " For a row with one pretraining seed, the interval leaves out the variation between pretrainings."
 # How each file shows that it is an earlier report's.
-MARKS = {"report.md": "Best dev scores: the mean", "leads.csv": r"\AScore,Size,", "scores.tex": r"\A% Needs .usepack"}
+MARKS = {"report.md": "Best dev scores: the mean", "scores.tex": r"\A% Needs .usepack"}
+MARKS |= dict.fromkeys(["leads.csv", "scaling.csv"], r"\AScore,Size,")
 MARKS |= dict.fromkeys(["table1.csv", "table1.tex", "seeds.csv"], r"\A(.*\n.hline\n)?Size(,| & )Pretraining")
-LATENCY_LENGTH = 128
-ROUNDS = 15
 
 
 def write(out: Path, folders: Sequence[Path], objectives: Sequence[str] = ()) -> str:
     """Write the report's files into `out`, and return its text. `objectives` say where users' files are now."""
-    arms, left_out = gather(folders, objectives)
-    if not arms:
+    study = read(folders, objectives)
+    if not study.arms:
         raise UserError(f"no finished run under {out / 'runs'}; name run folders with --runs")
     make_folder(out)
-    columns = tables.columns_of(arms)
-    headlines = tables.headlines(columns)
-    lines = tables.table(arms, columns)
-    caption = CAPTION + ONE_SEED_CAPTION if any(len(arm.runs) == 1 for arm in arms) else CAPTION
-    if any(OTHER_DATA in tasks[0] for tasks in columns.values()):
-        caption += f" Where a task has several columns: {verdict.DIFFERENT_DATA}"
-    files = {
-        "table1.csv": as_csv(tables.unrounded(arms, columns), lineterminator="\n"),
-        "table1.tex": tables.as_latex(lines),
-        "scores.tex": tables.as_booktabs([line[: 2 + len(columns)] for line in lines], caption),
-        "leads.csv": as_csv(tables.every_pair(arms, columns), lineterminator="\n"),
-        "seeds.csv": as_csv(tables.every_seed(arms), lineterminator="\n"),
-    }
+    ladder = Ladder(study)
+    scores = {comparison.title: tables.scores(comparison, study.columns) for comparison in study.comparisons}
+    doubts = list(dict.fromkeys([*verdict.cautions(study), *verdict.cautions_on_runs(study), *study.notes]))
+
+    metrics = [f"{name}: {one[0].metric.replace('_', ' ')}" for name, one in study.columns.items() if len(one) == 1]
+    caption = " ".join([tables.escaped(f"Dev scores ({'; '.join(metrics)})."), CAPTION])
+    files = {"table1.tex": tables.as_latex(scores), "scores.tex": tables.as_booktabs(scores, caption)}
+    files["scores.tex"] += "".join(f"% {' '.join(doubt.split())}\n" for doubt in doubts)
+    lines = {"table1": tables.unrounded(study), "leads": tables.every_pair(study), "seeds": tables.every_seed(study)}
+    if ladder.rungs:
+        lines["scaling"] = ladder.table(study.columns)
+    files |= {f"{name}.csv": as_csv(own, lineterminator="\n") for name, own in lines.items()}
     for name, text in files.items():
         write_text(out / name, text)
 
     pictures = []
     if importlib.util.find_spec("matplotlib"):
-        pictures = figures.draw(out, arms, columns, headlines)
+        pictures = figures.draw(out, study, ladder)
     else:
         note("the figures need an extra: pip install matplotlib, then repeat with --report-only")
-
-    sections = ["# Results", verdict.write(arms, headlines), *verdict.other_code(arms)]
-    sections.append(f"{tables.as_markdown(lines)}\n{LEGEND}")
-    searches = tables.searches(arms)
-    if at_edge := [f"`{name}` ({what})" for _, name, what, chosen, *_ in searches if tables.AT_EDGE in chosen]:
-        left_out.append(f"The best rate is at the edge of its grid for {verdict.listed(at_edge)}. Widen the grid.")
-    if unmatched := [verdict.named(arm) for arm in arms if arm.runs and not tables.control_of(arm, arms)]:
-        left_out.append(
-            f"There is no gain for {verdict.listed(unmatched)}, since the first weights have no score here."
-        )
-    if notes := dict.fromkeys([*verdict.cautions(arms), *left_out]):
-        sections.append("\n".join(f"- {line}" for line in notes))
-    if leads := tables.gains(arms, columns):
-        sections.append(f"## Gain from pretraining\n\n{tables.as_markdown(leads)}\n{GAINS_LEGEND}")
-    if searches:
-        sections.append(f"## Learning rates\n\n{tables.as_markdown(searches)}\n{SEARCH_LEGEND}")
-    if headlines and (sizes := pareto_section(arms, *next(iter(headlines.items())))):
-        sections.append(sizes)
-    text = "\n\n".join(sections)
+    text = "\n\n".join(filter(None, sections(study, ladder, scores, doubts)))
     images = "\n".join(f"![{name}]({name}.png)" for name in pictures)
     write_text(out / "report.md", f"{text}\n\n{images}\n")
-    written = ", ".join(["report.md", *files])
-    if pictures:
-        written += f", and as .png and .pdf: {', '.join(pictures)}"
-    return f"\n{text}\n\nIn {out}: {written}"
+    drawn = f", and as .png and .pdf: {', '.join(pictures)}" if pictures else ""
+    return f"\n{text}\n\nIn {out}: report.md, {', '.join(files)}{drawn}"
 
 
-# For a study of several sizes: which are worth their parameters and their latency.
+def sections(study: Study, ladder: Ladder, scores: dict[str, Lines], doubts: list[str]) -> Iterator[str]:
+    yield "# Results"
+    yield "\n".join(verdict.verdicts(study)) or "Nothing has been scored yet: add --tasks or --probe."
+    if findings := "\n".join(ladder.findings(study.headlines)):
+        yield f"## Across budgets\n\n{findings}"
+    yield from dict.fromkeys(verdict.old_scores(study))
+    for title, lines in scores.items():
+        yield f"## Scores{title and ': '}{title}\n\n{tables.as_markdown(lines)}".rstrip()
+    yield LEGEND
+
+    searches = tables.searches(study)
+    if at_edge := [f"`{name}` ({what})" for _, name, what, chosen, *_ in searches if tables.AT_EDGE in chosen]:
+        doubts.append(f"The best rate is at the edge of its grid for {verdict.listed(at_edge)}. Widen the grid.")
+    yield "\n".join(f"- {line}" for line in doubts)
+    yield section("Gain from pretraining", tables.gains(study), GAINS_LEGEND)
+    yield section("Learning rates", tables.learning_rates(study), RATES_LEGEND)
+    yield section("Searches", searches, SEARCH_LEGEND)
+    yield from pareto_fronts(study)
 
 
-def on_front(points: Sequence[Sequence[float]]) -> list[bool]:
-    """For each point of costs, whether no other is as low in all of them and lower in one."""
-    return [not any(other != point and all(map(operator.le, other, point)) for other in points) for point in points]
+def section(heading: str, lines: Lines, legend: str) -> str:
+    """Empty if the table has only its header."""
+    return f"## {heading}\n\n{tables.as_markdown(lines)}\n{legend}" if lines[1:] else ""
 
 
-@torch.no_grad()
-def measure(sources: Sequence[Checkpoint], runtime: Runtime) -> list[tuple[int, float]]:
-    """Each encoder's parameters, and its median milliseconds for one sequence. Equal shapes are timed once."""
-    shapes = [(source.arch, source.config) for source in sources]
-    encoders = {shape: new_encoder(*shape).to(runtime.device).eval() for shape in dict.fromkeys(shapes)}
-    length = min(LATENCY_LENGTH, *(source.config.max_length for source in sources))
-    ids = torch.arange(length, device=runtime.device)[None] % 5
-    mask = torch.ones(1, length, dtype=torch.bool)
-    times = {shape: list[float]() for shape in encoders}
-    for _ in range(ROUNDS):
-        for shape, encoder in encoders.items():
-            start = time.perf_counter()
-            with runtime.autocast():
-                encoder(ids, mask)
-            runtime.wait_for_device()
-            times[shape].append(1000 * (time.perf_counter() - start))
-    return [(sum(p.numel() for p in encoders[s].parameters()), statistics.median(times[s])) for s in shapes]
-
-
-def pareto_section(arms: Sequence[Arm], heading: str, tasks: Sequence[str]) -> str:
-    """Empty if all pretrained arms are of one size."""
-    arms = [arm for arm in arms if arm.runs and arm.runs[0].final.shape and len(evidence.replicates(arm, tasks))]
-    if len({arm.size for arm in arms}) < 2:
-        return ""
-    runtime = Runtime()
-    costs = measure([shape for arm in arms if (shape := arm.runs[0].final.shape)], runtime)
-    means = [statistics.fmean(scores(arm.jobs, tasks)) for arm in arms]
-    front = on_front([(-mean, *cost) for mean, cost in zip(means, costs, strict=True)])
-    lines = [["Size", "Pretraining", heading, "Parameters", "Latency (ms)", "Pareto front"]]
-    for arm, mean, (parameters, latency), is_on in zip(arms, means, costs, front, strict=True):
-        lines.append([arm.size, arm.name, f"{mean:.1f}", f"{parameters:,}", f"{latency:.2f}", "yes" if is_on else ""])
-    return f"## Sizes\n\n{tables.as_markdown(lines)}\n" + (
-        "A row is on the Pareto front if no other matches it in score, parameters and latency and beats it in one. "
-        f"Latency is the encoder's on one sequence of {LATENCY_LENGTH} tokens, the median of {ROUNDS} interleaved "
-        f"turns, measured for this report on {runtime.hardware()}."
-    )
+def pareto_fronts(study: Study) -> Iterator[str]:
+    """For each comparison of several sizes: which are worth their parameters and latency, by the first headline."""
+    for comparison, (heading, column) in itertools.product(study.comparisons, list(study.headlines.items())[:1]):
+        arms = [arm for arm in comparison.arms if arm.runs and arm.runs[0].weights.exists() and arm.scores(column)]
+        if len({arm.size for arm in arms}) < 2:
+            continue
+        runtime = Runtime("cuda" if torch.cuda.is_available() else "cpu")
+        measured = costs.in_use([arm.runs[0] for arm in arms], runtime)
+        points = [(-statistics.fmean(arm.scores(column)), *cost) for arm, cost in zip(arms, measured, strict=True)]
+        lines = [[*tables.NAMES, heading, "Parameters", "Latency (ms)", "Pareto front"]]
+        for arm, (loss, parameters, latency), is_on in zip(arms, points, costs.on_front(points), strict=True):
+            lines.append([arm.size, arm.label, f"{-loss:.1f}", f"{parameters:,}", f"{latency:.2f}", "yes" * is_on])
+        yield section("Sizes", lines, SIZES_LEGEND + runtime.hardware())

@@ -1,191 +1,182 @@
-"""A study's tables, as lines of cells: the paper's Table 1, the gains from pretraining, every pair, and every seed."""
+"""A study's tables, as lines of cells: the paper's Table 1, gains, learning rates, every pair and every seed."""
 
 import csv
 import itertools
 import re
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-from extras import own_task
 from extras.rate_search import is_at_the_edge
-from finetune import GLUE, SQUAD
 from support.cli import show_duration
+from support.files import Record
 from support.results import deviation
 from tools.compare import evidence
-from tools.compare.study import OTHER_DATA, Arm, first_config, read_search, scores
-from tools.compare.verdict import BEST, NOT_SIGNIFICANT, Columns, ranked, standing
+from tools.compare.rows import BASELINE
+from tools.compare.study import Arm, Column, Columns, Comparison, Study
+from tools.compare.verdict import BEST, NOT_SIGNIFICANT, standing
 from tools.probe import PROBES
 
+Lines = list[list[str]]
+NAMES = ["Size", "Pretraining"]
 ABOUT = ["Seeds", "Steps", "Tokens", "Time", "Ended by", "Hardware"]
+PAPERS = {
+    "recipe": "paper",
+    "arch": "bert",
+    "days": 5,
+    "day_length": 86400,
+    "steps": None,
+    "init": None,
+    "continue_from": None,
+}
 AT_EDGE = " (at the edge)"
 LATEX_SIGNS = {"\\": r"\textbackslash{}", "~": r"$\sim$", "^": r"\^{}", "<": "$<$", ">": "$>$", "|": "$|$"}
 LATEX = str.maketrans(LATEX_SIGNS | {character: "\\" + character for character in "&%$#_{}"})
 
 
-def columns_of(arms: Sequence[Arm]) -> Columns:
-    """Scores on other data than the latest get columns of their own, at the end."""
-    present = {task for arm in arms for jobs in arm.jobs for task in jobs}
-    glue = [task for task in GLUE if task.name in present]
-    columns = {task.title: [task.name] for task in glue}
-    if len(glue) > 1:
-        columns["GLUE Avg." if glue == GLUE else f"Mean of {len(glue)}"] = [task.name for task in glue]
-    titles = {task.name: task.title for task in (*GLUE, SQUAD)} | {"custom": own_task.TITLE} | PROBES
-    for name in sorted({name.partition(OTHER_DATA)[0] for name in present} - titles.keys()):
-        titles[name] = f"{name} (custom)" if name in titles.values() else name
-    columns |= {title: [name] for name, title in titles.items() if name in present}
-    for name in sorted(present - titles.keys()):
-        task, _, number = name.partition(OTHER_DATA)
-        columns[f"{titles[task]} (other data {number})"] = [name]
-    return columns
-
-
-def headlines(columns: Columns) -> Columns:
-    """Without the columns that another one averages."""
-    averaged = {task for tasks in columns.values() if len(tasks) > 1 for task in tasks}
-    return {heading: tasks for heading, tasks in columns.items() if len(tasks) > 1 or tasks[0] not in averaged}
-
-
 def about(arm: Arm) -> list[str]:
-    counts = sorted({len(job["runs"]) for jobs in arm.jobs for job in jobs.values() if job["task"] not in PROBES})
-    tuning = f"{counts[0]}-{counts[-1]}" if len(counts) > 1 else "".join(map(str, counts))
+    counts = {len(row.job.stored["runs"]) for row in arm.rows if row.scoring.task not in PROBES and not row.day}
+    tuning = "-".join(map(str, sorted({min(counts), max(counts)}))) if counts else ""
     if not arm.runs:
-        return [tuning or str(len(arm.jobs)), "", "", "", "", ""]
-    finals = [run.final.reached for run in arm.runs]
+        return [tuning or str(len({row.pretraining_seed for row in arm.rows})), "", "", "", "", ""]
     return [
-        f"{len(finals)} x {tuning}" if tuning else str(len(finals)),
-        f"{statistics.fmean(final.step for final in finals):,.0f}",
-        f"{statistics.fmean(final.tokens for final in finals):,.0f}",
-        show_duration(statistics.fmean(final.seconds for final in finals)),
+        f"{len(arm.runs)} x {tuning}" if tuning else str(len(arm.runs)),
+        f"{arm.mean('step'):,.0f}",
+        f"{arm.mean('tokens'):,.0f}",
+        show_duration(arm.mean("seconds")),
         " and ".join(sorted({run.ended_by for run in arm.runs})),
-        "; ".join(sorted({final.hardware for final in finals})),
+        "; ".join(sorted({run.hardware for run in arm.runs})),
     ]
 
 
-def column(arms: Sequence[Arm], tasks: Sequence[str]) -> list[str]:
-    """For each arm: its mean, its deviation and its mark."""
-    standings = {size: standing(arms, size, tasks) for size in {arm.size for arm in arms}}
-    cells = []
-    for arm in arms:
+def cells(comparison: Comparison, column: Column) -> list[str]:
+    """For each arm: its mean, its deviation and its mark. A baseline is set against all sizes."""
+    sizes = {arm.size for arm in comparison.arms}
+    standings = {size: standing(comparison, column, sizes if size == BASELINE else [size, BASELINE]) for size in sizes}
+    found = []
+    for arm in comparison.arms:
         words = []
-        if own := scores(arm.jobs, tasks):
+        if (own := arm.scores(column)) and (marks := standings[arm.size]):
             spread = deviation(own)
-            words = [f"{statistics.fmean(own):z.1f}", "" if spread is None else f"({spread:.1f})"]
-            if found := standings[arm.size]:
-                words.append(found.mark(arm))
-        cells.append(" ".join(filter(None, words)))
-    return cells
+            words = [f"{statistics.fmean(own):z.1f}", "" if spread is None else f"({spread:.1f})", marks.mark(arm)]
+        found.append(" ".join(filter(None, words)))
+    return found
 
 
-def floors(arms: Sequence[Arm], columns: Columns) -> list[list[str]]:
-    """The lines for what needs no model."""
-    by_column = [evidence.floors(arms, tasks) for tasks in columns.values()]
-    names = dict.fromkeys(name for found in by_column for name in found)
-    return [["", name, *(f"{found[name]:z.1f}" if name in found else "" for found in by_column)] for name in names]
+def is_the_papers(arm: Arm) -> bool:
+    return any(run.config["corpus"] == ["wikibooks"] and PAPERS.items() <= run.settings.items() for run in arm.runs)
 
 
-def gain(arms: Sequence[Arm], arm: Arm, control: Arm, tasks: Sequence[str]) -> str:
-    own = evidence.replicates(arm, tasks)
-    before = evidence.replicates(control, tasks)
-    if not len(own) or not len(before):
-        return ""
-    found = evidence.lead(own, before, evidence.column(arms, tasks))
-    if not found.is_clear:
-        return f"{found.points:+z.1f} {NOT_SIGNIFICANT}"
-    return f"{found.points:+z.1f} ?" if len(own) == 1 or len(before) == 1 else f"{found.points:+z.1f}"
-
-
-def control_of(arm: Arm, arms: Sequence[Arm]) -> Arm | None:
-    """What a pretrained arm started from: the model that --init named, or else its encoder with fresh weights."""
-    init = first_config(arm.runs[0].config)["inputs"].get("--init")
-    if not init:
-        return next((one for one in arms if not one.runs and (one.size, one.arch) == (arm.size, arm.arch)), None)
-    for other in arms:
-        models = [job["model"] for jobs in other.jobs for job in jobs.values()]
-        if other.size == "other" and any(model["hash"] == init and not model["from_scratch"] for model in models):
-            return other
-    return None
-
-
-def gains(arms: Sequence[Arm], columns: Columns) -> list[list[str]]:
-    """Each pretrained arm's lead over the model that it started from; no lines if there is no such pair."""
-    lines = []
-    for arm in arms:
-        if arm.runs and (control := control_of(arm, arms)):
-            lines.append([arm.size, arm.name, *(gain(arms, arm, control, tasks) for tasks in columns.values())])
-    return [["Size", "Pretraining", *columns], *lines] if lines else []
-
-
-def remark_on(chosen: float, tried: dict[float, float]) -> str:
-    """What to know about the rate that a search chose, given each rate's score."""
-    if len(set(tried.values())) == 1:
-        return " (all tied)"
-    return AT_EDGE if is_at_the_edge(chosen, tried) else ""
-
-
-def searches(arms: Sequence[Arm]) -> list[list[str]]:
-    """For each search, the rates with their scores, the choice and the cost; no lines if there was none."""
-    lines = []
-    for arm in arms:
-        found = [("pretraining", read_search(run.folder, run.settings["lr"])) for run in arm.runs]
-        found += [(task, job.get("search")) for jobs in arm.jobs for task, job in jobs.items()]
-        for what, search in {what: search for what, search in found if search}.items():
-            chosen = f"{search['chosen']:g}{remark_on(search['chosen'], dict(search['tried']))}"
-            tried = [f"{rate:g}: {'diverged' if score is None else f'{score:.4g}'}" for rate, score in search["tried"]]
-            lines.append([arm.size, arm.name, what, chosen, ", ".join(tried), f"{search['steps']:,}"])
-    return [["Size", "Pretraining", "Rate of", "Chosen", "Tried", "Steps in all trials"], *lines] if lines else []
-
-
-def published(arm: Arm, columns: Columns) -> list[str] | None:
-    """The scores in Table 1 of Yamaguchi et al. (2021) for this arm, if the paper has it."""
+def published(arm: Arm) -> dict[str, str] | None:
+    """The arm's line of Table 1 in Yamaguchi et al. (2021), if it has one."""
     with open(Path(__file__).with_name("table1.csv"), newline="") as file:
         table = {(line["size"], line["objective"]): line for line in csv.DictReader(file)}
-    if arm.is_the_papers:
-        line = table.get((arm.size, arm.runs[0].settings["objective"]))
-    else:
-        line = table["base", "upper bound"] if arm.name == "google-bert/bert-base-uncased" else None
-    return None if line is None else [line.get(heading, "") for heading in columns]
+    if arm.name == "google-bert/bert-base-uncased":
+        return table["base", "upper bound"]
+    return table.get((arm.size, arm.runs[0].title)) if is_the_papers(arm) else None
 
 
-def table(arms: Sequence[Arm], columns: Columns) -> list[list[str]]:
-    lines = [["Size", "Pretraining", *columns, *ABOUT]]
+def scores(comparison: Comparison, columns: Columns) -> Lines:
+    """The paper's Table 1, and below it the scores that need no model."""
+    lines = [[*NAMES, *columns, *ABOUT]]
     blank = ["" for _ in ABOUT]
-    for arm, *cells in zip(arms, *(column(arms, tasks) for tasks in columns.values()), strict=True):
-        lines.append([arm.size, arm.name, *cells, *about(arm)])
-        if any(other.is_the_papers for other in arms) and (theirs := published(arm, columns)):
-            lines.append([arm.size, f"{arm.name}, as published", *theirs, *blank])
-    return lines + [[*line, *blank] for line in floors(arms, columns)]
+    for arm, *own in zip(comparison.arms, *(cells(comparison, column) for column in columns.values()), strict=True):
+        lines.append([arm.size, arm.name, *own, *about(arm)])
+        if any(map(is_the_papers, comparison.arms)) and (theirs := published(arm)):
+            lines.append([arm.size, f"{arm.name}, as published", *(theirs.get(name, "") for name in columns), *blank])
+    floors = [comparison.floors(column) for column in columns.values()]
+    for name in dict.fromkeys(itertools.chain(*floors)):
+        lines.append(["", f"trivial: {name}", *(f"{one[name]:z.1f}" if name in one else "" for one in floors), *blank])
+    return lines
 
 
-def unrounded(arms: Sequence[Arm], columns: Columns) -> Iterator[list[Any]]:
-    """The table with the mean and the deviation in columns of their own."""
-    yield ["Size", "Pretraining", *(name + end for name in columns for end in ("", " std")), *ABOUT]
-    for arm in arms:
-        values = [scores(arm.jobs, tasks) for tasks in columns.values()]
+def gains(study: Study) -> Lines:
+    """Over what each arm started from: the model that --init named, or else its encoder with fresh weights."""
+    lines = [[*NAMES, *study.columns]]
+    for comparison in study.comparisons:
+        for arm, start in itertools.product(comparison.arms, repeat=2):
+            if arm.runs and not start.runs and arm.model.start == start.model.start:
+                lines.append(
+                    [arm.size, arm.label, *(gain(arm, start, comparison, one) for one in study.columns.values())]
+                )
+    return lines
+
+
+def gain(arm: Arm, start: Arm, comparison: Comparison, column: Column) -> str:
+    if not (found := comparison.lead(arm, start, column)):
+        return ""
+    doubt = " ?" if 1 in (len(arm.scores(column)), len(start.scores(column))) else ""
+    return f"{found.points:+z.1f}{doubt if found.is_clear else ' ' + NOT_SIGNIFICANT}"
+
+
+def learning_rates(study: Study) -> Lines:
+    """The peak rate of each arm's pretraining, and of its fine-tunings. Its seeds may have chosen several."""
+    tasks = {name: one for name, one in study.columns.items() if len(one) == 1 and one[0].task not in PROBES}
+    lines = [[*NAMES, "In pretraining", *tasks]]
+    for arm in study.arms:
+        rates = [{run.settings["lr"] for run in arm.runs}]
+        rates += [{row.lr for (row,) in arm.by_seed(column)} for column in tasks.values()]
+        lines.append([arm.size, arm.label, *(", ".join(f"{rate:g}" for rate in sorted(own)) for own in rates)])
+    return lines
+
+
+def searches(study: Study) -> Lines:
+    """For each search, the rates with their scores, the choice and the cost."""
+    lines = [[*NAMES, "Rate of", "Chosen", "Tried", "Steps in all trials"]]
+    for arm in study.arms:
+        found = [("pretraining", run.search) for run in arm.runs[:1]]
+        found += {row.job.path: (row.scoring.task, row.job.search) for row in arm.rows if not row.day}.values()
+        lines += [[arm.size, arm.label, what, *about_search(search)] for what, search in found if search]
+    return lines
+
+
+def about_search(search: Record) -> list[str]:
+    tried = dict(search["tried"])
+    remark = AT_EDGE if is_at_the_edge(search["chosen"], tried) else ""
+    remark = " (all tied)" if len(set(tried.values())) == 1 else remark
+    shown = [f"{rate:g}: {'diverged' if score is None else f'{score:.4g}'}" for rate, score in tried.items()]
+    return [f"{search['chosen']:g}{remark}", ", ".join(shown), f"{search['steps']:,}"]
+
+
+# For the CSV files. "Terms" tells apart the comparisons of a study that has several.
+
+
+def unrounded(study: Study) -> Iterator[list[object]]:
+    """Each arm once, with the mean and the deviation in columns of their own."""
+    yield [*NAMES, *(name + end for name in study.columns for end in ("", " std")), *ABOUT, "Terms"]
+    for arm in study.arms:
+        values = [arm.scores(column) for column in study.columns.values()]
         numbers = [number for own in values for number in (statistics.fmean(own) if own else None, deviation(own))]
-        yield [arm.size, arm.name, *numbers, *(re.sub(r"(?<=\d),(?=\d)", "", fact) for fact in about(arm))]
+        yield [arm.size, arm.name, *numbers, *(re.sub(r"(?<=\d),(?=\d)", "", fact) for fact in about(arm)), arm.terms]
 
 
-def every_pair(arms: Sequence[Arm], columns: Columns) -> Iterator[list[Any]]:
-    """In each column, the lead of each arm over each one below it, with its 95% interval."""
-    yield ["Score", "Size", "Pretraining", "Other size", "Other", "Lead", "Low", "High"]
-    for heading, tasks in columns.items():
-        rivals = ranked(arms, tasks)
-        for (arm, own), (other, theirs) in itertools.combinations(rivals, 2):
-            points, margin = evidence.lead(own, theirs, [replicates for _, replicates in rivals])
+def every_pair(study: Study) -> Iterator[list[object]]:
+    """In each column of each comparison, the lead of each arm over each one below it, with its 95% interval."""
+    yield ["Score", *NAMES, "Other size", "Other", "Lead", "Low", "High", "Terms"]
+    for comparison, (heading, column) in itertools.product(study.comparisons, study.columns.items()):
+        ranked = comparison.ranked(column)
+        for arm, other in itertools.combinations(ranked, 2):
+            points, margin = evidence.lead(ranked[arm], ranked[other], ranked.values())
             numbers = [round(number, 2) for number in (points, points - margin, points + margin)]
-            yield [heading, arm.size, arm.name, other.size, other.name, *numbers]
+            yield [heading, arm.size, arm.name, other.size, other.name, *numbers, comparison.title]
 
 
-def every_seed(arms: Sequence[Arm]) -> Iterator[list[Any]]:
-    """The scores behind the table, each with the last dev score beside the best."""
-    yield ["Size", "Pretraining", "Pretraining seed", "Task", "Seed", "Best", "Last"]
-    for arm in arms:
-        for jobs, seed in itertools.zip_longest(arm.jobs, [run.settings["seed"] for run in arm.runs]):
-            for task, job in sorted(jobs.items()):
-                for run in job["runs"]:
-                    yield [arm.size, arm.name, seed, task, run["seed"], run["best"], run["last"]]
+def every_seed(study: Study) -> Iterator[list[object]]:
+    """The rows behind the table, each with the last dev score beside the best."""
+    yield [*NAMES, "Pretraining seed", "Task", "Seed", "Best", "Last", "Learning rate", "Score", "Terms"]
+    headings = {column[0]: heading for heading, column in study.columns.items() if len(column) == 1}
+    for arm in study.arms:
+        for row in (row for row in arm.rows if not row.day):
+            figures = [row.seed, row.best, row.last, row.lr]
+            yield [
+                arm.size,
+                arm.name,
+                row.pretraining_seed,
+                row.scoring.task,
+                *figures,
+                headings[row.scoring],
+                arm.terms,
+            ]
 
 
 # Lines of cells as Markdown and LaTeX. A line starts with a size and a name, which stay text in each.
@@ -201,27 +192,36 @@ def escaped(text: str) -> str:
     return text.translate(LATEX).replace("--", "-{}-")
 
 
-def as_latex(lines: Sequence[Sequence[str]]) -> str:
-    header, *body = (" & ".join(map(escaped, line)) + r" \\" for line in lines)
-    start = rf"\begin{{tabular}}{{ll{'r' * (len(lines[0]) - 2)}}}"
-    return "\n".join([start, r"\hline", header, r"\hline", *body, r"\hline", r"\end{tabular}", ""])
+def as_latex(tables: dict[str, Lines]) -> str:
+    """Each comparison's lines under its title."""
+    header = next(iter(tables.values()))[0]
+    text = [rf"\begin{{tabular}}{{ll{'r' * (len(header) - 2)}}}", r"\hline", latex_line(map(escaped, header))]
+    for title, (_, *body) in tables.items():
+        text += [r"\hline", *subheading(title, len(header)), *(latex_line(map(escaped, line)) for line in body)]
+    return "\n".join([*text, r"\hline", r"\end{tabular}", ""])
 
 
-def as_booktabs(lines: Sequence[Sequence[str]], caption: str) -> str:
-    """A whole table for a paper, with a rule between sizes. One size alone needs no column."""
-    header, *body = lines
-    first = 0 if len({size for size, *_ in body} - {"", "other"}) > 1 else 1
+def as_booktabs(tables: dict[str, Lines], caption: str) -> str:
+    """A whole table for a paper: the scores and the seeds, and the sizes if there are several."""
+    header = next(iter(tables.values()))[0][: 1 - len(ABOUT)]
+    first = 0 if len({size for _, *body in tables.values() for size, *_ in body} - {"", BASELINE}) > 1 else 1
     text = [r"% Needs \usepackage{booktabs}", r"\begin{table*}[t]", r"\centering\small"]
     text += [rf"\begin{{tabular}}{{{'l' * (2 - first)}{'c' * (len(header) - 2)}}}", r"\toprule"]
-    text.append(" & ".join(map(escaped, header[first:])) + r" \\")
-    last_size = None
-    for size, name, *cells in body:
-        if size != last_size:
-            text.append(r"\midrule")
-        names = [escaped(size) if size != last_size else "", f"{{{escaped(name)}}}"]  # LaTeX would read a leading [
-        text.append(" & ".join([*names[first:], *map(typeset, cells)]) + r" \\")
-        last_size = size
+    text.append(latex_line(map(escaped, header[first:])))
+    for title, (_, *body) in tables.items():
+        text += [r"\midrule", *subheading(title, len(header) - first)]
+        for size, name, *own, seeds in (line[: len(header)] for line in body):
+            line = [size, f"{{{escaped(name)}}}", *map(typeset, own), seeds.replace("x", r"$\times$")]
+            text.append(latex_line(line[first:]))  # with no braces, LaTeX would read a name's leading [
     return "\n".join([*text, r"\bottomrule", r"\end{tabular}", rf"\caption{{{caption}}}", r"\end{table*}", ""])
+
+
+def latex_line(cells: Iterable[str]) -> str:
+    return " & ".join(cells) + r" \\"
+
+
+def subheading(title: str, width: int) -> list[str]:
+    return [rf"\multicolumn{{{width}}}{{l}}{{\emph{{{escaped(title)}}}}} \\"] if title else []
 
 
 def typeset(cell: str) -> str:

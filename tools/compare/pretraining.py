@@ -1,0 +1,259 @@
+"""From a study's flags to its data.py and train.py commands. A run that the study has already is found and kept."""
+
+import functools
+import itertools
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import data
+import train
+from extras import rate_search
+from extras.continuing import Start
+from extras.own_text import is_prepared_as
+from extras.rate_search import SEARCH, Trial
+from extras.systems import parts
+from support import checkpoint, cli, files, upgrade
+from support.cli import Flags, UserError, note
+from support.results import results_folder
+from support.run_folder import goes_on, identity_of, only, read_config, read_log, title
+from support.runtime import Runtime, choose_device
+from tools.compare.commands import Command
+from tools.compare.rows import holds_results
+from tools.compare.runs import SPEED
+from tools.compare.settings import Settings, refuse_owned
+
+NO_LIMIT = 1e9  # seconds
+
+
+class Wanted(NamedTuple):
+    """An arm at one budget, without its seed."""
+
+    flags: list[str]
+    ending: str = ""  # what its own flags add to the name of its folder
+
+
+class Planned(NamedTuple):
+    job: Command
+    settings: train.Settings
+    about: checkpoint.Checkpoint | None  # its checkpoints but for their weights. None until its corpus is prepared
+
+
+def preparation(settings: Settings) -> list[Command]:
+    """The job that makes the corpus, if that is missing. One that is there must be of the text that --prepare names."""
+    if not settings.prepare:
+        return []
+    if settings.data == "sample":
+        raise UserError("--prepare needs a folder for the corpus: give --data another name than sample")
+    refuse_owned("--prepare", settings.prepare, ["--out", "--overwrite"])
+    asked = data.Settings(**cli.parse(data.Settings, None, settings.prepare))
+    meta = Path(settings.data, "meta.json")
+    if meta.exists() and not is_prepared_as(asked, meta.parent):
+        advice = "give --data another folder, or leave --prepare out to use the corpus as it is"
+        raise UserError(f"{settings.data} was prepared from other text or flags than --prepare names: {advice}")
+    return [] if meta.exists() else [Command(data.__file__, [*settings.prepare, "--out", settings.data], final=meta)]
+
+
+class Planner:
+    def __init__(self, settings: Settings, scratch: Path) -> None:
+        self.settings = settings
+        self.scratch = scratch  # for the built-in sample
+        self.load = functools.cache(checkpoint.load)
+        self.arms = list(arms_of(settings))
+        self.seeds = [["--seed", str(seed)] for seed in settings.pretrain_seeds]
+        if settings.continue_from:  # each run has its seed
+            self.seeds = [[]]
+
+    def runs(self) -> list[Planned]:
+        planned: dict[str, Planned] = {}
+        for arm in self.arms:
+            for run in self.runs_of(arm):
+                objective = run.settings.objective
+                if planned.setdefault(run.settings.out, run).settings.objective != objective:
+                    raise UserError(f"two objectives are called {title(objective)}: rename one of the files")
+        return sorted(planned.values(), key=lambda run: run.settings.seed)  # so a slow spell falls on all arms alike
+
+    def runs_of(self, arm: Wanted) -> Iterator[Planned]:
+        """One for each seed. With --tune, they have the rate that gave the lowest held-out loss."""
+        trials = {rate: outcome_of(trial) for rate, trial in self.trials_of(arm).items()}
+        if not trials:
+            yield from (self.plan(arm, seed, "runs") for seed in self.seeds)
+            return
+        best = rate_search.best_rate({rate: -trial.score for rate, trial in trials.items()}, arm.flags[1])
+        for rate, seed in itertools.product(trials, self.seeds):
+            run = self.plan(with_rate(arm, rate), seed, "runs")
+            if rate == best or Path(run.settings.out, SEARCH).exists():  # as the choice of a narrower search
+                rate_search.write_search(Path(run.settings.out), trials, best)
+            if rate == best:
+                yield run
+
+    def trials(self) -> list[Planned]:
+        return [trial for arm in self.arms for trial in self.trials_of(arm).values()]
+
+    def trials_of(self, arm: Wanted) -> dict[float, Planned]:
+        """A whole run for each rate, on a share of the arm's budget. An arm that names its own --lr has none."""
+        share = self.settings.tune
+        if not share or "lr" in cli.parse(train.Settings, None, arm.flags):
+            return {}
+        full = self.plan(arm, self.seeds[0], "runs").settings
+        budget = ["--days", "1", "--day-length", f"{share * full.days * (full.day_length or NO_LIMIT)}s"]
+        if full.steps:
+            budget += ["--steps", str(math.ceil(share * full.steps))]
+        if full.epochs:
+            budget += ["--epochs", str(share * full.epochs)]
+        trials = {}
+        for rate in self.settings.lrs:
+            run = self.plan(with_rate(arm._replace(flags=arm.flags + budget), rate), self.seeds[0], "search/runs")
+            trials[rate] = run._replace(job=run.job._replace(trial=Path(run.settings.out)))
+        return trials
+
+    def plan(self, arm: Wanted, seed: list[str], within: str) -> Planned:
+        flags = [*arm.flags, *seed]
+        typed = cli.parse(train.Settings, None, flags)
+        start = Start.of(typed, self.load) if typed.keys() & {"init", "continue_from"} else None
+        settings = train.with_defaults(typed, start)
+        usual = Path(self.settings.out, within, Path(settings.out).name + arm.ending)
+        run = self.set_up(settings, start)
+        folder = folder_for(run, typed, usual) if run else usual
+        settings = replace(settings, out=str(folder))
+        job = Command(train.__file__, [*flags, "--out", settings.out], self.settings.ranks, final_file(settings))
+        return Planned(job, settings, run.about if run else None)
+
+    def set_up(self, settings: train.Settings, start: Start | None) -> train.Run | None:
+        """As train.py will. The jobs of a dry run may be meant for other machines, and for a corpus that is to come."""
+        is_to_come = self.settings.prepare or (self.settings.dry_run and settings.data == train.Settings.data)
+        if is_to_come and not Path(settings.data, "meta.json").exists():
+            return None
+        if not self.settings.dry_run:
+            choose_device(settings.device, 0, self.settings.ranks)
+        run = train.set_up(
+            settings, data.sample(self.scratch) if settings.data == "sample" else data.Corpus(settings.data), start
+        )
+        runtime = Runtime("cpu")
+        runtime.ranks = self.settings.ranks
+        train.folder_of(run, runtime)
+        return run
+
+
+def with_rate(arm: Wanted, rate: float) -> Wanted:
+    return Wanted([*arm.flags, "--lr", str(rate)], f"{arm.ending}-lr{rate:g}")
+
+
+def outcome_of(trial: Planned) -> Trial:
+    log = read_log(Path(trial.settings.out))
+    return Trial(math.inf if trial.job.has_diverged else log[-1]["val_loss"], log[-1]["step"] if log else 0)
+
+
+# The arms.
+
+
+def arms_of(settings: Settings) -> Iterator[Wanted]:
+    owned = ["--objective", "--size", "--seed", "--data", "--out", "--continue-from"]
+    refuse_owned("--also", [word for words in settings.also for word in words], owned)
+    refuse_owned("--train-args", settings.train_args, [*owned, "--lr"] if settings.lrs else owned)
+    shared = list(settings.train_args)
+    for name in ("data", "days", "epochs"):
+        if value := getattr(settings, name):
+            shared += [cli.flag(name), str(value)]
+    by_steps = [["--steps", str(steps)] for steps in sorted(set(settings.steps))] or [[]]
+    by_time = [["--day-length", f"{seconds}s"] for seconds in sorted(set(settings.day_length))] or [[]]
+    budgets = [steps + time for steps, time in itertools.product(by_steps, by_time)]
+    for budget in budgets:
+        for arm in (continued_arms if settings.continue_from else fresh_arms)(settings, shared + budget):
+            yield arm._replace(ending=arm.ending + (folder_ending(budget) if len(budgets) > 1 else ""))
+
+
+def fresh_arms(settings: Settings, shared: list[str]) -> Iterator[Wanted]:
+    sizes = [["--size", size] for size in settings.sizes] or [[]]
+    for size in sizes:
+        for objective in settings.objectives:
+            arm = Wanted(["--objective", objective, *size, *for_objective(objective, shared)])
+            yield from [with_rate(arm, rate) for rate in settings.lrs] if settings.lrs and not settings.tune else [arm]
+        for objective, *own in settings.also:
+            yield Wanted(["--objective", objective, *size, *for_objective(objective, shared), *own], folder_ending(own))
+
+
+def continued_arms(settings: Settings, shared: list[str]) -> Iterator[Wanted]:
+    """The runs of the earlier study, or those of them that --objectives, --sizes and --pretrain-seeds pick."""
+    earlier = Path(settings.continue_from or "")
+    if earlier.resolve() == Path(settings.out).resolve():
+        raise UserError("a continued study is a new one: give --out another folder than --continue-from")
+    if settings.also or settings.lrs:
+        raise UserError("--continue-from takes its arms from that study: leave --also and --lrs out")
+    named = {title(objective): objective for objective in settings.objectives}
+    sizes = [train.usual_name(size) for size in settings.sizes]
+    is_found = False
+    for config in sorted(earlier.glob("runs/*/config.json")):
+        was = read_config(config.parent)["settings"]
+        name = title(was["objective"])
+        picks = [(name, named), (was["size"], sizes), (was["seed"], settings.pretrain_seeds)]
+        if any(wanted and value not in wanted for value, wanted in picks):
+            continue
+        if parts.files(name) and not named:
+            raise UserError(f"a study never runs a file by itself: list its --objectives, with {was['objective']}")
+        final = config.with_name(f"day{was['days']}.pt")
+        if not final.exists():
+            raise UserError(f"{config.parent} has no {final.name} to continue from: finish that study first")
+        is_found = True
+        yield Wanted(
+            ["--objective", named.get(name, name), "--continue-from", str(final), *for_objective(name, shared)]
+        )
+    if not is_found:
+        raise UserError(f"--continue-from {earlier} has no such runs: it takes the --out of an earlier study")
+
+
+def for_objective(objective: str, words: Sequence[str]) -> list[str]:
+    """Without the flags that belong to other objectives, such as --teacher."""
+    kept = []
+    is_wanted = True
+    for word in words:
+        if word.startswith("--"):
+            name = word[2:].partition("=")[0]
+            is_wanted = cli.owners(train.Settings).get(name, objective) == objective
+            if name == "loss-weights":
+                is_wanted = len(parts.split(objective)) > 1
+            elif name in ("rate", "final-rate"):
+                is_wanted = objective != "repeated"
+        if is_wanted:
+            kept.append(word)
+    return kept
+
+
+# A run's folder.
+
+
+def folder_ending(flags: Sequence[str]) -> str:
+    """The flags' words, kept short. The digest tells apart what reads alike, such as 1e-3 and 1e+3."""
+    words = re.findall(r"[\w.]+", " ".join(flags), re.ASCII)
+    return f"-{'-'.join(words)[:60]}-{files.digest(list(flags))[:6]}" if flags else ""
+
+
+def folder_for(run: train.Run, typed: Flags, usual: Path) -> Path:
+    """That in which the study has this run, under any name. Else the usual one, unless that holds another run."""
+    settings = asdict(run.settings)
+    now = identity_of(settings, run.inputs, run.about.code, train.RESULT_FLAGS)
+    own = usual.with_name(f"{usual.name}-{files.digest(now)[:6]}")
+    for folder in [usual, own, *sorted(usual.parent.glob("*"))]:
+        if config := read_config(folder):
+            is_named = folder in (usual, own)
+            keeps_its_defaults = is_named and goes_on(config, settings, typed, train.RESULT_FLAGS)
+            code = upgrade.code(config["code"], train.own_files(run.settings.objective))
+            was = identity_of(
+                settings if keeps_its_defaults else config["settings"], config["inputs"], code, train.RESULT_FLAGS
+            )
+            if was == now and (is_named or only(config["settings"], SPEED) == only(settings, SPEED)):
+                return folder
+    if not read_config(usual):
+        return usual
+    note(f"{usual} holds a run with other settings, inputs or code, so this one goes into {own}")
+    return own
+
+
+def final_file(run: train.Settings) -> Path:
+    """What shows that the run has ended: its last day's weights, or their scores if the weights have been deleted."""
+    weights = Path(run.out, f"day{run.days}.pt")
+    has_no_weights = not weights.exists() and not Path(run.out, "last.pt").exists()
+    return results_folder(weights) if has_no_weights and holds_results(results_folder(weights)) else weights

@@ -1,0 +1,153 @@
+"""A study's folders as one table, with a row for each score. Every file of the report is made from these rows."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from extras.rate_search import read_search
+from support import results
+from support.cli import flag, show_value
+from support.files import Record, digest
+from support.results import results_folder
+from tools import probe
+from tools.compare import evidence
+from tools.compare.runs import Run, Terms
+
+OWN_TASK = "task-"  # and its name: the folder of a named custom task, within a model's results
+BASELINE = "other"  # in place of a size
+
+
+class Model(NamedTuple):
+    """One way of pretraining, whatever its seed; or no pretraining; or a baseline."""
+
+    name: str
+    size: str
+    start: str  # identifies its first weights. A model that we did not pretrain is its own start
+    terms: Terms | None = None  # of its pretraining
+
+
+class Scoring(NamedTuple):
+    """What two scores must share to stand in one column."""
+
+    task: str
+    metric: str
+    # The data, the code and the flags that were typed, by name. Defaults follow the model, and so belong to it.
+    facts: frozenset[tuple[str, str]]
+
+
+class Owner(NamedTuple):
+    """Whose weights were scored."""
+
+    model: Model
+    pretraining_seed: int | None = None
+    day: int | None = None  # None for the last weights
+
+
+class Row(NamedTuple):
+    model: Model
+    pretraining_seed: int | None
+    day: int | None
+    scoring: Scoring
+    seed: int | None  # of fine-tuning
+    best: float
+    last: float
+    lr: float | None  # None for a probe
+    swings: np.ndarray | None  # see evidence.py. None if the predictions are gone
+    job: "Job"
+
+
+class Job(NamedTuple):
+    """A model's fine-tunings on one task, or one of its probes."""
+
+    task: str
+    path: Path
+    written: float
+    stored: Record  # as in results.json
+    search: Record | None = None  # that chose its learning rate
+
+
+def read_rows(models: dict[Run, Model], others: Sequence[Path], notes: list[str]) -> Iterator[Row]:
+    """Of finished runs, and of `others`, which are results folders. What is left out is added to `notes`."""
+    found = [pair for run, model in models.items() for pair in jobs_of_run(run, model, notes)]
+    for folder in others:
+        for job in read_jobs(folder, None, notes):
+            ending = ", no pretraining" if job.stored["model"]["from_scratch"] else ""
+            model = Model(job.stored["checkpoint"] + ending, BASELINE, job.stored["model"]["hash"] + ending)
+            found.append((Owner(model), job))
+
+    latest = {(owner, job.task): job for owner, job in sorted(found, key=lambda pair: pair[1].written)}
+    searched = {job.task for job in latest.values() if job.search}
+    for owner, job in found:
+        if latest[owner, job.task] is job:
+            scoring = scoring_of(job, job.task in searched)
+            for one in job.stored["runs"]:
+                swings = None if owner.day else evidence.swings(job.stored, job.path, one["seed"])
+                lr = job.stored["settings"].get("lr")
+                yield Row(*owner, scoring, one["seed"], one["best"], one["last"], lr, swings, job)
+
+
+def jobs_of_run(run: Run, model: Model, notes: list[str]) -> Iterator[tuple[Owner, Job]]:
+    """Those of each day's weights, and those of fresh weights in the same shape."""
+    seed = run.settings["seed"]
+    for day in range(1, run.settings["days"] + 1):
+        weights = run.folder / f"day{day}.pt"
+        own, fresh = results_folder(weights), results_folder(weights, from_scratch=True)
+        model_hash = digest(weights) if weights.exists() and (own.exists() or fresh.exists()) else None
+        for job in read_jobs(own, model_hash, notes):
+            yield Owner(model, seed, None if day == run.settings["days"] else day), job
+        untrained = Model("no pretraining", model.size, run.fresh_start)
+        for job in read_jobs(fresh, model_hash, notes):
+            # A fine-tuning draws its fresh weights from its own seeds, and a probe from the run's.
+            yield Owner(untrained, seed if job.task in probe.PROBES else None), job
+
+
+def scoring_of(job: Job, is_searched: bool) -> Scoring:
+    """Where the typed flags are not known, all settings count, but for a learning rate that a search chose."""
+    stored = job.stored
+    settings = stored["settings"] | {"pooling": stored["model"].get("pooling"), "precision": None}
+    flags = stored.get("typed", settings | {"lr": "searched"} if is_searched else settings)
+    facts = {flag(name): show_value(value) for name, value in flags.items()} | stored["code"] | {"data": stored["data"]}
+    return Scoring(job.task, stored["metric"], frozenset(facts.items()))
+
+
+# One results folder.
+
+
+def holds_results(folder: Path) -> bool:
+    return any(
+        any(folder.glob(name)) for name in ["results.json", f"{OWN_TASK}*/results.json", probe.STORED.format("*")]
+    )
+
+
+def read_jobs(folder: Path, model_hash: str | None, notes: list[str]) -> list[Job]:
+    """The latest job of each task, for the model with that hash or else for the latest model."""
+    found = [*fine_tunings(folder), *probes(folder)]
+    for own in sorted(folder.glob(f"{OWN_TASK}*")):
+        found += [job._replace(task=own.name.removeprefix(OWN_TASK)) for job in fine_tunings(own)]
+    jobs: dict[str, Job] = {}
+    for job in sorted(found, key=lambda job: -job.written):
+        model_hash = model_hash or job.stored["model"]["hash"]
+        if job.stored["model"]["hash"] != model_hash:
+            notes.append(f"{folder} has results of an earlier checkpoint by that name, which are left out.")
+        elif jobs.setdefault(job.task, job) is not job:
+            notes.append("Some models were scored more than once, with other settings or data. The latest are shown.")
+    return list(jobs.values())
+
+
+def fine_tunings(folder: Path) -> Iterator[Job]:
+    for stored in results.read_merged(folder) if (folder / "results.json").exists() else ():
+        path = folder / stored["folder"]
+        if stored["mean"] is not None:
+            written = results.read_job(path)["used"] if path.exists() else 0
+            yield Job(stored["task"], path, written, stored, read_search(path.parent, stored["settings"]["lr"]))
+
+
+def probes(folder: Path) -> Iterator[Job]:
+    """Each in the form of a fine-tuning that has one seed and no settings."""
+    for path in folder.glob(probe.STORED.format("*")):
+        stored = probe.read_stored(path) | {"metric": "accuracy", "settings": {}, "typed": {}}
+        for name in probe.PROBES:
+            runs = [{"seed": None, "best": stored[name], "last": stored[name]}]
+            yield Job(name, path, path.stat().st_mtime, stored | {"task": name, "runs": runs})
