@@ -163,7 +163,7 @@ def write_store(folder: Path, batches: Iterable[sentences.Encoded], dtype: str, 
 
 
 def document_hashes(tokens: np.ndarray, documents: np.ndarray) -> np.ndarray:
-    """Equal for the copies of a document."""
+    """A hash of each document, which is equal for its copies."""
     view = tokens.data
     digests = (hashlib.blake2b(view[start:stop], digest_size=8).digest() for start, stop in pairwise(documents.data))
     return np.fromiter(map(int.from_bytes, digests), np.uint64, len(documents) - 1)
@@ -273,7 +273,7 @@ class Rows:
         return len(self.index)
 
     def longest(self) -> int:
-        """In tokens, the two special ones included. Of a large corpus it reads an even sample."""
+        """The longest sequence's tokens, with the two special ones. In a large corpus, that of an even sample."""
         starts, stops = self.index[:: 1 + len(self) // 2000].T
         return int((stops - starts).max()) + 2
 
@@ -361,7 +361,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     print_account(corpus, out)
     print(tokenizer_fit(corpus, settings))
     first = Rows(corpus, np.array([next(corpus.cut(0, len(corpus.tokens), 126, "doc"))])).row(0)
-    print(f"first sequence of 128: {corpus.tokenizer.decode(first.tolist())}")
+    print(f"the first sequence: {corpus.tokenizer.decode(first.tolist())}")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 The protocol is the paper's (appendix C.3 and Table 2): score the dev set often, stop when it no longer improves,
 and report the best dev score over five seeds. Picking the best flatters it, so the last score is kept beside it.
-The file has the flags, the three kinds of task, their metrics, the table of tasks, one seed's loop, and all five.
+The file has the flags, the three kinds of task, their metrics, the table of tasks, one seed's loop, and the five seeds.
 
 Shapes: B sequences, T tokens, C classes. Nothing from extras/ is imported unless a flag asks for more than the paper.
 """
@@ -72,16 +72,16 @@ GLUE_NAMES = ["mnli", "qnli", "qqp", "rte", "sst2", "mrpc", "cola", "stsb"]
 TASK_CHOICES = [*GLUE_NAMES, "squad", "custom", "glue"]
 
 LR_HELP = (
-    "the peak learning rate; of several, the best on a slice of train "
-    "(default: 3e-5 for the paper's models and tasks; else by the model and the number of steps)"
+    "the peak learning rate. If you give several, the best on a slice of the training set is used "
+    "(default: 3e-5 for the paper's models and tasks; otherwise it follows the model and the number of steps)"
 )
 LENGTH_HELP = (
-    "the most tokens in a sequence "
-    "(default: 128; 384 for SQuAD; for your own task, and at most, the length that the model was trained on)"
+    "the most tokens in a sequence (default: 128 for GLUE and 384 for SQuAD, "
+    "or the length that the model was trained on, if that is less or the task is your own)"
 )
 PATIENCE_HELP = (
-    "stop after so many dev scores in a row below the best "
-    "(default: 5 for the paper's models and tasks; else those in a quarter of all steps)"
+    "stop after this many dev scores in a row below the best "
+    "(default: 5 for the paper's models and tasks; otherwise it stops after a quarter of all steps with no gain)"
 )
 
 paper = partial(cli.option, group="the paper's settings")
@@ -95,33 +95,41 @@ output = partial(cli.option, group="output", role=Role.OTHER)
 class Settings:
     """The defaults are the paper's for GLUE. `with_defaults` fits them to the task and the checkpoint."""
 
-    task: tuple[str, ...] = paper(cli.REQUIRED, "one or more; glue is its eight", TASK_CHOICES, Role.INPUT, nargs="+")
-    ckpt: str = paper(cli.REQUIRED, "a file, its name under runs/, or a Hugging Face model", cli.path, Role.INPUT)
+    task: tuple[str, ...] = paper(
+        cli.REQUIRED, "one or more; glue means all eight", TASK_CHOICES, Role.INPUT, nargs="+"
+    )
+    ckpt: str = paper(
+        cli.REQUIRED, "a path, a name such as day5.pt under runs/, or a Hugging Face model", cli.path, Role.INPUT
+    )
     data: str | None = paper(None, "a GLUE root, or a task's folder or file (default: the Hub)", cli.path, Role.INPUT)
-    seeds: tuple[int, ...] = paper((1, 2, 3, 4, 5), "one run for each", cli.at_least(0), Role.OTHER, nargs="+")
-    epochs: float = paper(20.0, "at most (default: 20; 10 for SQuAD)", cli.positive)
+    seeds: tuple[int, ...] = paper((1, 2, 3, 4, 5), "one fine-tuning for each", cli.at_least(0), Role.OTHER, nargs="+")
+    epochs: float = paper(20.0, "the most passes over the training set (default: 20; 10 for SQuAD)", cli.positive)
     lr: float = paper(PAPERS_LR, LR_HELP, cli.positive, nargs="+")
-    batch_size: int = paper(32, "in sequences (default: 32; 16 for SQuAD)", cli.count)
+    batch_size: int = paper(32, "sequences per step (default: 32; 16 for SQuAD)", cli.count)
     max_length: int = paper(128, LENGTH_HELP, cli.at_least(MIN_LENGTH))
-    dropout: float = paper(0.1, "on hidden states and attention", cli.probability)
+    dropout: float = paper(0.1, "the dropout probability", cli.probability)
     eval_every: int | None = paper(None, "steps between dev scores (default: 1% of all; 0.5% for SQuAD)", cli.count)
     patience: int = paper(5, PATIENCE_HELP, cli.count)
 
     max_train: int | None = shorter(None, "train on a fixed random sample of this many examples", cli.count)
     max_eval: int | None = shorter(None, "score a fixed random sample of this many dev examples", cli.count)
     no_early_stop: bool = shorter(False, "train for all the epochs", bool)
-    from_scratch: bool = shorter(False, "the checkpoint's shape and tokenizer, with fresh weights", bool)
-    pooling: str = shorter("cls", "over the tokens (default: the model's own; else cls)", ["cls", "mean"])
+    from_scratch: bool = shorter(False, "use the checkpoint's shape and tokenizer, but fresh weights", bool)
+    pooling: str = shorter(
+        "cls", "classify the first token or the tokens' mean (default: the model's own)", ["cls", "mean"]
+    )
     freeze_embeddings: bool = shorter(False, "the token embeddings stay as pretrained", bool)
     eval_only: bool = shorter(False, "score a model that is already fine-tuned", bool)
-    dev_from_train: bool = shorter(False, "to choose settings: score a slice of train in place of dev", bool)
+    dev_from_train: bool = shorter(False, "score held-out training rows, so that tuning never sees dev", bool)
 
     kind: str | None = own(None, "what is predicted", ["class", "score", "labels", "tags"])
-    text_column: tuple[str, ...] = own((), "one or two, by name or number", nargs="+")
-    label_column: tuple[str, ...] = own((), "one, or several of 0/1", nargs="+", action="extend")
-    split_column: str | None = own(None, "says train, dev or test in each row")
-    group_column: str | None = own(None, "names the sentence, where a row is one word")
-    folds: int | None = own(None, "cross-validate in so many parts", cli.at_least(2), role=Role.RESULT)
+    text_column: tuple[str, ...] = own((), "the one or two columns of text, by name or number", nargs="+")
+    label_column: tuple[str, ...] = own(
+        (), "the column of labels, or a 0/1 column for each label", nargs="+", action="extend"
+    )
+    split_column: str | None = own(None, "the column that says train, dev or test")
+    group_column: str | None = own(None, "the column that names the sentence, if a row is one word")
+    folds: int | None = own(None, "cross-validate in this many parts", cli.at_least(2), role=Role.RESULT)
     encoding: str | None = own(None, cli.ENCODING_HELP, cli.encoding, only_for=None)
 
     device: str = machine("auto", "cpu, mps, cuda or cuda:N", device_name)
@@ -129,8 +137,8 @@ class Settings:
 
     out: str | None = output(None, "the results folder (default: beside the checkpoint)", cli.path)
     save_best: bool = output(False, "keep each seed's best model", bool)
-    predict: bool = output(False, "write test predictions in the GLUE leaderboard's format", bool)
-    predictions: str | None = output(None, "a .csv or .jsonl for the input with its predictions", cli.path)
+    predict: bool = output(False, "for GLUE's leaderboard: write the test set's predictions", bool)
+    predictions: str | None = output(None, "write the input with its predictions to this .csv or .jsonl", cli.path)
 
 
 def with_defaults(typed: Flags, job: "Job") -> Settings:
@@ -224,7 +232,7 @@ class Kind(Protocol):
     def guesses(self, train: Examples, examples: Examples) -> list[list[Any]]: ...
 
     def probabilities(self, examples: Examples, features: Sequence[Any], logits: Logits) -> list[Any]:
-        """Of the predictions, where there is such a thing."""
+        """Each prediction's probability, or None where there is no such thing."""
         return [None for _ in examples]
 
 
@@ -232,7 +240,7 @@ class Classes(Kind):
     """One class for a text, or for a pair of texts."""
 
     def features(self, examples: Examples, tokenizer: Tokenizer, length: int, for_training: bool) -> list[Any]:
-        """One for each example. A pair that is too long loses tokens from the end of its longer text."""
+        """A feature for each example. A pair that is too long loses tokens from the end of its longer text."""
         firsts = tokenizer.encode_starts((example.text for example in examples), length)
         seconds = tokenizer.encode_starts((example.text2 or "" for example in examples), length)
         room = length - tokenizer.pair_overhead
@@ -267,7 +275,7 @@ class Classes(Kind):
 
 
 def likeliest_share(logits: np.ndarray) -> float:
-    """The largest value of their softmax."""
+    """The largest value of the logits' softmax."""
     return float(1 / np.exp(logits - logits.max()).sum())
 
 
@@ -523,7 +531,7 @@ class Job:
 
     @cached_property
     def trivial(self) -> dict[str, "Trivial"]:
-        """For each scored split that has labels."""
+        """The trivial predictor's score on each scored split that has labels."""
         labelled = [split for split in self.scored_splits if any(one.label is not None for one in self.examples[split])]
         return {split: trivial_on(self, split) for split in labelled}
 
@@ -536,7 +544,7 @@ def task_names(asked: Sequence[str]) -> list[str]:
 
 
 def read_jobs(typed: Flags, source: Checkpoint) -> list[Job]:
-    """One for each task. All are read before any is trained, so that a mistake shows first."""
+    """A job for each task. All are read before any is trained, so that a mistake shows first."""
     names = task_names(typed["task"])
     cli.refuse_stray(Settings, typed, "--task", names)
     rates = sorted(set(typed.get("lr", [Settings.lr])))
@@ -598,7 +606,7 @@ def print_account(job: Job) -> None:
         tokens = sum(len(feature.ids) - 2 for feature in features)
         counts = {f"left out {reason}": count for reason, count in job.left_out.items() if split == "train"}
         counts["with no label"] = sum(example.label is None for example in examples)
-        counts["that repeat another's text"] = repeats(examples)
+        counts["kept though they repeat another's text"] = repeats(examples)
         counts[f"cut at {length} tokens ({remedy})"] = sum(isinstance(one, Feature) and one.is_cut for one in features)
         counts["with text unknown to the tokenizer"] = sum(tokenizer.unk_id in feature.ids for feature in features)
         print(f"{job.task.name}, {split}: {len(examples):,} examples{cli.show_counts(counts)}")
@@ -622,7 +630,7 @@ def collate(features: Sequence[Feature | Window]) -> FeatureBatch:
 
 
 def training_batch(features: Sequence[Feature | Window]) -> FeatureBatch:
-    """With the longest first, which changes no mean and lets sequences of one length attend together."""
+    """The longest comes first. That leaves the loss as it is, and lets sequences of one length attend together."""
     features = sorted(features, key=lambda feature: -len(feature.ids))
     return collate(features)._replace(targets=torch.tensor([feature.target for feature in features]))
 
@@ -749,7 +757,7 @@ def trivial_on(job: Job, split: str) -> Trivial:
 
 
 def step_counts(job: Job) -> tuple[int, int]:
-    """Of the whole fine-tuning, and from one dev score to the next."""
+    """The steps of the whole fine-tuning, and the steps from one dev score to the next."""
     settings = job.settings
     steps = math.ceil(settings.epochs * math.ceil(len(job.features["train"]) / settings.batch_size))
     eval_share = SQUAD_EVAL_SHARE if job.task.name == "squad" else EVAL_SHARE
@@ -838,7 +846,7 @@ def record_of(job: Job, runtime: Runtime) -> files.Record:
 
 
 def run_job(job: Job, out: Path, runtime: Runtime) -> Path:
-    """Each seed that has no stored result, and then the mean. Returns the job's folder."""
+    """Run each seed that has no stored result, and print the mean. Returns the job's folder."""
     settings = job.settings
     record = record_of(job, runtime)
     training = [] if settings.eval_only else ["lr", "epochs", "batch_size", "dropout", "patience"]

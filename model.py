@@ -200,7 +200,7 @@ class MaskedLM(Network):
         return self.wide_head(x)[..., : len(self.bias)]
 
     def wide_head(self, x: Tensor) -> Tensor:
-        """With the few masked logits that `vocabulary_logits` adds. They change no loss, and cutting them costs."""
+        """The logits, with the few that `vocabulary_logits` adds. Those change no loss, and cutting them takes time."""
         return vocabulary_logits(self.norm(F.gelu(self.transform(x))), self.encoder.tokens.weight, self.bias)
 
 
@@ -249,7 +249,7 @@ class Packing(NamedTuple):
 
     mask: Tensor  # (B, T)
     real: Tensor  # (N,) each token's position in the flattened batch
-    positions: Tensor  # (N,) and in its sequence, from 0
+    positions: Tensor  # (N,) each token's position in its sequence, from 0
     starts: Tensor  # (B + 1,) where each sequence starts among the N tokens, and then N
     flash: bool = False  # whether the device has flash attention
 
@@ -267,7 +267,7 @@ class Packing(NamedTuple):
         return padded.flatten(0, 1).index_select(0, self.real)
 
     def seen(self, reach: int | None = None) -> Tensor:
-        """The keys that each query sees: (B, 1, 1, T), or (B, 1, T, T) within a `reach`."""
+        """Which keys each query sees: (B, 1, 1, T), or (B, 1, T, T) within a `reach`."""
         keys = self.mask[:, None, None, :]
         if reach is None:
             return keys

@@ -100,14 +100,14 @@ def stop_word(ids: Tensor, vocab: "Vocabulary", rng: Generator, rate: float = 0.
 @dataclass(frozen=True)
 class Objective:
     corrupt: Callable[..., tuple[Tensor, Tensor]]
-    classes: tuple[str, ...]  # names, in the order of their labels; none means the vocabulary, and one a number
+    classes: tuple[str, ...]  # in the labels' order. With no class it predicts a token, and with one a number
     lr_base: float  # peak learning rate at size base (the paper's Table 2)
-    lr: float  # and at the other sizes
+    lr: float  # peak learning rate at the other sizes
     max_rate: float = 1.0
 
     @property
     def outputs(self) -> int:
-        """Logits a token: a binary task has one."""
+        """The number of logits for each token. A binary task has one."""
         return 1 if len(self.classes) == 2 else len(self.classes)
 
 

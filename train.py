@@ -7,7 +7,8 @@ to update, and then the run.
   So there is no random state to save, and a resumed run equals an unbroken one.
 - Every rank corrupts the whole batch and takes its share, which gives it the loss's divisor with no communication.
   Worker processes do that ahead of the step, so the time that an objective is given goes to its network.
-- A run has a time limit and a step limit. The learning rate and the day files follow whichever is further along.
+- A run has a time limit and a step limit. The learning rate follows whichever is further along. So do the
+  "days": five equal parts of the run, each of which ends in a checkpoint, from day1.pt to day5.pt.
 
 Shapes are as in model.py. Nothing from extras/ is imported unless a flag asks for something that is not in the paper.
 """
@@ -62,7 +63,7 @@ HELD_OUT_TOKENS = 2**17  # ours: at most so many are evaluated
 # The flags.
 
 OBJECTIVE_HELP = (
-    f"the paper's {', '.join(OBJECTIVES)}; from extras/, repeated, mlm_nsp, mlm_sop, mlm_whole_word, mlm_span, "
+    f"{', '.join(OBJECTIVES)}; from extras/, repeated, mlm_nsp, mlm_sop, mlm_whole_word, mlm_span, "
     "electra, bart, distill; your own, as my.py:NAME; or a sum, as mlm+shuffle"
 )
 CORRUPTIONS = ("permute", "rotate", "infill", "delete", "mask")  # BART's, in the order in which they are applied
@@ -83,45 +84,59 @@ class Settings:
 
     objective: str = paper("shuffle_random", f"{OBJECTIVE_HELP} (default: shuffle_random, or that of --init)")
     size: str = paper("small", f"{', '.join(SIZES)}, or layers, width and heads as in L4-H256-A4", size_name)
-    data: str = paper("corpora/wikibooks", "a corpus from data.py, or sample for a rehearsal", cli.path, Role.INPUT)
-    days: int = paper(5, "the time limit in days, and the number of day files", cli.count)
-    epochs: float | None = paper(15, "the step limit (default: 15 for small, else 10)", cli.positive)
-    batch_size: int = paper(64, "sequences over all ranks (default: 64; 32 for base)", cli.count)
+    data: str = paper("corpora/wikibooks", "a corpus from data.py, or sample for a short trial", cli.path, Role.INPUT)
+    days: int = paper(5, "the run has this many equal parts, each ending in a dayN.pt", cli.count)
+    epochs: float | None = paper(
+        15, "at most this many passes over the corpus (default: 15 for small, else 10)", cli.positive
+    )
+    batch_size: int = paper(64, "sequences per step, over all ranks (default: 64; 32 for base)", cli.count)
     seq_len: int = paper(512, "the most tokens in a sequence", cli.at_least(4))
     lr: float = paper(5e-5, "the peak learning rate (default: the paper's for the objective and size)", cli.positive)
-    dropout: float = paper(0.1, "on hidden states and attention", cli.probability)
+    dropout: float = paper(0.1, "the dropout probability", cli.probability)
     rate: float | None = paper(None, "the corruption rate (default: the objective's)", cli.fraction)
 
-    day_length: float | None = shorter(24 * 3600.0, "of a day (default: 24h; no limit with --steps)", cli.duration)
-    steps: int | None = shorter(None, "the step limit; lifts the default time and epoch limits", cli.count)
-    seed: int = shorter(1, "of the weights, the data order, the corruption and dropout", cli.at_least(0))
-    rows: str = shorter("doc", "sequences stay within a document, or run across documents", ["doc", "full"])
+    day_length: float | None = shorter(
+        24 * 3600.0, "the time limit for each of the --days (default: 24h; no limit with --steps)", cli.duration
+    )
+    steps: int | None = shorter(None, "train for this many steps, in place of the default time and epochs", cli.count)
+    seed: int = shorter(1, "the random seed of the weights, data order and corruption", cli.at_least(0))
+    rows: str = shorter(
+        "doc", "doc keeps a sequence within one document; full lets it cross documents", ["doc", "full"]
+    )
     stop_words: str = shorter("english", "for token_type and stop_word: a file, or an NLTK language", str, Role.INPUT)
 
-    recipe: str = beyond("paper", "fast is Muon and --arch modern, with defaults of its own", ["paper", "fast"])
+    recipe: str = beyond(
+        "paper", "fast learns far more in a short run; it changes the defaults above", ["paper", "fast"]
+    )
     arch: str = beyond("bert", "the encoder: bert, modern, modernbert, convbert or electra", arch_name)
     init: str | None = beyond(None, "start from a checkpoint, or a Hugging Face folder or id", cli.path, Role.INPUT)
     continue_from: str | None = beyond(None, "extend this checkpoint's run by the budget given", cli.path, Role.INPUT)
     final_rate: float | None = beyond(None, "the corruption rate moves from --rate to this over the run", cli.fraction)
     loss_weights: tuple[float, ...] = beyond((), "one for each part of a sum (default: 1)", cli.positive, nargs="+")
-    teacher: str | None = beyond(None, "a masked LM, named as for --init", cli.path, Role.INPUT, only_for="distill")
+    teacher: str | None = beyond(
+        None, "a masked LM's checkpoint, folder or Hub id", cli.path, Role.INPUT, only_for="distill"
+    )
     temperature: float = beyond(2.0, "softens the teacher's probabilities", cli.positive, only_for="distill")
-    corruptions: tuple[str, ...] = beyond(("permute", "infill"), "one or more", CORRUPTIONS, only_for="bart", nargs="+")
+    corruptions: tuple[str, ...] = beyond(
+        ("permute", "infill"), "what is done to the text", CORRUPTIONS, only_for="bart", nargs="+"
+    )
 
     device: str = machine("auto", "cpu, mps (one process), cuda or cuda:N", device_name)
     precision: str = machine("auto", PRECISION_HELP, list(PRECISIONS))
-    micro_batch_size: int | None = machine(None, "in sequences (default: 32; on a CPU, 4,096 tokens)", cli.count)
+    micro_batch_size: int | None = machine(
+        None, "sequences a forward pass (default: 32; on a CPU, 4,096 tokens)", cli.count
+    )
     compile: bool = machine(False, "compile the network and its loss, as CUDA graphs", bool, negatable=True)
 
     out: str = output("runs/OBJECTIVE-SIZE-CORPUS-seedSEED", "the run folder", cli.path)
-    log_every: int = output(monitor.LOG_EVERY, "steps between training lines", cli.count)
-    eval_every: int | None = output(None, "in steps (default: 5,000, and each day)", cli.count)
+    log_every: int = output(monitor.LOG_EVERY, "steps between lines of the log", cli.count)
+    eval_every: int | None = output(None, "steps between held-out losses (default: 5,000, and each day)", cli.count)
     save_every: float = output(15 * 60, "training time between saves", cli.duration)
-    exit_after: float | None = output(None, "save and leave this long after the launch", cli.duration)
+    exit_after: float | None = output(None, "save and stop this long after the launch", cli.duration)
     tensorboard: bool = output(False, "also write the log as TensorBoard events", bool)
 
 
-REHEARSAL = {"day_length": 20.0, "seq_len": 128, "batch_size": 8, "log_every": 10}  # on the built-in sample
+REHEARSAL = {"day_length": 20.0, "seq_len": 128, "batch_size": 8, "log_every": 10}  # a short run on the built-in sample
 
 
 def with_defaults(typed: Flags, start: Start | None = None) -> Settings:
@@ -168,7 +183,7 @@ def usual_name(size: str) -> str:
 
 
 def default_folder(settings: Settings, given: Flags) -> str:
-    """Its name has a word for each unusual choice."""
+    """The folder's name has a word for each unusual choice."""
     objective = run_folder.title(settings.objective).replace(".py:", ".")
     words = [objective, settings.size, Path(settings.data).resolve().name, f"seed{settings.seed}"]
     if settings.recipe != "paper":
@@ -453,7 +468,10 @@ def set_up(settings: Settings, corpus: data.Corpus, start: Start | None = None) 
 
 
 def defaults_after(settings: Settings, config: Config, sequences: data.Rows, start: Start | None) -> Defaults:
-    """For what follows the run's checkpoints. A corpus of short documents trains no later position."""
+    """The defaults that fine-tuning and --init will take from the run's checkpoints.
+
+    A corpus of short documents never trains the later positions, so those do not count.
+    """
     longest = sequences.longest()
     length = settings.seq_len if longest > 0.9 * settings.seq_len else longest
     run = (settings.arch, settings.objective, settings.recipe, settings.lr, length)
@@ -536,7 +554,7 @@ def is_the_papers(settings: Settings) -> bool:
 
 
 def objective_for(asked: Settings, typed: Flags) -> Objective:
-    """For its learning rates. The `typed` flags that do not go with it are refused."""
+    """The objective, which has the default learning rates. `typed` flags that do not go with it are refused."""
     if is_the_papers(asked):
         objective = OBJECTIVES[asked.objective]
     else:
@@ -551,7 +569,7 @@ def objective_for(asked: Settings, typed: Flags) -> Objective:
 
 
 def task_for(settings: Settings, corpus: data.Corpus, vocab: Vocabulary) -> tuple[Task[Any, Any], identity.Inputs]:
-    """With the hashes of any files that only this task reads."""
+    """The task, and the hashes of any files that only this task reads."""
     if is_the_papers(settings):
         return TokenTask(OBJECTIVES[settings.objective], corpus.tokenizer, vocab, settings.rate, settings.seq_len), {}
     from extras import systems
@@ -560,7 +578,7 @@ def task_for(settings: Settings, corpus: data.Corpus, vocab: Vocabulary) -> tupl
 
 
 def own_files(objective: str) -> list[Path]:
-    """Those of an objective that is named as my.py:NAME."""
+    """The user's files, if the objective is named as my.py:NAME."""
     if objective in OBJECTIVES:
         return []
     from extras.systems import parts
@@ -636,7 +654,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     settings = resolve(typed, start)
     runtime = Runtime(settings.device, settings.precision)
     if settings.data == "sample":
-        cli.say("A rehearsal on a small built-in sample. For the real corpus, first run: python data.py wikibooks")
+        cli.say("A rehearsal on a built-in sample. For the paper's corpus (18 GB): python data.py wikibooks")
     corpus = data.sample(Path(settings.out, "sample")) if settings.data == "sample" else data.Corpus(settings.data)
     run = set_up(settings, corpus, start)  # before the ranks meet, so that none can time out
     runtime.tune(run.network.encoder.config)

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from model import Config
 from support.cli import Flags
+from support.defaults import by_width
 from support.optimizer import Optimizer
 from train import Settings
 
@@ -39,7 +40,7 @@ class Tuning(NamedTuple):
 # Other encoders and trained weights get the cautious settings, as the bold ones were measured on a fresh ARCH alone.
 BOLD = Tuning(momentum=0.85, betas=(0.6, 0.99), adam_factor=2.0, decay_share=0.4, in_heads=True)
 CAUTIOUS = Tuning(momentum=0.95, betas=(0.9, 0.999), adam_factor=1.0, decay_share=1.0, in_heads=False)
-BOLD_LR = 1e-2  # both at a hidden size of 128; they fall in proportion as that grows
+BOLD_LR = 1e-2  # both at a hidden size of 128
 CAUTIOUS_LR = 5e-3
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Jordan's polynomial
@@ -54,7 +55,7 @@ def defaults(asked: Settings, given: Flags, is_fresh: bool) -> Flags:
         return found
     arch = given.get("arch", ARCH)
     hidden = Config.of_size(asked.size, 1).hidden
-    found["lr"] = (BOLD_LR if arch == ARCH else CAUTIOUS_LR) * 128 / max(128, hidden)
+    found["lr"] = by_width(BOLD_LR if arch == ARCH else CAUTIOUS_LR, hidden)
     if asked.size == "tiny" and asked.data != "sample":
         if arch == ARCH and given.get("seq_len") in (None, LONG["seq_len"]):
             found |= LONG

@@ -26,7 +26,7 @@ REQUIRED = dataclasses.MISSING
 STOP_SIGNALS = [one for one in signal.Signals if one.name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP")]  # Windows: two
 ECHO = 0.5  # seconds within which one Ctrl-C may come twice: from the terminal, and passed on by a launcher
 stop_requests: dict[int, float] = {}  # each signal that `catching` holds back, and when it first came
-ENCODING_HELP = "of the files that have no byte-order mark, such as cp1252 (default: UTF-8)"
+ENCODING_HELP = "the files' encoding, such as cp1252, unless a byte-order mark names one (default: UTF-8)"
 LINE_EVERY = 100_000  # items, where there is no terminal for a progress bar
 
 

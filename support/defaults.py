@@ -9,7 +9,7 @@ PAPERS_WIDTH = 512  # its smallest model's hidden size
 PUBLISHED_INIT_LR = 2e-5  # a published model was most often trained far longer, and at a larger batch size
 FAST_INIT_SHARE = 0.2  # of a fast run's learning rate, for going on from its weights
 FAST_FINE_TUNING_SHARE = 0.3  # and for fine-tuning them: they are large, and a low rate would hardly move them
-FAST_FINE_TUNING_LR = 1.5e-3  # at most, at a hidden size of 128. It falls in proportion as that grows
+FAST_FINE_TUNING_LR = 1.5e-3  # at most, at a hidden size of 128
 
 
 class Defaults(NamedTuple):
@@ -23,6 +23,11 @@ class Defaults(NamedTuple):
     init_max_lr: float | None = None
     init_fast_lr: float | None = None  # with --recipe fast
     init_dropout: float | None = None
+
+
+def by_width(lr: float, hidden: int) -> float:
+    """A rate of the fast recipe that suits a hidden size of 128 falls in proportion as that grows."""
+    return lr * 128 / max(128, hidden)
 
 
 def lr_for(config: Config) -> float:
@@ -45,7 +50,7 @@ def after_pretraining(
     found = found._replace(length=max(found.length, length))
     if recipe == "paper":
         return found
-    fine_tuning_lr = min(FAST_FINE_TUNING_SHARE * lr, FAST_FINE_TUNING_LR * 128 / max(128, config.hidden))
+    fine_tuning_lr = min(FAST_FINE_TUNING_SHARE * lr, by_width(FAST_FINE_TUNING_LR, config.hidden))
     if fine_tuning_lr > found.lr:
         found = found._replace(is_papers=False, lr=fine_tuning_lr)
     if "repeated" in objective.split("+"):  # it has learnt to match equal tokens, which dropout makes unequal

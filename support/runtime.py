@@ -18,7 +18,7 @@ from support import cli
 from support.cli import UserError, first_line, note
 
 PRECISIONS = {"auto": None, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-PRECISION_HELP = "auto is native bf16, else fp16 on a GPU; on a CPU it is fp32 at size tiny or with no bf16"
+PRECISION_HELP = "auto is bf16 where that is fast, and otherwise fp16 on a GPU and fp32 on a CPU"
 NARROW = 128  # up to this hidden size, casting and planning for each new shape cost a CPU more than bf16 saves
 M_TRIM_THRESHOLD = -1  # from malloc.h
 M_MMAP_MAX = -4

@@ -7,11 +7,13 @@ from pathlib import Path
 from support import results
 from support.files import Record
 
-HEADER = ["task", "score", "mean (std)", "trivial", "seeds", "train", "scored", "beside it"]
+HEADER = ["task", "score", "mean (std)", "trivial", "seeds", "train rows", "scored rows", "other scores"]
 
 
 def show(out: Path, job_folders: Sequence[Path], glue: Collection[str]) -> None:
     jobs = [results.summarise(folder) for folder in job_folders]
+    if not any(job["trivial"] for job in jobs):  # there are no labels, so only predictions were made
+        return
     table = [HEADER, *map(line_of, jobs)]
     remarks = [doubt for job in jobs if (doubt := doubt_about(job))]
     merged = results.merge(out, glue)

@@ -30,7 +30,7 @@ def staging(out: Path, overwrite: bool) -> Iterator[Path]:
     if present and not (is_corpus or draft.exists()):
         raise UserError(f"{out} holds other files and is not a corpus: choose another --out")
     if is_corpus and not overwrite:
-        raise UserError(f"{out} is a corpus already: choose another --out, or add --overwrite to replace it")
+        raise UserError(f"{out} is a corpus already: use it as it is, choose another --out, or add --overwrite")
     with files.lock(out / ".lock", busy=f"{out} is being prepared by another process"):
         draft.mkdir(exist_ok=True)
         for leftover in draft.iterdir():  # of a preparation that was killed

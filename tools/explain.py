@@ -206,10 +206,10 @@ class Settings:
     sentence: str = option(cli.REQUIRED, "any text, in quotes; --ckpt fills a <mask> in it, if it can", positional=True)
     objective: str | None = option(None, f"{choices()} (default: the checkpoint's, or the paper's)", objective_name)
     ckpt: str | None = option(None, "also show what this pretrained model predicts", cli.path)
-    tokenizer: str | None = option(None, f"without --ckpt (default: {tokenizers.ROBERTA})")
-    rate: float | None = option(None, "of each corruption (default: the checkpoint's, or the paper's)", cli.fraction)
+    tokenizer: str | None = option(None, f"used when there is no --ckpt (default: {tokenizers.ROBERTA})")
+    rate: float | None = option(None, "the corruption rate (default: the checkpoint's, or the paper's)", cli.fraction)
     corruptions: tuple[str, ...] = option((), "for bart (default: the checkpoint's)", train.CORRUPTIONS, nargs="+")
-    seed: int = option(1, "of the corruption", cli.at_least(0))
+    seed: int = option(1, "another seed corrupts other tokens", cli.at_least(0))
 
 
 def default_tokenizer() -> Tokenizer:
@@ -318,7 +318,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             print(f"{name}: {described(name, task)}")
             view = View(task, visible_corruption(task, rows, settings.seed), tokenizer, source)
             print(*map(render, view.blocks(torch.from_numpy(rows.row(0)))), sep="\n", end="\n\n")
-    print("A dot is not scored. Draws that change nothing are passed over; --seed shows others.")
+    print("Another --seed corrupts other tokens. Where a label is shown as a dot, the token is not scored.")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """Pretrain several objectives for one budget, score each, and report which wins: python -m tools.compare
 
 Every job is a real data.py, train.py or finetune.py command, and the same command continues an interrupted study.
-The report covers all runs under --out, so several commands can add to one study.
+An arm is one configuration, with a run for each seed. The report covers all runs under --out, so several
+commands can add to one study.
 """
 
 import shlex
@@ -50,7 +51,10 @@ def probe_all(models: Sequence[scoring.Model], bank: probe.Treebank, settings: S
     device = Runtime(scoring.device_of(settings)).device
     for model in models:
         hits = probe.keep(model.out, model.ckpt, bank, bool(model.fresh_as), device)
-        probe.show(str(model.out), probe.accuracies(hits, bank))
+        probe.show(
+            f"no pretraining, in the shape of {model.ckpt}" if model.fresh_as else model.ckpt,
+            probe.accuracies(hits, bank),
+        )
 
 
 def conduct(settings: Settings, planner: Planner) -> None:

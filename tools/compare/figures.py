@@ -34,11 +34,11 @@ def draw(out: Path, study: Study, ladder: Ladder) -> list[str]:
     sizes = list(dict.fromkeys(arm.size for arm in study.arms if arm.runs))
     has_days = any(row.day for arm in study.arms for row in arm.rows)
     pictures = {}
-    for heading, column in reversed(study.headlines.items()):  # so that a task's latest scoring keeps the name
+    for heading, column in reversed(study.columns.items()):  # so that a task's latest scoring keeps the name
         name = "glue" if len(column) > 1 else column[0].task
         if ladder.curves(column):
             pictures[f"scaling-{name}"] = scaling(ladder, heading, column)
-        if sizes and (has_days or not ladder.rungs):
+        if sizes and heading in study.headlines and (has_days or not ladder.rungs):
             pictures[f"scores-{name}"] = score_curves(study, heading, column, has_days)
     if study.columns:
         pictures["seeds"] = seed_dots(study)
@@ -108,7 +108,7 @@ def score_curves(study: Study, heading: str, column: Column, has_days: bool) -> 
             f"{arm.name} ({arm.size})": by_day(arm, column, along) for arm in arms if arm.runs and arm.scores(column)
         }
         draw_curves(panel, curves, [arm for arm in arms if not arm.runs], column)
-        panel.set(title=plain(title), xlabel=along, ylabel=heading, xlim=(0, None))
+        panel.set(title=plain(title), xlabel=along, ylabel=heading, xlim=(0, 1.05 * panel.get_xlim()[1]))
         if curves:
             panel.legend(fontsize="x-small", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     figure.set_figwidth(figure.get_figwidth() + 2 * len(study.comparisons))

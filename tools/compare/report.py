@@ -18,15 +18,15 @@ from tools.compare.study import Study, read
 from tools.compare.tables import Lines
 
 LEGEND = (
-    "Best dev scores: the mean (and standard deviation) over all seeds, which are counted as pretraining x "
-    "fine-tuning. `*` is the best of its size and the baselines, if that beats the trivial predictor. `~` is not "
-    "significantly different from the best: the 95% interval of their difference holds 0."
+    "Best dev scores: the mean (and standard deviation) over all seeds. Seeds of 3 x 5 are three of pretraining, each "
+    "fine-tuned five times. An arm is one configuration. `*` marks the best arm of its size, baselines included, if "
+    "that beats the column's first trivial score. `~` marks an arm that is not significantly different from the best."
 )
 GAINS_LEGEND = (
     "Points above the model that each started from: that of `--init`, or else the same encoder with no pretraining. "
-    "`~` is not a significant gain or loss, and `?` rests on one seed."
+    "Here `~` marks a gain or loss that is not significant, and `?` one that rests on one seed."
 )
-RATES_LEGEND = "A fine-tuning's rate follows the model and the number of steps, unless it was given or searched for."
+RATES_LEGEND = "Peak rates. Unless given or searched for, that of a fine-tuning follows the model and the task's size."
 SEARCH_LEGEND = "A trial is scored by the held-out loss in pretraining, and on a slice of the train set in fine-tuning."
 SIZES_LEGEND = (
     "An arm is on the Pareto front if no other matches it in score, parameters and latency and beats it in one. "

@@ -9,6 +9,7 @@ import finetune
 from support import checkpoint, cli, files
 from support.cli import UserError, note
 from support.results import results_folder
+from support.run_folder import read_config
 from support.runtime import choose_device
 from tools.compare.commands import Command
 from tools.compare.pretraining import Planned
@@ -57,8 +58,8 @@ def models_of(settings: Settings, runs: Sequence[Planned]) -> list[Model]:
                 models.append(Model(str(path), results_folder(path), is_pretrained=True))
         if not init_of(planned) and (not job.is_complete or path.exists()):
             untrained.setdefault((run.size, run.arch, run.recipe, run.data, run.seed), path)
-    for scored in Path(settings.out).glob("runs/*/*-scratch-results"):  # any run serves, but one may have been scored
-        was = Run(scored.parent, settings.objectives)
+    scored = {folder.parent for folder in Path(settings.out).glob("runs/*/*-scratch-results")}
+    for was in (Run(folder, ()) for folder in sorted(scored) if read_config(folder)):  # any run serves, so these do
         key = tuple(was.settings[name] for name in ("size", "arch", "recipe", "data", "seed"))
         if key in untrained and was.weights.exists() and not was.is_outdated:
             untrained[key] = was.weights

@@ -186,7 +186,7 @@ def columns_of(rows: Sequence[Row], notes: list[str]) -> Columns:
             changed = sorted({fact for fact, _ in latest.facts ^ other.facts}) or ["metric"]
             heading = f"{titles[name]} (other {'data' if 'data' in changed else 'settings'} {number})"
             columns[heading] = (other,)
-            advice = "One command with all the arms scores them alike"
+            advice = "To get one column, rerun one command that lists every arm"
             notes.append(
                 f"{heading} and {titles[name]} are not compared: they differ in {', '.join(changed)}. {advice}."
             )

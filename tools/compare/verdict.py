@@ -142,13 +142,18 @@ def cautions_on_runs(study: Study) -> Iterator[str]:
         yield "For a continued run, steps, tokens and time are those of its extra budget alone."
     if any(len({run.ended_by for arm in one.arms for run in arm.runs}) > 1 for one in study.comparisons):
         yield "Different limits ended the runs, so they had neither equal time nor equal steps."
-    advice = "Equal time is then unequal compute, unless the runs took short turns (`--turns`)."
+    doubts = []
     if (drift := max((drift_of(run) for run in runs if run.ended_by == "time"), default=1)) > STEADY:
-        yield f"The machine was not steady: one run went {drift:.1f} times as fast at one time. {advice}"
+        doubts.append(f"a run's fastest fifth went {drift:.1f} times as fast as its slowest")
     for arm in study.arms:
         steps = [run.log[-1]["step"] for run in arm.runs if run.ended_by == "time"]
         if steps and max(steps) > STEADY * min(steps):
-            yield f"In equal time, {named(arm)} took from {min(steps):,} to {max(steps):,} steps. {advice}"
+            doubts.append(f"{named(arm)} took from {min(steps):,} to {max(steps):,} steps")
+    if doubts:
+        yield (
+            f"The machine's speed varied: {'; '.join(doubts)}. Equal time is then unequal compute. "
+            "`--turns` spreads slow spells over all runs, and `--steps` does not depend on the clock."
+        )
 
 
 def is_capped(job: Record) -> bool:
