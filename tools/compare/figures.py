@@ -70,48 +70,52 @@ def plain(text: str) -> str:
     return text.replace("$", r"\$")
 
 
-def draw_curves(panel: Axes, curves: dict[str, list[Dot]], levels: Sequence[Arm], column: Column) -> None:
-    """A line with its bars for each curve, and a level for each arm that we did not pretrain."""
-    for name, dots in curves.items():
+def with_size(arm: Arm) -> str:
+    return plain(arm.name if arm.size == BASELINE else f"{arm.name} ({arm.size})")
+
+
+def draw_curves(panel: Axes, curves: dict[Arm, list[Dot]], arms: Sequence[Arm], column: Column) -> None:
+    """A line with its bars for each curve, and a level for each of `arms` that we did not pretrain."""
+    for arm, dots in curves.items():
         places, means, margins = np.array(dots).T
-        (line,) = panel.plot(places, means, "o-", label=plain(name))
+        (line,) = panel.plot(places, means, "o-", label=with_size(arm))
         panel.errorbar(places, means, margins, color=line.get_color(), capsize=3, linewidth=1, alpha=0.6)
-    for arm, dashes in zip([arm for arm in levels if arm.scores(column)], itertools.cycle(DASHES)):
-        panel.axhline(statistics.fmean(arm.scores(column)), color="0.3", ls=dashes, linewidth=1, label=plain(arm.name))
+    for arm, dashes in zip([arm for arm in arms if not arm.runs and arm.scores(column)], itertools.cycle(DASHES)):
+        panel.axhline(statistics.fmean(arm.scores(column)), color="0.3", ls=dashes, linewidth=1, label=with_size(arm))
     panel.grid(alpha=0.25)
 
 
 def scaling(ladder: Ladder, heading: str, column: Column) -> Figure:
     """A panel for each cost that is known."""
+    from matplotlib import ticker
+
     curves = ladder.curves(column)
     known = [cost for cost in COSTS[1:] if all(point.costs[cost] for curve in curves for point in curve)]
     figure, grid = panels(len(known), most_across=3, sharey=True)
     figure.suptitle(f"{plain(heading)}: the mean dev score and its 95% interval over seeds", fontsize="medium")
     for panel, cost in zip(grid.flat, known, strict=True):
-        dots = {
-            f"{curve[0].arm.name} ({curve[0].arm.size})": [(one.costs[cost], one.score, one.margin) for one in curve]
-            for curve in curves
-        }
+        dots = {curve[0].arm: [(one.costs[cost], one.score, one.margin) for one in curve] for curve in curves}
         draw_curves(panel, dots, ladder.levels, column)
         panel.set(xscale="log", xlabel=f"{cost} of pretraining")
+        panel.xaxis.set(major_locator=ticker.LogLocator(subs=(1, 2, 5)), major_formatter=ticker.EngFormatter(sep=""))
+        panel.minorticks_off()
     grid[0, 0].set_ylabel(column[0].metric.replace("_", " ") if len(column) == 1 else heading)
     figure.legend(*panel.get_legend_handles_labels(), loc="outside right center", fontsize="small", frameon=False)
     return figure
 
 
 def score_curves(study: Study, heading: str, column: Column, has_days: bool) -> Figure:
-    """A panel for each comparison: scores by epoch, and below them by day if several were fine-tuned."""
+    """A panel for each comparison and size: scores by epoch, and below them by day if several were fine-tuned."""
     axes = ["epochs of pretraining", "day"][: 1 + has_days]
-    figure, grid = panels(len(axes) * len(study.comparisons), most_across=len(study.comparisons), sharey=True)
-    for (along, (title, arms)), panel in zip(itertools.product(axes, study.comparisons), grid.flat, strict=True):
-        curves = {
-            f"{arm.name} ({arm.size})": by_day(arm, column, along) for arm in arms if arm.runs and arm.scores(column)
-        }
-        draw_curves(panel, curves, [arm for arm in arms if not arm.runs], column)
+    groups = {(title, arm.size): arms for title, arms in study.comparisons for arm in arms if arm.runs}
+    figure, grid = panels(len(axes) * len(groups), most_across=len(groups), sharey=True)
+    for (along, (title, size)), panel in zip(itertools.product(axes, groups), grid.flat, strict=True):
+        arms = [arm for arm in groups[title, size] if arm.size in (size, BASELINE) and arm.scores(column)]
+        draw_curves(panel, {arm: by_day(arm, column, along) for arm in arms if arm.runs}, arms, column)
         panel.set(title=plain(title), xlabel=along, ylabel=heading, xlim=(0, 1.05 * panel.get_xlim()[1]))
-        if curves:
+        if arms:
             panel.legend(fontsize="x-small", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
-    figure.set_figwidth(figure.get_figwidth() + 2 * len(study.comparisons))
+    figure.set_figwidth(figure.get_figwidth() + 2 * len(groups))
     return figure
 
 

@@ -52,14 +52,14 @@ class Ladder:
                 spent = dict(zip(COSTS, [steps, seconds, tokens, flops], strict=True))
                 margin = evidence.margin_of_mean(ranked[arm], ranked.values())
                 found[arm.size, arm.name].append(Point(arm, rung, spent, ranked[arm][:, 0].mean(), margin))
-        return list(found.values())
+        return [sorted(curve, key=lambda point: point.costs["Tokens"]) for curve in found.values()]
 
     def table(self, columns: Columns) -> Iterator[list[object]]:
         yield ["Score", "Size", "Pretraining", "Budget", *COSTS, "Mean", "Low", "High"]
         for heading, column in columns.items():
             for arm, _, spent, score, margin in itertools.chain(*self.curves(column)):
                 ends = [f"{score + sign * margin:.2f}" if margin else "" for sign in (-1, 1)]
-                amounts = [f"{amount:.7g}" if amount else "" for amount in spent.values()]
+                amounts = [f"{amount:.{0 if amount > 100 else 3}f}" if amount else "" for amount in spent.values()]
                 yield [heading, arm.size, arm.name, arm.terms, *amounts, f"{score:.2f}", *ends]
 
     def findings(self, headlines: Columns) -> Iterator[str]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from support import identity
+from support.cli import flag
 from support.files import Record
 from tools.compare import evidence
 from tools.compare.evidence import Lead, lead
@@ -123,11 +124,10 @@ def cautions(study: Study) -> Iterator[str]:
             f"On {listed(fixed)} the fine-tuning's learning rate was fixed, and not tuned. It may suit some arms "
             "better than others, which can decide the verdict. Leave `--lr` out, or give `--finetune-lrs`."
         )
-    defaults = {
-        (row.scoring, row.job.stored["model"]["pooling"], row.job.stored["settings"]["dropout"]) for row in tuned
-    }
-    if len(defaults) > len({row.scoring for row in tuned}):
-        yield "The arms were fine-tuned with their own defaults for `--pooling` and `--dropout`, which differ."
+    for name in ("pooling", "dropout", "max_length"):
+        values = {(row.scoring, (row.job.stored["model"] | row.job.stored["settings"])[name]) for row in tuned}
+        if len(values) > len({row.scoring for row in tuned}):
+            yield f"The arms were fine-tuned with their own defaults for `{flag(name)}`, which differ."
     if capped := [row.scoring.task for row in tuned if is_capped(row.job.stored)]:
         yield f"Not comparable with published scores: the data of {listed(capped)} was capped."
 
