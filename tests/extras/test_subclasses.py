@@ -1,4 +1,4 @@
-"""A task and an encoder of one's own, by the routes of docs/adding-an-objective.md."""
+"""A task and an encoder of one's own, by the routes of docs/objectives.md."""
 
 from pathlib import Path
 

@@ -1,6 +1,6 @@
 """The docs' examples, run as they are written: page by page, on made-up files, with a few steps for each budget.
 
-A model of the Hub is a small export in a folder of the same name. test_install.py follows adding-an-objective.md.
+A model of the Hub is a small export in a folder of the same name. test_install.py follows compare-an-objective.md.
 """
 
 import dataclasses
@@ -14,20 +14,20 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, only, patterned_text, run, words
+from helpers import ROOT, copy_of_plainbert, only, patterned_text, run, script, words
 
 import model
 import objectives
 from support import benchmarks, cli, hub
 from tools import compare, export
 
-PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
 COMMANDS = ["data", "train", "finetune"]
 COMMANDS += [f"tools.{name}" for name in ("bench", "compare", "demo", "download", "explain", "export", "probe")]
 MODELS = ["google-bert/bert-base-uncased", "google/bert_uncased_L-2_H-128_A-2", "answerdotai/ModernBERT-base"]
 MODELS += ["distilbert/distilbert-base-uncased"]
 # These are only parsed: they download data sets, time the machine, or are studies of over 50 jobs.
-TOO_LARGE = re.compile(r"wikibooks|tools\.(bench|download)|--paper(?!.*--dry-run)|--tune")
+TOO_LARGE = re.compile(r"wikibooks|tools\.(bench|download)|--paper(?!.*--dry-run)|studies/six")
 
 
 def blocks(page, language):
@@ -107,7 +107,7 @@ def prepare_for(page, corpus):
         run(importlib.import_module("finetune").main, flags)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands_of(page) and page != "adding-an-objective.md"])
+@pytest.mark.parametrize("page", [page for page in PAGES if commands_of(page) and page != "compare-an-objective.md"])
 def test_a_pages_commands_run_one_after_another(page, workspace, corpus, capsys):
     prepare_for(page, corpus)
     for name, arguments in commands_of(page):
@@ -123,6 +123,28 @@ def test_a_pages_commands_run_one_after_another(page, workspace, corpus, capsys)
         if "from transformers" in example:  # the other examples need libraries that the tests do not have
             exec(example, {})
             assert re.fullmatch(r"\[.*'label'.*'label'.*\]\n|labels: \[\d \d\]\n", capsys.readouterr().out)
+
+
+def test_the_first_guides_edit_applies_and_starts_a_run_of_its_own(corpus):
+    (diff,) = blocks("learn-the-method.md", "diff")
+    was, now = (line[1:] for line in diff.splitlines())
+    copy = copy_of_plainbert()
+    _, arguments = commands_of("learn-the-method.md")[-1]
+    arguments = [*arguments, *words("--steps 2 --size L1-H16-A2 --seq-len 32 --data", corpus)]
+    importlib.import_module("train").main(arguments)
+    assert was in (source := (copy / "model.py").read_text())
+    (copy / "model.py").write_text(source.replace(was, now))
+    done = script(copy / "train.py", *arguments)
+    assert "another model.py, so this is a new run" in done.stderr and len(list(Path("runs").glob("*/day5.pt"))) == 2
+
+
+@pytest.mark.parametrize("path", [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))])
+def test_a_pages_links_lead_somewhere(path):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text()):
+        page = path.parent / target if target else path
+        assert page.exists(), target
+        headings = re.findall(r"(?m)^#+ (.*)", page.read_text()) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], anchor
 
 
 def test_the_references_example_of_the_library_gives_a_loss(monkeypatch):

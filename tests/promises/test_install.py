@@ -11,7 +11,7 @@ from pathlib import Path
 
 from helpers import ROOT, copy_of_plainbert, load, log_of, only, patterned_text, python, read_json, script, table, words
 
-BLOCKS = re.findall(r"```(\w*)\n(.*?)```", (ROOT / "docs/adding-an-objective.md").read_text(), re.DOTALL)
+BLOCKS = re.findall(r"```(\w*)\n(.*?)```", (ROOT / "docs/guides/compare-an-objective.md").read_text(), re.DOTALL)
 OBJECTIVE = next(text for language, text in BLOCKS if language == "python")
 
 
@@ -43,13 +43,16 @@ def test_the_wheel_works_outside_the_checkout(pets):
     shell("env/bin/plainbert finetune --task custom --data pets --ckpt day5.pt --out out")
     assert read_json("out/results.json")["tasks"]["custom"]["dev_rows"] == 24
 
+    shell("env/bin/plainbert export day5.pt exported")
+    assert read_json("exported/config.json")["hidden_size"] == 16
+
     Path("library.py").write_text(
         "from plainbert import model, objectives; print(model.__file__, *objectives.OBJECTIVES)"
     )
     assert re.match(r".*/env/.*/plainbert/model.py mlm shuffle", shell("env/bin/python library.py"))
 
 
-def test_the_page_on_adding_an_objective_can_be_followed(corpus, bank, in_process, monkeypatch, capsys):
+def test_the_guide_to_comparing_an_objective_can_be_followed(corpus, bank, in_process, monkeypatch, capsys):
     """Its commands as they stand, with ten steps for each budget."""
     monkeypatch.setenv("HOME", str(Path.cwd()))
     Path("ideas").mkdir()

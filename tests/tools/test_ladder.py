@@ -61,7 +61,7 @@ def test_each_budget_is_a_whole_run_with_a_verdict_and_leads_of_its_own(conduct,
     figure = figures.scaling(ladder.Ladder(found), "STS-B", found.columns["STS-B"])
     assert [panel.get_xscale() for panel in figure.axes] == ["log"] * 3
     drawn = {line.get_label(): line for line in figure.axes[1].lines}
-    assert list(drawn["mlm (L1-H16-A2)"].get_xdata()) == [float(point["Tokens"]) for point in points[:2]]
+    assert list(drawn["mlm (L1-H16-A2)"].get_xdata().round()) == [float(point["Tokens"]) for point in points[:2]]
     assert len(set(drawn["no pretraining"].get_ydata())) == 1
 
 

@@ -121,7 +121,11 @@ def row_of(name, *pretrainings, pretrained=True, arch="", size="tiny"):
     wrong = {"entailment": "not_entailment", "not_entailment": "entailment"}
     for number, scores in enumerate(pretrainings):
         stored = {"task": "rte", "metric": "accuracy", "runs": [{"seed": 0}], "model": {"pooling": "cls"}}
-        stored |= {"train_rows": 1, "dev_rows": 1, "settings": dict.fromkeys(["dropout", "max_train", "max_eval"])}
+        stored |= {
+            "train_rows": 1,
+            "dev_rows": 1,
+            "settings": dict.fromkeys(["dropout", "max_length", "max_train", "max_eval"]),
+        }
         job = Job("rte", Path(f"{name}{number}"), 0, stored)
         for seed, score in enumerate(scores):
             lines = [

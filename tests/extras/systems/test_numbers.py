@@ -15,7 +15,7 @@ import objectives
 import train
 from tools import explain
 
-_, FREQUENCY = re.findall(r"```python\n(.*?)```", (ROOT / "docs/adding-an-objective.md").read_text(), re.DOTALL)
+(FREQUENCY,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/objectives.md").read_text(), re.DOTALL)
 
 
 def test_the_loss_is_the_squared_error_where_there_is_a_label():
