@@ -62,7 +62,7 @@ def test_each_budget_is_a_whole_run_with_a_verdict_and_leads_of_its_own(conduct,
     assert [panel.get_xscale() for panel in figure.axes] == ["log"] * 3
     drawn = {line.get_label(): line for line in figure.axes[1].lines}
     assert list(drawn["mlm (L1-H16-A2)"].get_xdata().round()) == [float(point["Tokens"]) for point in points[:2]]
-    assert len(set(drawn["no pretraining"].get_ydata())) == 1
+    assert len(set(drawn["no pretraining (L1-H16-A2)"].get_ydata())) == 1
 
 
 class Killed(BaseException):
