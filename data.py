@@ -13,7 +13,7 @@ import math
 import random
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import chain, pairwise
 from pathlib import Path
@@ -103,18 +103,11 @@ def prepare(settings: Settings, out: Path) -> "Corpus":
         meta["fingerprint"] = files.digest(*sorted(folder.glob("*.bin")), meta["held_out"], tokenizer.fingerprint())
         meta |= {
             "sources": list(settings.sources),
-            "origin": origin_of(settings, sources),
+            "origin": store.origin_of(asdict(settings), sources),
             "skipped_rows": dict(reader.skipped),
         }
         files.write_json(folder / "meta.json", meta)
     return Corpus(out)
-
-
-def origin_of(settings: Settings, sources: Sequence[Source]) -> str:
-    """A hash of the flags and of the user's files, by which a study knows that a corpus is still of that text."""
-    names = [Path(name).as_posix() for name in settings.sources]
-    flags = asdict(settings) | {"sources": names, "out": "", "overwrite": False}
-    return files.digest(flags, *(Path(source.name) for source in sources if Path(source.name).is_file()))
 
 
 def sample(out: Path) -> "Corpus":
@@ -174,15 +167,19 @@ def hold_out(documents: np.ndarray, hashes: np.ndarray) -> list[tuple[int, int]]
 
     All copies of a held-out document are held out with it, so that none is trained on.
     """
-    count = len(hashes)
-    tokens = int(documents[-1])
-    budget = max(1, min(int(HELD_OUT_SHARE * tokens), HELD_OUT_TOKENS))
     order = hashes.argsort(kind="stable")
 
     def copies(document: int) -> np.ndarray:
         first, last = (hashes.searchsorted(hashes[document], side, order) for side in ("left", "right"))
         return order[first:last]
 
+    budget = max(1, min(int(HELD_OUT_SHARE * documents[-1]), HELD_OUT_TOKENS))
+    return random_documents(documents, copies, budget) or end_of_text(documents, copies, budget)
+
+
+def random_documents(documents: np.ndarray, copies: Callable[[int], np.ndarray], budget: int) -> list[tuple[int, int]]:
+    """Whole ones, of at most `budget` tokens in all. Nothing, if they are few and fill under a tenth of that."""
+    count = len(documents) - 1
     left = budget
     chosen: set[int] = set()
     for document in random.Random(0).sample(range(count), min(count, HELD_OUT_DOCUMENTS)):
@@ -190,12 +187,16 @@ def hold_out(documents: np.ndarray, hashes: np.ndarray) -> list[tuple[int, int]]
         if size <= left and document not in chosen:
             chosen.update(copies(document).tolist())
             left -= size
-    if chosen and (left <= 0.9 * budget or count >= HELD_OUT_DOCUMENTS):
-        return [(int(documents[document]), int(documents[document + 1])) for document in sorted(chosen)]
+    if count < HELD_OUT_DOCUMENTS and left > 0.9 * budget:
+        return []
+    return [(int(documents[document]), int(documents[document + 1])) for document in sorted(chosen)]
 
+
+def end_of_text(documents: np.ndarray, copies: Callable[[int], np.ndarray], budget: int) -> list[tuple[int, int]]:
+    """The last `budget` tokens or so, counting those of copies."""
     left = budget
     starts: dict[int, int] = {}  # of the held-out end of a document, by where that document ends
-    for document in reversed(range(count)):
+    for document in reversed(range(len(documents) - 1)):
         ends = documents[copies(document) + 1].tolist()
         if ends[0] not in starts:
             length = min(int(documents[document + 1] - documents[document]), math.ceil(left / len(ends)))

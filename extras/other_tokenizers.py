@@ -4,13 +4,13 @@ import json
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Any
 
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from support import files, hub
 from support.cli import UserError, first_line, note
+from support.files import Record
 from support.tokenizer import HUB_ADVICE, ROBERTA, ROLES, SPACE, Tokenizer, byte_level, finish_roberta, with_short_words
 
 VOCABULARIES = [["tokenizer.json"], ["vocab.txt"], ["vocab.json", "merges.txt"]]  # of which the first found counts
@@ -66,11 +66,11 @@ def check(folder: Path) -> list[str]:
     raise UserError(f"{folder} holds no tokenizer.json, vocab.txt or vocab.json with merges.txt. {advice}")
 
 
-def read_if_there(path: Path) -> dict[str, Any]:
+def read_if_there(path: Path) -> Record:
     return files.read_json(path) if path.exists() else {}
 
 
-def settings_of(folder: Path) -> dict[str, Any]:
+def settings_of(folder: Path) -> Record:
     settings = read_if_there(folder / "special_tokens_map.json") | read_if_there(folder / "tokenizer_config.json")
     if splitter := settings.get("word_tokenizer_type"):
         raise UserError(f"the tokenizer in {folder} splits words with {splitter}, so its ids cannot be reproduced here")
@@ -81,7 +81,7 @@ def settings_of(folder: Path) -> dict[str, Any]:
     return settings
 
 
-def word_piece(vocab: Path, settings: dict[str, Any]) -> Tokenizer:
+def word_piece(vocab: Path, settings: Record) -> Tokenizer:
     tokenizer = finish_bert(word_level(models.WordPiece.from_file(str(vocab), unk_token="[UNK]")))
     tokens = tokenizer.backend.get_vocab()
     cased = [token for token in tokens if token != token.lower() and not token.startswith(("[", "<"))]
@@ -91,7 +91,7 @@ def word_piece(vocab: Path, settings: dict[str, Any]) -> Tokenizer:
     return tokenizer
 
 
-def with_settings(tokenizer: Tokenizer, settings: dict[str, Any], added: dict[str, int]) -> Tokenizer:
+def with_settings(tokenizer: Tokenizer, settings: Record, added: dict[str, int]) -> Tokenizer:
     """With what the side files add. Markers such as [E1] stay whole in a text; only the control tokens do not."""
     backend = tokenizer.backend
     if isinstance(backend.normalizer, normalizers.BertNormalizer):

@@ -8,14 +8,14 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from html.parser import HTMLParser
 from itertools import chain, islice
 from pathlib import Path
 
-from data import Corpus, Settings, origin_of, reader_for
-from support import hub, tables, tokenizer
+from data import Corpus, Settings, reader_for
+from support import hub, store, tables, tokenizer
 from support.cli import UserError, note
 from support.sources import PASSAGE, Reader, Source, Stream, lacks_spaces
 from support.tables import SEPARATORS, Layout, header_among, json_objects, read_rows
@@ -133,7 +133,7 @@ def is_prepared_as(asked: Settings, corpus: Path) -> bool:
     meta = Corpus(corpus).meta
     reader = reader_for(asked)
     local = [name for name in asked.sources if name not in reader.built_in and Path(name).exists()]
-    origin = origin_of(asked, [source for name in local for source in reader.open(name, corpus)])
+    origin = store.origin_of(asdict(asked), [source for name in local for source in reader.open(name, corpus)])
     return meta.get("origin", origin) == origin and list(map(Path, meta["sources"])) == list(map(Path, asked.sources))
 
 

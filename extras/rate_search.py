@@ -29,9 +29,6 @@ class Trial(NamedTuple):
     steps: int
 
 
-DIVERGED = Trial(-math.inf, 0)
-
-
 def with_best_rate(job: Job, out: Path, runtime: Runtime) -> Job:
     rates = sorted(job.rates)
     epochs = job.settings.epochs * min(1, FULL_RUNS / len(rates))
@@ -43,9 +40,8 @@ def with_best_rate(job: Job, out: Path, runtime: Runtime) -> Job:
         trials[rate] = run_trial(replace(sliced, settings=replace(settings, lr=rate)), out / "search", runtime)
 
     best = best_rate({rate: trial.score for rate, trial in trials.items()}, f"fine-tuning on {job.task.name}")
-    write_search(out / job.task.name, trials, best)
-    tried = [f"{rate:g}: {'diverged' if trial is DIVERGED else f'{trial.score:.2f}'}" for rate, trial in trials.items()]
-    print(f"{job.task.name}: chose --lr {best:g}, by the {job.task.metric.name} on the slice ({', '.join(tried)})")
+    tried = show_trials(write_search(out / job.task.name, trials, best))
+    print(f"{job.task.name}: chose --lr {best:g}, by the {job.task.metric.name} on the slice ({tried})")
     return replace(job, settings=replace(job.settings, lr=best))
 
 
@@ -53,16 +49,21 @@ def run_trial(trial: Job, out: Path, runtime: Runtime) -> Trial:
     try:
         folder = finetune.run_job(trial, out, runtime)
     except Diverged:
-        return DIVERGED
+        return Trial(-math.inf, 0)
     (seed,) = results.finished_seeds(folder)
     return Trial(seed["best"], seed["history"][-1][0])
 
 
-def write_search(folder: Path, trials: dict[float, Trial], chosen: float) -> None:
+def write_search(folder: Path, trials: dict[float, Trial], chosen: float) -> files.Record:
     tried = [[rate, trial.score if math.isfinite(trial.score) else None] for rate, trial in trials.items()]
-    steps = sum(trial.steps for trial in trials.values())
+    search = {"format": 1, "tried": tried, "chosen": chosen, "steps": sum(trial.steps for trial in trials.values())}
     files.make_folder(folder)
-    files.write_json(folder / SEARCH, {"format": 1, "tried": tried, "chosen": chosen, "steps": steps})
+    files.write_json(folder / SEARCH, search)
+    return search
+
+
+def show_trials(search: files.Record) -> str:
+    return ", ".join(f"{rate:g}: {'diverged' if score is None else f'{score:.4g}'}" for rate, score in search["tried"])
 
 
 def read_search(folder: Path, rate: float) -> files.Record | None:

@@ -15,7 +15,7 @@ from support import hub, sources, tables
 from support.cli import UserError, counted, note
 from support.examples import NO_LABEL, Example, Splits, as_text, check_top, class_numbers, label_name, tidy
 from support.files import digest, write_json, write_text
-from support.splits import SOLE_CONFIG, Paths, split_files, subfolder, to_evaluate
+from support.splits import SOLE_CONFIG, Paths, data_path, split_files, subfolder, to_evaluate
 from support.text import read_text
 
 MAX_CONTEXT = 1_000_000  # characters
@@ -221,9 +221,7 @@ def find_splits(task: str, data: str | None, glue: Collection[str], is_only: boo
 
     `glue` names GLUE's tasks, and `is_only` says whether the command has no other task.
     """
-    root = download(task) if data is None else Path(data)
-    if not root.exists():
-        raise UserError(f"--data {root} does not exist")
+    root = download(task) if data is None else data_path(data)
     if root.is_file() and is_only:
         return {"dev": [root]}
     folder = subfolder(root, task) or subfolder(subfolder(root, "glue") or root, task)

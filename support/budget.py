@@ -48,11 +48,13 @@ class Budget:
     def is_spent(self, done: Progress) -> bool:
         return self.days_done(done) >= self.days
 
-    def forecast(self, done: Progress) -> str:
-        needed = self.steps * done.seconds / done.step
+    def forecast(self, earlier: Progress, done: Progress) -> str:
+        """At the speed since `earlier`. A launch's first steps are slow, and must be left out."""
+        step_time = max(1e-9, (done.seconds - earlier.seconds) / (done.step - earlier.step))
+        needed = done.seconds + (self.steps - done.step) * step_time
         if needed <= self.seconds:
             return f"the step limit ({self.steps:,}) will end the run, after about {show_duration(needed)}"
-        reached = self.seconds * done.step / done.seconds
+        reached = done.step + (self.seconds - done.seconds) / step_time
         return f"the time limit ({show_duration(self.seconds)}) will end the run, at about step {reached:,.0f}"
 
 

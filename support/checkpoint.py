@@ -214,7 +214,7 @@ def encoder_of(checkpoint: Checkpoint, fresh: bool = False, dropout: float | Non
     encoder = new_encoder(checkpoint.arch, config)
     if not fresh:
         return load_weights(encoder, checkpoint.weights, "encoder.")
-    if checkpoint.defaults.init_fast_lr:  # which only the fast recipe sets
+    if checkpoint.defaults.init_fast_lr:  # only the fast recipe sets it
         from extras import first_weights
 
         first_weights.set_up(Network(encoder), Tokenizer(checkpoint.tokenizer))

@@ -23,7 +23,8 @@ Outputs = list[tuple[Tensor, Tensor]]  # each head's logits and labels
 LOG_EVERY = 100  # steps
 EVAL_EVERY = 5000  # steps, beside the end of each day
 EARLY_STEPS = (1, 2, 5, 10, 20, 35, 50, 75)  # get a line under the default --log-every, so that a short run has a curve
-FORECAST_AFTER = 10  # steps
+FORECAST_FROM = 3  # steps into a launch. The forecast goes by the speed between these two
+FORECAST_AT = 10
 PLATEAU = "a flat loss is normal for the first thousands of steps; --recipe fast skips that plateau (docs/results.md)"
 BAR = "{percentage:3.0f}%|{bar}| {desc}"
 SAMPLED_SEQUENCES = 64  # whose labels are counted before the first step
@@ -39,7 +40,7 @@ class Monitor:
         self.settings = folder.settings
         self.budget = folder.budget
         self.parts = [] if "" in heads else list(heads)  # of a sum, where every head has a prefix and a term
-        self.start = self.logged = folder.saved
+        self.start = self.logged = self.warmed_up = folder.saved
         self.latest = ""  # the last training line's figures, as the bar shows them
         self.bar: tqdm[Any] | None = None
         self.board = None
@@ -75,8 +76,11 @@ class Monitor:
             self.show_progress(done, line)
         if line or held_out:
             self.write(done, line | held_out)
-        if done.step == self.start.step + FORECAST_AFTER and not self.budget.is_spent(done):
-            cli.say(self.budget.forecast(done))
+        taken = done.step - self.start.step
+        if taken == FORECAST_FROM:
+            self.warmed_up = done
+        if taken == FORECAST_AT and not self.budget.is_spent(done):
+            cli.say(self.budget.forecast(self.warmed_up, done))
             is_fresh = not (self.start.step or self.settings["init"] or self.settings["continue_from"])
             if is_fresh and self.settings["arch"] == "bert":
                 cli.say(PLATEAU)

@@ -22,7 +22,7 @@ from support.runtime import Runtime
 
 FORMAT = 1
 CORPUS = "corpus (--data)"  # among a run's inputs
-DIVERGED = "diverged.txt"  # in the folder of a run whose last launch diverged, with the message
+DIVERGED_FILE = "diverged.txt"  # in the folder of a run whose last launch diverged, with the message
 TRIAL_SEQUENCES = 8  # held-out ones, on which weights are tried before they are saved
 
 
@@ -131,11 +131,11 @@ class RunFolder:
         busy = f"{self.path} is in use by another run, or by the workers of a killed one: let it end, or change --out"
         files.make_folder(self.path)
         with files.lock(self.path / ".lock", busy) if self.writes else contextlib.nullcontext():
-            (self.path / DIVERGED).unlink(missing_ok=True)
+            (self.path / DIVERGED_FILE).unlink(missing_ok=True)
             try:
                 yield
             except Diverged as error:
-                files.write_text(self.path / DIVERGED, f"{error}\n")
+                files.write_text(self.path / DIVERGED_FILE, f"{error}\n")
                 raise
 
     def read_last(self) -> Checkpoint | None:

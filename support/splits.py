@@ -29,6 +29,12 @@ class Claim(NamedTuple):
     split: str
 
 
+def data_path(name: str) -> Path:
+    if not Path(name).exists():
+        raise UserError(f"--data {name} does not exist")
+    return Path(name)
+
+
 def split_of(name: object) -> str | None:
     """Of a word, such as a table's cell."""
     return SPLIT_OF.get(re.sub(r"[ _-]?(set|data)$", "", str(name).strip().lower()))

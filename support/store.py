@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from tqdm import tqdm
 
 from support import files
-from support.cli import UserError, note
+from support.cli import Flags, UserError, note
 from support.sentences import Encoded
 from support.sources import Source
 
@@ -47,6 +47,13 @@ def staging(out: Path, overwrite: bool) -> Iterator[Path]:
         for path in sorted(draft.iterdir(), key=lambda path: path.name == "meta.json"):
             path.replace(out / path.name)
         draft.rmdir()
+
+
+def origin_of(settings: Flags, sources: Sequence[Source]) -> str:
+    """A hash of data.py's flags and the user's files, by which a study knows that a corpus is still of that text."""
+    names = [Path(name).as_posix() for name in settings["sources"]]
+    flags = settings | {"sources": names, "out": "", "overwrite": False}
+    return files.digest(flags, *(Path(source.name) for source in sources if Path(source.name).is_file()))
 
 
 def with_progress(batches: Iterable[Encoded], sources: Sequence[Source]) -> Iterator[Encoded]:

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from support.cli import UserError, first_line
+from support.files import Record
 from support.text import COMPRESSED, MAX_RECORD, read_lines, read_text
 
 Columns = Sequence[Sequence[str]]  # for each wanted column, the names it may go by
-Row = tuple[str, dict[str, Any]]  # where it stands, for messages, and its cells by column; an empty row has none
+Row = tuple[str, Record]  # where it stands, for messages, and its cells by column; an empty row has none
 Cells = tuple[int, list[str]]  # of a row, after the number of its line
 
 JSON_FORMATS = {"jsonl", "ndjson", "jl", "json"}
@@ -342,7 +343,7 @@ def read_arrow(path: Path, required: Columns) -> Iterator[Row]:
         raise UserError(f"{path} cannot be read as {format_of(path)}: {first_line(error)}") from None
 
 
-def class_names(info: dict[str, Any]) -> dict[str, list[str]]:
+def class_names(info: Record) -> dict[str, list[str]]:
     """The Hub stores classes as integers, with their names in the data set's `info`."""
     found = {}
     for column, kind in info.get("features", {}).items():
@@ -352,7 +353,7 @@ def class_names(info: dict[str, Any]) -> dict[str, list[str]]:
     return found
 
 
-def name_classes(row: dict[str, Any], classes: Mapping[str, list[str]]) -> dict[str, Any]:
+def name_classes(row: Record, classes: Mapping[str, list[str]]) -> Record:
     for column, names in classes.items():
         if isinstance(row.get(column), list):
             row[column] = [names[item] if item in range(len(names)) else item for item in row[column]]

@@ -87,3 +87,21 @@ def job(stored: Record, results: Sequence[Record]) -> Record:
     first, *others = [one["code"] for one in results] or [{"version": "1"}]
     of_all_seeds = first if all(other == first for other in others) else code(None)
     return {"code": of_all_seeds} | stored | {"splits": splits, "settings": ADDED_TO_JOBS | stored["settings"]}
+
+
+def typed_flags(job: Record, is_searched: bool) -> Flags:
+    """Where a job's are not known, all its settings stand in, but for a learning rate that a search chose."""
+    settings = job["settings"] | {"pooling": job["model"].get("pooling"), "precision": None}
+    return job.get("typed", settings | {"lr": "searched"} if is_searched else settings)
+
+
+def export_record(config: Record, tokenizer_config: Record, has_task_head: bool) -> Record | None:
+    """What our export keeps in its config.json, or None for any other folder. The first kept only a head's length."""
+    if isinstance(config.get("plainbert"), dict):
+        return config["plainbert"]
+    is_ours = (
+        "transformers_version" not in config and tokenizer_config.get("tokenizer_class") == "PreTrainedTokenizerFast"
+    )
+    if not (is_ours and has_task_head):
+        return None
+    return {"max_length": tokenizer_config.get("model_max_length"), "pooling": config.get("classifier_pooling", "cls")}

@@ -278,8 +278,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     print(f"Accuracy on {len(bank.dev):,} sentences, fitted on {len(bank.train):,}")
     print(*PROBES.values(), sep="  ")
-    models: list[dict[str, Any]] = []
-    untrained: dict[Any, dict[str, Any]] = {}  # one for each shape and tokenizer
+    models: list[Record] = []
+    untrained: dict[Any, Record] = {}  # one for each shape and tokenizer
     for name in settings.ckpt:
         if settings.out:
             hits = keep(Path(settings.out), name, bank, settings.from_scratch, device)

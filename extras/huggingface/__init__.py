@@ -3,7 +3,6 @@
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -19,7 +18,7 @@ from support.defaults import of_published
 from support.files import Record, digest, read_json
 
 WEIGHT_FILES = [name + ending for name in ("model.safetensors", "pytorch_model.bin") for ending in ("", ".index.json")]
-DEFAULTS: dict[str, Any] = {  # transformers', for settings that a config.json may leave out
+DEFAULTS: Record = {  # transformers', for settings that a config.json may leave out
     "type_vocab_size": 2,
     "layer_norm_eps": 1e-12,
     "norm_eps": 1e-5,
@@ -45,28 +44,24 @@ def load(name: str, path: Path | None) -> Checkpoint:
             "normalisation and its length limit are left behind, also in an export"
         )
     files = [folder / file for file in ["config.json", *weight_files(folder), *other_tokenizers.check(folder)]]
-    imported = Checkpoint(
-        weights, family.arch, config, tokenizer.definition(), head, of_published(config, head.pooling)
-    )
+    defaults = of_published(config, head.pooling)
+    imported = Checkpoint(weights, family.arch, config, tokenizer.definition(), head, defaults)
     imported = replace(imported, path=path, hash=digest(*files))
-    return with_our_record(imported, theirs, other_tokenizers.settings_of(folder))
+    record = upgrade.export_record(theirs, other_tokenizers.settings_of(folder), head.kind not in (None, "mlm"))
+    return imported if record is None else with_our_record(imported, record)
 
 
-def with_our_record(imported: Checkpoint, theirs: dict[str, Any], tokenizer_settings: dict[str, Any]) -> Checkpoint:
-    """An export of ours records what transformers has no key for. With no such record, it has only its length."""
-    head = imported.head
-    if isinstance(record := theirs.get("plainbert"), dict):
-        is_rehearsal = bool(record.get("rehearsal"))
-        pooling = head.pooling if head.kind == "sequence" else record.get("pooling")
-        head = head._replace(pooling=pooling, max_length=record.get("max_length") or head.max_length)
-        head = head._replace(max_answer=record.get("max_answer"))
-        defaults = upgrade.defaults(record, imported.arch, imported.config, pooling)
-        settings = record.get("settings", {})
-        return replace(imported, head=head, defaults=defaults, settings=settings, rehearsal=is_rehearsal)
-    if "transformers_version" not in theirs and tokenizer_settings.get("tokenizer_class") == "PreTrainedTokenizerFast":
-        if head.kind not in (None, "mlm"):
-            return replace(imported, head=head._replace(max_length=tokenizer_settings.get("model_max_length")))
-    return imported
+def with_our_record(imported: Checkpoint, record: Record) -> Checkpoint:
+    """An export of ours records what transformers has no key for."""
+    pooling = imported.head.pooling if imported.head.kind == "sequence" else record.get("pooling")
+    lengths = {key: record.get(key) for key in ("max_length", "max_answer")}
+    return replace(
+        imported,
+        head=imported.head._replace(pooling=pooling, **lengths),
+        defaults=upgrade.defaults(record, imported.arch, imported.config, pooling),
+        settings=record.get("settings", {}),
+        rehearsal=bool(record.get("rehearsal")),
+    )
 
 
 def download(repo: str) -> Path:
@@ -130,7 +125,7 @@ def our_weights(stored: Weights, theirs: Record, family: Family, config: Config,
     return weights, head
 
 
-def possible_heads(theirs: dict[str, Any], family: Family) -> list[str]:
+def possible_heads(theirs: Record, family: Family) -> list[str]:
     """The likeliest first. Heads of several kinds have weights of the same names, so the class counts."""
     classes = str(theirs.get("architectures"))
     if "ForMultiple" in classes:
@@ -141,7 +136,7 @@ def possible_heads(theirs: dict[str, Any], family: Family) -> list[str]:
     return sorted(kinds, key=lambda kind: HEAD_CLASSES[kind] not in classes)
 
 
-def read_config(theirs: dict[str, Any], name: str) -> tuple[Family, Config]:
+def read_config(theirs: Record, name: str) -> tuple[Family, Config]:
     model_type = theirs.get("model_type", "bert")
     if model_type not in FAMILIES:
         raise UserError(f"{name} is a {model_type} model; only {', '.join(FAMILIES)} can be imported")
@@ -172,7 +167,7 @@ def read_config(theirs: dict[str, Any], name: str) -> tuple[Family, Config]:
     return family, ENCODERS[family.arch].config_type(**settings)
 
 
-def modernbert_positions(theirs: dict[str, Any], name: str) -> dict[str, Any]:
+def modernbert_positions(theirs: Record, name: str) -> Record:
     """transformers 5 lists each layer's type and nests the rotary bases. Version 4 gave a period and two numbers."""
     layers = range(theirs["num_hidden_layers"])
     if theirs.get("layer_types"):

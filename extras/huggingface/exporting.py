@@ -17,6 +17,7 @@ from model import Config
 from support import checkpoint, files, identity
 from support.checkpoint import Checkpoint
 from support.cli import UserError, listed, note
+from support.files import Record
 from support.tokenizer import Tokenizer
 
 # The settings of a checkpoint's command that later commands read.
@@ -88,10 +89,10 @@ def write(source: Checkpoint, folder: Path, with_head: bool = True, with_onnx: b
     return theirs["architectures"][0]
 
 
-def their_class(source: Checkpoint, family: Family, head: str | None) -> dict[str, Any]:
+def their_class(source: Checkpoint, family: Family, head: str | None) -> Record:
     """The part of config.json that names the class and describes its head."""
     model_class = family.title + (HEAD_CLASSES[head] if head else "Model")
-    theirs: dict[str, Any] = {"model_type": family.title.lower(), "architectures": [model_class]}
+    theirs: Record = {"model_type": family.title.lower(), "architectures": [model_class]}
     if family is families.MODERN:
         endings = {"Config": "Config", "Model": "Model"} | {f"Model{name}": name for name in HEAD_CLASSES.values()}
         theirs["auto_map"] = {f"Auto{auto}": f"{MODELLING_FILE.stem}.PlainBert{own}" for auto, own in endings.items()}
@@ -108,7 +109,7 @@ def their_class(source: Checkpoint, family: Family, head: str | None) -> dict[st
     return theirs
 
 
-def our_record(source: Checkpoint, max_length: int | None) -> dict[str, Any]:
+def our_record(source: Checkpoint, max_length: int | None) -> Record:
     """What transformers has no key for, so that the folder gets the checkpoint's defaults. It names no folder."""
     settings = {key: source.settings[key] for key in RECORDED if key in source.settings}
     head = {"pooling": source.head.pooling, "max_length": max_length, "max_answer": source.head.max_answer}
@@ -136,7 +137,7 @@ def their_weights(weights: dict[str, Tensor], family: Family, head: str | None) 
     return stored
 
 
-def their_config(config: Config, family: Family, tokenizer: Tokenizer) -> dict[str, Any]:
+def their_config(config: Config, family: Family, tokenizer: Tokenizer) -> Record:
     theirs = {key: getattr(config, ours) for ours, key in family.settings.items()}
     theirs |= {key: value for key, value in family.fixed.items() if value is not None}
     theirs |= dict.fromkeys(family.dropouts, config.dropout)
@@ -157,7 +158,7 @@ def their_config(config: Config, family: Family, tokenizer: Tokenizer) -> dict[s
     return theirs
 
 
-def tidying(tokenizer: Tokenizer, head: str | None) -> dict[str, Any]:
+def tidying(tokenizer: Tokenizer, head: str | None) -> Record:
     """The tokenizer's definition, with what our readers do to a text first. SQuAD's contexts are read as they are."""
     definition = json.loads(tokenizer.definition())
     steps: list[Any] = [*other_tokenizers.COMPOSING]
@@ -173,7 +174,7 @@ def tidying(tokenizer: Tokenizer, head: str | None) -> dict[str, Any]:
     return definition if head == "span" else definition | {"normalizer": {"type": "Sequence", "normalizers": steps}}
 
 
-def set_leading_space(definition: dict[str, Any], after_masks: bool) -> None:
+def set_leading_space(definition: Record, after_masks: bool) -> None:
     """SentencePiece puts a space before a text, and transformers takes what follows a mask for another text.
 
     Pretraining never saw that space. The setting that leaves it out would also drop the space of a stripped text, and

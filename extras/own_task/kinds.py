@@ -1,5 +1,6 @@
 """What --kind can name, each with its metrics: one class, a number of any range, several labels, or a tag a word."""
 
+import operator
 import re
 import statistics
 from array import array
@@ -258,8 +259,8 @@ def entity_f1(predictions: Names, labels: Names) -> float:
 
 
 def word_accuracy(predictions: Names, labels: Names) -> float:
-    pairs = [pair for sentence in zip(predictions, labels, strict=True) for pair in zip(*sentence, strict=True)]
-    return sum(ours == true for ours, true in pairs) / len(pairs)
+    right = sum(sum(map(operator.eq, ours, true)) for ours, true in zip(predictions, labels, strict=True))
+    return right / sum(map(len, labels))
 
 
 METRICS = {

@@ -17,6 +17,7 @@ from support.splits import (
     SOLE_CONFIG,
     Paths,
     claim_of,
+    data_path,
     note_unused,
     split_files,
     split_of,
@@ -33,9 +34,7 @@ def find_files(settings: Settings, main: str) -> Paths:
     """A single file, or a folder that has a folder for each class, is the `main` split."""
     if settings.data is None:
         raise UserError("--task custom needs --data: a file, or a folder with train and optionally dev and test files")
-    root = Path(settings.data)
-    if not root.exists():
-        raise UserError(f"--data {root} does not exist")
+    root = data_path(settings.data)
     if root.is_file():
         return {main: [root]}
     root = subfolder(root, "custom") or root

@@ -53,7 +53,7 @@ def members(objective: str) -> list[Objective]:
     """The parts of a sum, or the one objective."""
     if objective in SYSTEMS:
         return [SYSTEMS[objective].objective]
-    return [OBJECTIVES[objective]] if objective in OBJECTIVES else [parts.load(part) for part in parts.split(objective)]
+    return [parts.load(part) for part in parts.split(objective)]
 
 
 def objective_for(asked: Settings, typed: Collection[str]) -> Objective:

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import ROOT, read_json, refused, run, words
+from helpers import read_json, refused, run, words
 from torch.utils.flop_counter import FlopCounterMode
 
 from model import Config
@@ -66,7 +66,7 @@ def test_each_side_is_credited_with_the_tokens_that_it_embeds(monkeypatch):
 
 def test_a_slowed_corruption_is_really_slowed(corpus, warm_processes):
     flags = words("--size L1-H16-A2 --seq-len 32 --batch-size 4 --device cpu --data", corpus)
-    with race.started(ROOT, flags, threads=1, delay=0.1) as slowed:
+    with race.started(flags, threads=1, delay=0.1) as slowed:
         assert slowed.log[race.WARM_UP_STEPS - 1]["seconds"] >= 0.1 * race.WARM_UP_STEPS  # a bound, on any machine
 
 
@@ -77,7 +77,6 @@ def test_whole_commands_take_turns(corpus, monkeypatch, warm_processes):
     plain, slowed = read_json("bench.json")["cases"]["slow_corruption"]
     assert slowed["contender"] == "plainbert, slowed"
     assert slowed["ratio"] == pytest.approx(plain["rate"] / slowed["rate"])
-    assert "no train.py" in refused(bench.main, "--cases fast_recipe --json bench.json --against . --data", corpus)
     assert "no earlier output" in refused(bench.main, "--json", corpus / "meta.json")
 
 

@@ -4,7 +4,6 @@ Each contender is a process of its own, so that its peak memory is its own, and 
 a drift in the machine's speed falls on all alike. All get the same text, dropout, precision and optimizer settings.
 """
 
-import contextlib
 import importlib.util
 import statistics
 import subprocess
@@ -30,6 +29,7 @@ from support import benchmarks, cli, files, sentences
 from support import tokenizer as tokenizers
 from support.cli import UserError, option
 from support.examples import leave_out_unlabelled
+from support.files import Record
 from support.runtime import PRECISIONS, Runtime, device_name
 from tools.bench import contenders
 from tools.bench.race import Work, compared, started, take_turns
@@ -42,9 +42,8 @@ PRETRAINING = {  # the objective, and how full its sequences of 512 are; the pap
     "full_rows": ("shuffle_random", 1.0),
 }
 USUAL_CASES = (*PRETRAINING, "mrpc", "corruption", "prepare")
-CASES = (*USUAL_CASES, "fast_recipe", "slow_corruption")
-# Of the last two. It names the encoder, since another checkout may have another by default.
-TINY = "--objective shuffle_random --size tiny --recipe fast --arch modern --seq-len 128 --batch-size 16"
+CASES = (*USUAL_CASES, "slow_corruption")
+TINY = "--objective shuffle_random --size tiny --recipe fast --seq-len 128 --batch-size 16"  # for slow_corruption
 SLOWED_TO = 0.8  # of a step
 
 
@@ -56,8 +55,7 @@ class Settings:
     rounds: int | None = option(None, "timed turns of each contender (default: 10 on a GPU, else 4)", cli.count)
     task_data: str | None = option(None, "a GLUE root, for the mrpc case (default: the Hub)", cli.path)
     text: str | None = option(None, "a file or folder of text, for the prepare case", cli.path)
-    data: str | None = option(None, "a prepared corpus, for fast_recipe and slow_corruption", cli.path)
-    against: str | None = option(None, "another checkout of plainbert, to time beside this one on those", cli.path)
+    data: str | None = option(None, "a prepared corpus, for the slow_corruption case", cli.path)
     tokenizer: str = option(tokenizers.ROBERTA, "for the mrpc and prepare cases")
     compile: bool = option(False, "also time both sides under torch.compile", bool)
     device: str = option("auto", "cpu, mps, cuda or cuda:N", device_name)
@@ -96,7 +94,7 @@ def useful_flops(config: Config, ids: Tensor, objective: str) -> float:
     return 6 * float(linear + attention + head)
 
 
-def pretraining(case: str, settings: Settings, runtime: Runtime, rounds: int, peak: float) -> list[dict[str, Any]]:
+def pretraining(case: str, settings: Settings, runtime: Runtime, rounds: int, peak: float) -> list[Record]:
     objective, fill = PRETRAINING[case]
     is_gpu = runtime.device.type == "cuda"
     config = Config.of_size(settings.size, contenders.VOCAB_SIZE)
@@ -119,7 +117,7 @@ def pretraining(case: str, settings: Settings, runtime: Runtime, rounds: int, pe
     return [row | {"share_of_matrix_rate": flops_a_token * row["rate"] / peak} for row in rows]
 
 
-def fine_tuning(settings: Settings, runtime: Runtime, rounds: int) -> list[dict[str, Any]]:
+def fine_tuning(settings: Settings, runtime: Runtime, rounds: int) -> list[Record]:
     tokenizer = tokenizers.load(settings.tokenizer)
     task = finetune.TASKS["mrpc"]
     folder = settings.task_data or str(benchmarks.download(task.name, "Give a local copy with --task-data DIR"))
@@ -140,32 +138,20 @@ def fine_tuning(settings: Settings, runtime: Runtime, rounds: int) -> list[dict[
     return take_turns(entrants, runtime, rounds, "examples/s")
 
 
-def whole_commands(settings: Settings, rounds: int, slowed: bool) -> list[dict[str, Any]]:
-    """train.py itself on real text, where a step is so small that all around it counts.
-
-    If `slowed`, it leaves a core free, as a GPU leaves some, and runs beside itself with a corruption that is slow.
-    """
+def slow_corruption(settings: Settings, rounds: int) -> list[Record]:
+    """train.py itself, beside a copy whose corruption is slow. Both leave a core free, as a GPU leaves some."""
     if not settings.data:
         raise UserError("it needs --data CORPUS")
-    checkouts = {"plainbert": Path(train.__file__).parent}
-    if settings.against:
-        if not Path(settings.against, "train.py").exists():
-            raise UserError(f"--against {settings.against} has no train.py")
-        checkouts["the other checkout"] = Path(settings.against)
     flags = [*TINY.split(), "--data", settings.data, "--device", settings.device, "--precision", settings.precision]
-    threads = max(1, torch.get_num_threads() - 1) if slowed else torch.get_num_threads()
-
-    runs = {}
-    with contextlib.ExitStack() as closing:
-        for name, folder in checkouts.items():
-            runs[name] = closing.enter_context(started(folder, flags, threads))
-            if slowed:
-                delay = SLOWED_TO * statistics.median(runs[name].turn()[1] for _ in range(rounds))
-                runs[f"{name}, slowed"] = closing.enter_context(started(folder, flags, threads, delay))
-        return compared([{name: run.turn()[0] for name, run in runs.items()} for _ in range(rounds)], "tokens/s")
+    threads = max(1, torch.get_num_threads() - 1)
+    with started(flags, threads) as plain:
+        delay = SLOWED_TO * statistics.median(plain.turn()[1] for _ in range(rounds))
+        with started(flags, threads, delay) as slowed:
+            rates = [{"plainbert": plain.turn()[0], "plainbert, slowed": slowed.turn()[0]} for _ in range(rounds)]
+    return compared(rates, "tokens/s")
 
 
-def corruption() -> list[dict[str, Any]]:
+def corruption() -> list[Record]:
     ids = contenders.random_sequences(8, 1.0)
     cpu = Runtime("cpu")
     rng = torch.Generator()
@@ -173,7 +159,7 @@ def corruption() -> list[dict[str, Any]]:
     return [{"contender": n, "rate": 1000 * statistics.median(t), "unit": "ms, 32 x 512"} for n, t in times.items()]
 
 
-def preparation(settings: Settings) -> list[dict[str, Any]]:
+def preparation(settings: Settings) -> list[Record]:
     """The whole command, from launch to exit, beside the tokenizer alone on the same text, already in memory."""
     if not settings.text:
         raise UserError("it needs --text FOLDER")
@@ -193,7 +179,7 @@ def preparation(settings: Settings) -> list[dict[str, Any]]:
     return [{"contender": n, "rate": size / t, "unit": "MB/s", "ratio": t / ours} for n, t in times.items()]
 
 
-def show(case: str, row: dict[str, Any]) -> str:
+def show(case: str, row: Record) -> str:
     parts = [f"{case:16}{row['contender']:33}{row['rate']:10,.1f} {row['unit']:12}"]
     if row.get("peak_mb"):
         parts.append(f"{row['peak_mb']:6,.0f} MB")
@@ -220,13 +206,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     machine = f"{runtime.hardware()}, torch {torch.__version__}"
     print(f"{machine}, size {settings.size}; matrix rate {peak / 1e9:,.0f} GFLOP/s")
 
-    cases: dict[str, Callable[[], list[dict[str, Any]]]] = {
+    cases: dict[str, Callable[[], list[Record]]] = {
         **{case: partial(pretraining, case, settings, runtime, rounds, peak) for case in PRETRAINING},
         "mrpc": partial(fine_tuning, settings, runtime, rounds),
         "corruption": corruption,
         "prepare": partial(preparation, settings),
-        "fast_recipe": partial(whole_commands, settings, rounds, slowed=False),
-        "slow_corruption": partial(whole_commands, settings, rounds, slowed=True),
+        "slow_corruption": partial(slow_corruption, settings, rounds),
     }
     figures = {}
     for case in settings.cases:

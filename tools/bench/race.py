@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 import torch
 
 from support.cli import UserError
+from support.files import Record
+from support.identity import ROOT
 from support.run_folder import read_log
 from support.runtime import Runtime
 
@@ -31,7 +33,7 @@ class Work(NamedTuple):
     amount: float  # the tokens or examples in those
 
 
-def take_turns(entrants: dict[str, Work], runtime: Runtime, rounds: int, unit: str) -> list[dict[str, Any]]:
+def take_turns(entrants: dict[str, Work], runtime: Runtime, rounds: int, unit: str) -> list[Record]:
     """All warm up, and then take interleaved turns."""
     with contextlib.ExitStack() as closing:
         pipes = {name: closing.enter_context(contender(work, runtime)) for name, work in entrants.items()}
@@ -51,7 +53,7 @@ def take_turns(entrants: dict[str, Work], runtime: Runtime, rounds: int, unit: s
     return rows
 
 
-def compared(rounds: Sequence[dict[str, float]], unit: str) -> list[dict[str, Any]]:
+def compared(rounds: Sequence[dict[str, float]], unit: str) -> list[Record]:
     """From each contender's rate in each round. A ratio is the median over the rounds of plainbert's rate to its."""
     rows = []
     for name in rounds[0]:
@@ -117,11 +119,11 @@ def peak_resident_bytes() -> int:
 
 # Whole train.py commands that take turns. All but one are suspended, and rates come from their own logs.
 
-# Run by `python -c`, with a checkout, a delay and train.py's flags. The delay is spent in Python, holding its lock.
+# Run by `python -c`, with train.py's folder, a delay and its flags. The delay is spent in Python, holding its lock.
 SCRIPT = """
 import dataclasses, sys, time
-checkout, delay, *flags = sys.argv[1:]
-sys.path.insert(0, checkout)
+folder, delay, *flags = sys.argv[1:]
+sys.path.insert(0, folder)
 import objectives, train
 
 plain = objectives.OBJECTIVES["shuffle_random"]
@@ -165,12 +167,12 @@ class SuspendedRun:
 
 
 @contextlib.contextmanager
-def started(checkout: Path, flags: Sequence[str], threads: int, delay: float = 0.0) -> Iterator[SuspendedRun]:
-    """A warmed-up, suspended run of that checkout's train.py, with its corruption slowed by `delay` seconds."""
+def started(flags: Sequence[str], threads: int, delay: float = 0.0) -> Iterator[SuspendedRun]:
+    """A warmed-up, suspended run of train.py, with its corruption slowed by `delay` seconds."""
     if sys.platform == "win32":
         raise UserError("it suspends processes, which Windows cannot")
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-c", SCRIPT, str(checkout), str(delay), *flags]
+        command = [sys.executable, "-c", SCRIPT, str(ROOT), str(delay), *flags]
         command += ["--steps", "1000000", "--log-every", "1", "--out", folder]
         environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
         process = subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environment, start_new_session=True)

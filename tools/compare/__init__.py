@@ -41,7 +41,7 @@ def pretrain(stage: str, jobs: Sequence[Command], settings: Settings) -> None:
         execute(f"{stage} turn", leaving, settings.pretrain_jobs)
 
 
-def probe_all(models: Sequence[scoring.Model], bank: probe.Treebank, settings: Settings) -> None:
+def probe_all(models: Sequence[scoring.Candidate], bank: probe.Treebank, settings: Settings) -> None:
     """In this process, since each takes about as long as starting another would."""
     if settings.dry_run:
         jobs = [Command("-m", ["tools.probe", "--data", str(settings.probe), *model.flags]) for model in models]
@@ -61,15 +61,16 @@ def conduct(settings: Settings, planner: Planner) -> None:
     """Each job is first set up as its command would be, so that a mistake shows now and not after days."""
     bank = probe.read_treebank(Path(settings.probe), probe.Settings.max_train) if settings.probe else None
     if preparing := preparation(settings):
-        scoring.check(settings, planner.trials() or planner.runs())  # as far as they can be without a corpus
+        scoring.check(settings, (planner.trials() or planner.runs())[0])  # as far as that goes without a corpus
         run_stage("preparing", preparing, settings)
-    if trials := planner.trials():
-        scoring.check(settings, trials)
+    trials = planner.trials()
+    runs = trials or planner.runs()
+    scoring.check(settings, runs[0])
+    if trials:
         pretrain("pretraining trial", [trial.job for trial in trials], settings)
         if not all(trial.job.is_complete for trial in trials):
             return print("# then repeat this command, for the jobs at the learning rates that those trials choose")
-    runs = planner.runs()
-    scoring.check(settings, runs)
+        runs = planner.runs()
     models = scoring.models_of(settings, runs)
     if not settings.dry_run:
         files.make_folder(Path(settings.out))

@@ -15,7 +15,7 @@ from typing import IO, NamedTuple
 import torch
 
 from support.cli import UserError, catching
-from support.run_folder import DIVERGED
+from support.run_folder import DIVERGED_FILE
 
 
 class Command(NamedTuple):
@@ -27,7 +27,7 @@ class Command(NamedTuple):
 
     @property
     def has_diverged(self) -> bool:
-        return self.trial is not None and (self.trial / DIVERGED).exists()
+        return self.trial is not None and (self.trial / DIVERGED_FILE).exists()
 
     @property
     def is_complete(self) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 
 from tools.compare import costs, evidence
 from tools.compare.study import Arm, Column, Columns, Comparison, Study
-from tools.compare.verdict import listed, named
+from tools.compare.verdict import in_words, named
 
 COSTS = ("Steps", "Seconds", "Tokens", "FLOPs")
 
@@ -90,8 +90,8 @@ def order(curves: Sequence[Curve], column: Column) -> str:
         if ahead and behind:
             is_clear = len({lead.points > 0 for lead in by_budget.values() if lead.is_clear}) == 2
             reversals.append(
-                f"{named(one[0].arm)} is behind {named(other[0].arm)} at {listed(behind)}, and ahead at "
-                f"{listed(ahead)} ({'a significant reversal' if is_clear else 'which may be luck'})"
+                f"{named(one[0].arm)} is behind {named(other[0].arm)} at {in_words(behind)}, and ahead at "
+                f"{in_words(ahead)} ({'a significant reversal' if is_clear else 'which may be luck'})"
             )
     return f"The order changes: {'; '.join(reversals)}." if reversals else "The order is the same at every budget."
 

@@ -67,38 +67,40 @@ class Planner:
         if settings.continue_from:  # each run has its seed
             self.seeds = [[]]
 
+    def trials(self) -> list[Planned]:
+        """Those of --tune. Call it before `runs`, and let them finish."""
+        self.searches = [self.trials_of(arm) for arm in self.arms]
+        return [trial for search in self.searches for trial in search.values()]
+
     def runs(self) -> list[Planned]:
         planned: dict[str, Planned] = {}
-        for arm in self.arms:
-            for run in self.runs_of(arm):
+        for arm, trials in zip(self.arms, self.searches, strict=True):
+            for run in self.runs_of(arm, {rate: outcome_of(trial) for rate, trial in trials.items()}):
                 objective = run.settings.objective
                 if planned.setdefault(run.settings.out, run).settings.objective != objective:
                     raise UserError(f"two objectives are called {title(objective)}: rename one of the files")
         return sorted(planned.values(), key=lambda run: run.settings.seed)  # so a slow spell falls on all arms alike
 
-    def runs_of(self, arm: Wanted) -> Iterator[Planned]:
+    def runs_of(self, arm: Wanted, trials: dict[float, Trial]) -> Iterator[Planned]:
         """One for each seed. With --tune, they have the rate that gave the lowest held-out loss."""
-        trials = {rate: outcome_of(trial) for rate, trial in self.trials_of(arm).items()}
         if not trials:
-            yield from (self.plan(arm, seed, "runs") for seed in self.seeds)
+            yield from (self.plan(arm, seed) for seed in self.seeds)
             return
         best = rate_search.best_rate({rate: -trial.score for rate, trial in trials.items()}, arm.flags[1])
         for rate, seed in itertools.product(trials, self.seeds):
-            run = self.plan(with_rate(arm, rate), seed, "runs")
+            run = self.plan(with_rate(arm, rate), seed)
             if rate == best or Path(run.settings.out, SEARCH).exists():  # as the choice of a narrower search
                 rate_search.write_search(Path(run.settings.out), trials, best)
             if rate == best:
                 yield run
 
-    def trials(self) -> list[Planned]:
-        return [trial for arm in self.arms for trial in self.trials_of(arm).values()]
-
     def trials_of(self, arm: Wanted) -> dict[float, Planned]:
         """A whole run for each rate, on a share of the arm's budget. An arm that names its own --lr has none."""
-        share = self.settings.tune
-        if not share or "lr" in cli.parse(train.Settings, None, arm.flags):
+        if not (share := self.settings.tune):
             return {}
-        full = self.plan(arm, self.seeds[0], "runs").settings
+        full = self.plan(arm, self.seeds[0]).settings  # first, so that a mistake in any arm shows before the trials
+        if "lr" in cli.parse(train.Settings, None, arm.flags):
+            return {}
         budget = ["--days", "1", "--day-length", f"{share * full.days * (full.day_length or NO_LIMIT)}s"]
         if full.steps:
             budget += ["--steps", str(math.ceil(share * full.steps))]
@@ -110,7 +112,7 @@ class Planner:
             trials[rate] = run._replace(job=run.job._replace(trial=Path(run.settings.out)))
         return trials
 
-    def plan(self, arm: Wanted, seed: list[str], within: str) -> Planned:
+    def plan(self, arm: Wanted, seed: list[str], within: str = "runs") -> Planned:
         flags = [*arm.flags, *seed]
         typed = cli.parse(train.Settings, None, flags)
         start = Start.of(typed, self.load) if typed.keys() & {"init", "continue_from"} else None

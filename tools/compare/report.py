@@ -88,7 +88,7 @@ def sections(study: Study, ladder: Ladder, scores: dict[str, Lines], doubts: lis
 
     searches = tables.searches(study)
     if at_edge := [f"`{name}` ({what})" for _, name, what, chosen, *_ in searches if tables.AT_EDGE in chosen]:
-        doubts.append(f"The best rate is at the edge of its grid for {verdict.listed(at_edge)}. Widen the grid.")
+        doubts.append(f"The best rate is at the edge of its grid for {verdict.in_words(at_edge)}. Widen the grid.")
     yield "\n".join(f"- {line}" for line in doubts)
     yield section("Gain from pretraining", tables.gains(study), GAINS_LEGEND)
     yield section("Learning rates", tables.learning_rates(study), RATES_LEGEND)

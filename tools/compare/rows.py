@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from extras.rate_search import read_search
-from support import results
+from support import results, upgrade
 from support.cli import flag, show_value
 from support.files import Record, digest
 from support.results import results_folder
@@ -37,18 +37,13 @@ class Scoring(NamedTuple):
     facts: frozenset[tuple[str, str]]
 
 
-class Owner(NamedTuple):
-    """Whose weights were scored."""
-
-    model: Model
-    pretraining_seed: int | None = None
-    day: int | None = None  # None for the last weights
+Owner = tuple[Model, int | None, int | None]  # whose weights were scored: the first three fields of a Row
 
 
 class Row(NamedTuple):
     model: Model
     pretraining_seed: int | None
-    day: int | None
+    day: int | None  # None for the last weights
     scoring: Scoring
     seed: int | None  # of fine-tuning
     best: float
@@ -75,17 +70,18 @@ def read_rows(models: dict[Run, Model], others: Sequence[Path], notes: list[str]
         for job in read_jobs(folder, None, notes):
             ending = ", no pretraining" if job.stored["model"]["from_scratch"] else ""
             model = Model(job.stored["checkpoint"] + ending, BASELINE, job.stored["model"]["hash"] + ending)
-            found.append((Owner(model), job))
+            found.append(((model, None, None), job))
 
     latest = {(owner, job.task): job for owner, job in sorted(found, key=lambda pair: pair[1].written)}
     searched = {job.task for job in latest.values() if job.search}
     for owner, job in found:
         if latest[owner, job.task] is job:
+            model, seed, day = owner
             scoring = scoring_of(job, job.task in searched)
+            lr = job.stored["settings"].get("lr")
             for one in job.stored["runs"]:
-                swings = None if owner.day else evidence.swings(job.stored, job.path, one["seed"])
-                lr = job.stored["settings"].get("lr")
-                yield Row(*owner, scoring, one["seed"], one["best"], one["last"], lr, swings, job)
+                swings = None if day else evidence.swings(job.stored, job.path, one["seed"])
+                yield Row(model, seed, day, scoring, one["seed"], one["best"], one["last"], lr, swings, job)
 
 
 def jobs_of_run(run: Run, model: Model, notes: list[str]) -> Iterator[tuple[Owner, Job]]:
@@ -96,18 +92,16 @@ def jobs_of_run(run: Run, model: Model, notes: list[str]) -> Iterator[tuple[Owne
         own, fresh = results_folder(weights), results_folder(weights, from_scratch=True)
         model_hash = digest(weights) if weights.exists() and (own.exists() or fresh.exists()) else None
         for job in read_jobs(own, model_hash, notes):
-            yield Owner(model, seed, None if day == run.settings["days"] else day), job
+            yield (model, seed, None if day == run.settings["days"] else day), job
         untrained = Model("no pretraining", model.size, run.fresh_start)
         for job in read_jobs(fresh, model_hash, notes):
             # A fine-tuning draws its fresh weights from its own seeds, and a probe from the run's.
-            yield Owner(untrained, seed if job.task in probe.PROBES else None), job
+            yield (untrained, seed if job.task in probe.PROBES else None, None), job
 
 
 def scoring_of(job: Job, is_searched: bool) -> Scoring:
-    """Where the typed flags are not known, all settings count, but for a learning rate that a search chose."""
     stored = job.stored
-    settings = stored["settings"] | {"pooling": stored["model"].get("pooling"), "precision": None}
-    flags = stored.get("typed", settings | {"lr": "searched"} if is_searched else settings)
+    flags = upgrade.typed_flags(stored, is_searched)
     facts = {flag(name): show_value(value) for name, value in flags.items()} | stored["code"] | {"data": stored["data"]}
     return Scoring(job.task, stored["metric"], frozenset(facts.items()))
 

@@ -1,5 +1,6 @@
 """From a study's flags to the models that it scores, and to their finetune.py commands."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -11,6 +12,7 @@ from support.cli import UserError, note
 from support.results import results_folder
 from support.run_folder import read_config
 from support.runtime import choose_device
+from support.splits import data_path
 from tools.compare.commands import Command
 from tools.compare.pretraining import Planned
 from tools.compare.rows import OWN_TASK
@@ -19,8 +21,8 @@ from tools.compare.settings import Settings, refuse_owned
 from tools.probe import PROBES
 
 
-class Model(NamedTuple):
-    """To fine-tune or to probe."""
+class Candidate(NamedTuple):
+    """A model to fine-tune or to probe."""
 
     ckpt: str
     out: Path
@@ -44,7 +46,7 @@ def init_of(run: Planned) -> str | None:
     return chain_of({"settings": asdict(run.settings)})[0]["settings"]["init"]
 
 
-def models_of(settings: Settings, runs: Sequence[Planned]) -> list[Model]:
+def models_of(settings: Settings, runs: Sequence[Planned]) -> list[Candidate]:
     """Each run's last day or all its days; the models that the runs started from; each baseline."""
     models = []
     untrained: dict[tuple[object, ...], Path] = {}
@@ -55,7 +57,7 @@ def models_of(settings: Settings, runs: Sequence[Planned]) -> list[Model]:
             if job.is_complete and not path.exists():
                 note(f"{path} is gone, so it keeps the scores that it has and gets no others")
             else:
-                models.append(Model(str(path), results_folder(path), is_pretrained=True))
+                models.append(Candidate(str(path), results_folder(path), is_pretrained=True))
         if not init_of(planned) and (not job.is_complete or path.exists()):
             untrained.setdefault((run.size, run.arch, run.recipe, run.data, run.seed), path)
     scored = {folder.parent for folder in Path(settings.out).glob("runs/*/*-scratch-results")}
@@ -63,12 +65,12 @@ def models_of(settings: Settings, runs: Sequence[Planned]) -> list[Model]:
         key = tuple(was.settings[name] for name in ("size", "arch", "recipe", "data", "seed"))
         if key in untrained and was.weights.exists() and not was.is_outdated:
             untrained[key] = was.weights
-    models += [Model(str(path), results_folder(path, True), False, key[:-1]) for key, path in untrained.items()]
+    models += [Candidate(str(path), results_folder(path, True), False, key[:-1]) for key, path in untrained.items()]
     for name in dict.fromkeys([*settings.baseline, *filter(None, map(init_of, runs))]):
         folder = name.strip("./").replace("/", "--")
         if folder.replace("--", "/") != name:  # which would lose what tells ../m.pt from m.pt
             folder += f"-{files.digest(name)[:6]}"
-        models.append(Model(name, Path(settings.out, "baselines", folder)))
+        models.append(Candidate(name, Path(settings.out, "baselines", folder)))
     return models
 
 
@@ -76,13 +78,12 @@ def task_groups(settings: Settings) -> list[TaskGroup]:
     shared = list(settings.finetune_args)
     owned = ["--task", "--ckpt", "--out", "--from-scratch", *(["--lr"] if settings.finetune_lrs else [])]
     refuse_owned("--finetune-args", shared, owned)
-    for flag, values in {
-        "--data": filter(None, [settings.task_data]),
-        "--seeds": settings.seeds,
-        "--lr": settings.finetune_lrs,
-    }.items():
-        if words := list(map(str, values)):
-            shared += [flag, *words]
+    if settings.task_data:
+        shared += ["--data", settings.task_data]
+    if settings.seeds:
+        shared += ["--seeds", *map(str, settings.seeds)]
+    if settings.finetune_lrs:
+        shared += ["--lr", *map(str, settings.finetune_lrs)]
     if settings.tasks and settings.jobs == 1 and not settings.task_args:
         return [TaskGroup(["--task", *settings.tasks, *shared])]  # one process serves them all
 
@@ -100,19 +101,18 @@ def task_groups(settings: Settings) -> list[TaskGroup]:
     return list(groups.values())
 
 
-def fine_tunings(settings: Settings, models: Sequence[Model], runs: Sequence[Planned]) -> list[Command]:
+def fine_tunings(settings: Settings, models: Sequence[Candidate], runs: Sequence[Planned]) -> list[Command]:
     """Fresh weights come from the fine-tuning seeds, so they are needed only once."""
-    distinct: dict[object, Model] = {}
+    distinct: dict[object, Candidate] = {}
     for model in models:
         distinct.setdefault(model.fresh_as or model, model)
     jobs = []
     dropout = dropout_of_the_start(runs)
-    for model in distinct.values():
-        for group in task_groups(settings):
-            flags = [*dropout, *group.flags, *model._replace(out=model.out / group.folder).flags]
-            if not model.is_pretrained and 0 < len(settings.seeds) < len(settings.pretrain_seeds):
-                flags += ["--seeds", *map(str, settings.pretrain_seeds)]  # as many replicates as the rest
-            jobs.append(Command(finetune.__file__, flags))
+    for model, group in itertools.product(distinct.values(), task_groups(settings)):
+        flags = [*dropout, *group.flags, *model._replace(out=model.out / group.folder).flags]
+        if not model.is_pretrained and 0 < len(settings.seeds) < len(settings.pretrain_seeds):
+            flags += ["--seeds", *map(str, settings.pretrain_seeds)]  # as many replicates as the rest
+        jobs.append(Command(finetune.__file__, flags))
     return jobs
 
 
@@ -126,23 +126,22 @@ def dropout_of_the_start(runs: Sequence[Planned]) -> list[str]:
 
 def device_of(settings: Settings) -> str:
     """The fine-tunings', which serves the probes too."""
-    return cli.parse(finetune.Settings, None, ["--task", "glue", "--ckpt", "any", *settings.finetune_args]).get(
-        "device", "auto"
-    )
+    typed = cli.parse(finetune.Settings, None, ["--task", "glue", "--ckpt", "any", *settings.finetune_args])
+    return typed.get("device", "auto")
 
 
-def check(settings: Settings, runs: Sequence[Planned]) -> None:
+def check(settings: Settings, run: Planned) -> None:
     """Read every task and baseline. A dry run downloads none, and its jobs may be meant for other machines."""
     if not settings.dry_run and settings.probe:
         choose_device(device_of(settings))
     for group in task_groups(settings):
-        typed = cli.parse(finetune.Settings, None, [*group.flags, "--ckpt", runs[0].settings.out])
+        typed = cli.parse(finetune.Settings, None, [*group.flags, "--ckpt", run.settings.out])
         if not settings.dry_run:
             choose_device(typed.get("device", "auto"))
-        if "data" in typed and not Path(typed["data"]).exists():
-            raise UserError(f"--data {typed['data']} does not exist")
-        if runs[0].about and ("data" in typed or not settings.dry_run):
-            finetune.read_jobs(typed, runs[0].about)
+        if run.about and ("data" in typed or not settings.dry_run):
+            finetune.read_jobs(typed, run.about)
+        elif "data" in typed:
+            data_path(typed["data"])
     for name in settings.baseline:
         if checkpoint.find(name) or not settings.dry_run:
             checkpoint.load(name)

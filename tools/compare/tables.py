@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from extras.rate_search import is_at_the_edge
+from extras.rate_search import is_at_the_edge, show_trials
 from support.cli import show_duration
 from support.files import Record
 from support.results import deviation
@@ -96,9 +96,8 @@ def gains(study: Study) -> Lines:
     for comparison in study.comparisons:
         for arm, start in itertools.product(comparison.arms, repeat=2):
             if arm.runs and not start.runs and arm.model.start == start.model.start:
-                lines.append(
-                    [arm.size, arm.label, *(gain(arm, start, comparison, one) for one in study.columns.values())]
-                )
+                gained = [gain(arm, start, comparison, column) for column in study.columns.values()]
+                lines.append([arm.size, arm.label, *gained])
     return lines
 
 
@@ -134,8 +133,7 @@ def about_search(search: Record) -> list[str]:
     tried = dict(search["tried"])
     remark = AT_EDGE if is_at_the_edge(search["chosen"], tried) else ""
     remark = " (all tied)" if len(set(tried.values())) == 1 else remark
-    shown = [f"{rate:g}: {'diverged' if score is None else f'{score:.4g}'}" for rate, score in tried.items()]
-    return [f"{search['chosen']:g}{remark}", ", ".join(shown), f"{search['steps']:,}"]
+    return [f"{search['chosen']:g}{remark}", show_trials(search), f"{search['steps']:,}"]
 
 
 # For the CSV files. "Terms" tells apart the comparisons of a study that has several.
@@ -167,16 +165,8 @@ def every_seed(study: Study) -> Iterator[list[object]]:
     headings = {column[0]: heading for heading, column in study.columns.items() if len(column) == 1}
     for arm in study.arms:
         for row in (row for row in arm.rows if not row.day):
-            figures = [row.seed, row.best, row.last, row.lr]
-            yield [
-                arm.size,
-                arm.name,
-                row.pretraining_seed,
-                row.scoring.task,
-                *figures,
-                headings[row.scoring],
-                arm.terms,
-            ]
+            scored = [arm.size, arm.name, row.pretraining_seed, row.scoring.task, row.seed]
+            yield [*scored, row.best, row.last, row.lr, headings[row.scoring], arm.terms]
 
 
 # Lines of cells as Markdown and LaTeX. A line starts with a size and a name, which stay text in each.

@@ -52,7 +52,8 @@ def standing(comparison: Comparison, column: Column, sizes: Iterable[str]) -> St
     return Standing(top, float(ranked[top][:, 0].mean()), leads, trivial, over_trivial)
 
 
-def listed(names: Iterable[str]) -> str:
+def in_words(names: Iterable[str]) -> str:
+    """a, b and c."""
     *first, last = dict.fromkeys(names)
     return " and ".join(filter(None, [", ".join(first), last]))
 
@@ -74,7 +75,7 @@ def judgement(found: Standing) -> str:
         sentences = [
             f"{top} {'scores highest' if close else 'is best'} with {found.score:.1f}, {points:.1f} points ahead of "
             f"{named(second)} (95% interval {points - margin:z.1f} to {points + margin:.1f}).",
-            f"It is not significantly different from {listed(close)}."
+            f"It is not significantly different from {in_words(close)}."
             if close
             else "Every other arm is clearly behind it.",
         ]
@@ -109,7 +110,7 @@ def cautions(study: Study) -> Iterator[str]:
         named(arm) for arm, seeds in scored if arm.runs and len({one[0].pretraining_seed for one in seeds}) == 1
     ]:
         yield (
-            f"There is one pretraining seed of {listed(lone)}, so the intervals leave out the luck of pretraining, "
+            f"There is one pretraining seed of {in_words(lone)}, so the intervals leave out the luck of pretraining, "
             "and another seed may change the order. Add `--pretrain-seeds 1 2 3`."
         )
     if any(len(seeds) == 1 and seeds[0][0].lr for _, seeds in scored):
@@ -121,7 +122,7 @@ def cautions(study: Study) -> Iterator[str]:
         row.scoring.task for row in tuned if "--lr" in dict(row.scoring.facts) and row.scoring not in searched
     ]:
         yield (
-            f"On {listed(fixed)} the fine-tuning's learning rate was fixed, and not tuned. It may suit some arms "
+            f"On {in_words(fixed)} the fine-tuning's learning rate was fixed, and not tuned. It may suit some arms "
             "better than others, which can decide the verdict. Leave `--lr` out, or give `--finetune-lrs`."
         )
     for name in ("pooling", "dropout", "max_length"):
@@ -129,7 +130,7 @@ def cautions(study: Study) -> Iterator[str]:
         if len(values) > len({row.scoring for row in tuned}):
             yield f"The arms were fine-tuned with their own defaults for `{flag(name)}`, which differ."
     if capped := [row.scoring.task for row in tuned if is_capped(row.job.stored)]:
-        yield f"Not comparable with published scores: the data of {listed(capped)} was capped."
+        yield f"Not comparable with published scores: the data of {in_words(capped)} was capped."
 
 
 def cautions_on_runs(study: Study) -> Iterator[str]:
@@ -180,10 +181,10 @@ def old_scores(study: Study) -> Iterator[str]:
                 old[str(run.folder)] = named(arm)
     if old:
         yield (
-            f"**Old scores:** other code than is here now pretrained {listed(old.values())}. "
+            f"**Old scores:** other code than is here now pretrained {in_words(old.values())}. "
             f"To leave them out or to have them redone, move these out of the study: {', '.join(old)}"
         )
     tuner, prober = identity.code_of("fine-tuning"), identity.code_of("probe")
     rows = [(arm, row) for arm in study.arms for row in arm.rows]
     if scored := [named(arm) for arm, row in rows if row.job.stored["code"] != (tuner if row.lr else prober)]:
-        yield f"**Old scores:** other code than is here now fine-tuned or probed {listed(scored)}."
+        yield f"**Old scores:** other code than is here now fine-tuned or probed {in_words(scored)}."
