@@ -79,12 +79,20 @@ def pretraining_code(recipe: str, own_files: Iterable[Path] = ()) -> Code:
 def todays_edits() -> Code:
     """The method's files that are not as they were shipped. They are read once, as the running code was."""
     shipped = files.read_json(SHIPPED)
-    return {name: hash for name, hash in todays_hashes().items() if shipped.get(name) != hash}
+    touched = {name: text for name, text in method_files().items() if shipped["bytes"].get(name) != bytes_hash(text)}
+    hashes = {name: syntax_hash(text) for name, text in touched.items()}  # parsing every file would slow each launch
+    return {name: hash for name, hash in hashes.items() if shipped["syntax"].get(name) != hash}
 
 
-def todays_hashes() -> Code:
+def method_files() -> dict[str, bytes]:
     paths = sorted({path for patterns in METHOD.values() for pattern in patterns for path in ROOT.glob(pattern)})
-    return {path.relative_to(ROOT).as_posix(): syntax_hash(path.read_bytes()) for path in paths}
+    return {path.relative_to(ROOT).as_posix(): path.read_bytes() for path in paths}
+
+
+def todays_hashes() -> dict[str, Code]:
+    """As shipped.json has them."""
+    hashers = {"bytes": bytes_hash, "syntax": syntax_hash}
+    return {kind: {name: hasher(text) for name, text in method_files().items()} for kind, hasher in hashers.items()}
 
 
 def edits(code: Code) -> Code:
@@ -112,7 +120,11 @@ def syntax_hash(source: bytes) -> str:
     try:
         return files.digest(outline(ast.parse(source)))
     except (SyntaxError, ValueError):  # running the file will say what is wrong with it
-        return files.digest(source.hex())
+        return bytes_hash(source)
+
+
+def bytes_hash(source: bytes) -> str:
+    return files.digest(source.hex())
 
 
 def outline(node: object) -> object:

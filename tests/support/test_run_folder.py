@@ -20,6 +20,7 @@ from helpers import (
 import data
 import train
 from support import checkpoint, identity
+from support.budget import Budget, Progress
 from support.cli import UserError
 
 
@@ -171,3 +172,9 @@ def test_tensorboard_holds_the_log(pretrain):
     folder = pretrain("run", "--steps 3 --tensorboard")
     events = EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("loss")
     assert [event.value for event in events] == pytest.approx([line["loss"] for line in log_of(folder)])
+
+
+def test_the_forecast_leaves_out_the_slow_first_steps():
+    warmed_up, done = Progress(step=3, seconds=10.0), Progress(step=10, seconds=17.0)  # then a second a step
+    assert Budget(1000, 100.0, 5).forecast(warmed_up, done).endswith("at about step 93")
+    assert Budget(50, 100.0, 5).forecast(warmed_up, done).endswith("after about 57s")
