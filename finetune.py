@@ -105,10 +105,12 @@ class Settings:
     seeds: tuple[int, ...] = paper((1, 2, 3, 4, 5), "one fine-tuning for each", cli.at_least(0), Role.OTHER, nargs="+")
     epochs: float = paper(20.0, "the most passes over the training set (default: 20; 10 for SQuAD)", cli.positive)
     lr: float = paper(PAPERS_LR, LR_HELP, cli.positive, nargs="+")
-    batch_size: int = paper(32, "sequences per step (default: 32; 16 for SQuAD)", cli.count)
+    batch_size: int = paper(32, "sequences per step (default: 32; 16 for SQuAD; fewer if long)", cli.count)
     max_length: int = paper(128, LENGTH_HELP, cli.at_least(MIN_LENGTH))
-    dropout: float = paper(0.1, "the dropout probability", cli.probability)
-    eval_every: int | None = paper(None, "steps between dev scores (default: 1% of all; 0.5% for SQuAD)", cli.count)
+    dropout: float = paper(0.1, "the dropout probability (default: the checkpoint's, usually 0.1)", cli.probability)
+    eval_every: int | None = paper(
+        None, "steps between dev scores (default: 1% of all, 0.5% for SQuAD; at least 20)", cli.count
+    )
     patience: int = paper(5, PATIENCE_HELP, cli.count)
 
     max_train: int | None = shorter(None, "train on a fixed random sample of this many examples", cli.count)

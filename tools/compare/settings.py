@@ -42,7 +42,9 @@ class Settings:
     ranks: int = option(1, "processes for each pretraining, through torchrun", cli.count)
     pretrain_jobs: int = option(1, "pretrainings at a time, which share out the cores or GPUs", cli.count)
     turns: float | None = option(None, "runs take turns this long, so that slow spells hit all alike", cli.duration)
-    tasks: tuple[str, ...] = option(("glue",), "the tasks to fine-tune on", finetune.TASK_CHOICES, nargs="+")
+    tasks: tuple[str, ...] = option(
+        ("glue",), "to fine-tune on (default: glue, unless --probe or --task-args)", finetune.TASK_CHOICES, nargs="+"
+    )
     task_data: str | None = option(None, "finetune.py's --data (default: the Hub)", cli.path)
     seeds: tuple[int, ...] = option((), "the fine-tuning seeds (default: 1 to 5)", cli.at_least(0), nargs="+")
     jobs: int = option(1, "fine-tunings at a time, which share out the cores or GPUs", cli.count)
@@ -54,7 +56,7 @@ class Settings:
     dry_run: bool = option(False, "print the jobs by stage, and run nothing", bool)
     report_only: bool = option(False, "train nothing; report on what is there", bool)
     runs: tuple[str, ...] = option((), "more run or results folders to report on", cli.path, nargs="+")
-    probe: str | None = option(None, "probe on these CoNLL-U files; fine-tune only if --tasks is given too", cli.path)
+    probe: str | None = option(None, "probe on these CoNLL-U files; fine-tune only on tasks that you name", cli.path)
     continue_from: str | None = option(None, "another study, whose runs go on for the budget given here", cli.path)
     tune: float | None = option(None, "try each of --lrs on this share of the budget, and keep the best", cli.fraction)
     finetune_lrs: tuple[float, ...] = option((), "fine-tuning learning rates to choose among", cli.positive, nargs="+")
