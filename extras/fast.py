@@ -23,7 +23,7 @@ from support.optimizer import Optimizer
 from train import Settings
 
 ARCH = "modern"
-LONG = {"seq_len": 256, "batch_size": 16}  # for it at size tiny, which needs them to learn to match distant tokens
+LONG = {"seq_len": 256, "batch_size": 16}  # for it at size tiny. Fine-tuning cuts its texts at this length too
 SHORT = {"seq_len": 64}  # for modernbert at size tiny: a CPU takes eight times the steps, and longer ones gain nothing
 
 

@@ -99,9 +99,7 @@ def export_record(config: Record, tokenizer_config: Record, has_task_head: bool)
     """What our export keeps in its config.json, or None for any other folder. The first kept only a head's length."""
     if isinstance(config.get("plainbert"), dict):
         return config["plainbert"]
-    is_ours = (
-        "transformers_version" not in config and tokenizer_config.get("tokenizer_class") == "PreTrainedTokenizerFast"
-    )
-    if not (is_ours and has_task_head):
+    has_our_tokenizer = tokenizer_config.get("tokenizer_class") == "PreTrainedTokenizerFast"
+    if "transformers_version" in config or not (has_our_tokenizer and has_task_head):
         return None
     return {"max_length": tokenizer_config.get("model_max_length"), "pooling": config.get("classifier_pooling", "cls")}
