@@ -91,8 +91,11 @@ def method_files() -> dict[str, bytes]:
 
 def todays_hashes() -> dict[str, Code]:
     """As shipped.json has them."""
-    hashers = {"bytes": bytes_hash, "syntax": syntax_hash}
-    return {kind: {name: hasher(text) for name, text in method_files().items()} for kind, hasher in hashers.items()}
+    texts = method_files()
+    return {
+        "bytes": {name: bytes_hash(text) for name, text in texts.items()},
+        "syntax": {name: syntax_hash(text) for name, text in texts.items()},
+    }
 
 
 def edits(code: Code) -> Code:
