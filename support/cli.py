@@ -107,6 +107,12 @@ def parse(settings: type, description: str | None, argv: Sequence[str] | None = 
     return with_tuples(vars(parser.parse_args(argv)))
 
 
+def has_all(settings: type, argv: Sequence[str]) -> bool:
+    """Whether these settings have every flag of the command line. --help is never one of theirs."""
+    own = {flag(field.name) for field in dataclasses.fields(settings)}
+    return all(word.partition("=")[0] in own for word in argv if word.startswith("--") or word == "-h")
+
+
 def with_tuples(flags: Flags) -> Flags:
     """argparse and JSON give lists, and a frozen dataclass holds tuples."""
     return {name: tuple(value) if isinstance(value, list) else value for name, value in flags.items()}
