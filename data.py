@@ -12,6 +12,7 @@ import hashlib
 import math
 import random
 import re
+import unicodedata
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -100,6 +101,7 @@ def prepare(settings: Settings, out: Path) -> "Corpus":
         meta["held_out"] = hold_out(documents, hashes)
         meta["repeated_documents"] = len(hashes) - len(np.unique(hashes))
         meta["repeated_files"] = reader.opened.total() - len(reader.opened)
+        meta["skipped_files"] = len(reader.passed_over)
         meta["fingerprint"] = files.digest(*sorted(folder.glob("*.bin")), meta["held_out"], tokenizer.fingerprint())
         meta |= {
             "sources": list(settings.sources),
@@ -119,8 +121,17 @@ def sample(out: Path) -> "Corpus":
 
 def choose_tokenizer(settings: Settings, sources: Sequence[Source]) -> tokenizers.Tokenizer:
     name = settings.tokenizer or ("train" if settings.sources == ("sample",) else tokenizers.ROBERTA)
-    if train := tokenizers.trainer(name):
-        return train(sample_text(settings, sources, TOKENIZER_SAMPLE, whole=True), settings.vocab_size or 8192)
+    if name in ("train", "train-unigram", "train-uncased"):
+        texts = sample_text(settings, sources, TOKENIZER_SAMPLE, whole=True)
+        if name == "train":
+            return tokenizers.train(texts, settings.vocab_size or tokenizers.VOCAB_SIZE)
+        from extras import other_tokenizers
+
+        if name == "train-unigram":
+            return other_tokenizers.train_unigram(texts, settings.vocab_size or tokenizers.VOCAB_SIZE)
+        passages = chain.from_iterable(source.passages() for source in sources)
+        all_texts = (unicodedata.normalize("NFC", passage.text) for passage in passages)
+        return other_tokenizers.train_uncased(texts, settings.vocab_size, all_texts)
     if settings.vocab_size:
         raise UserError("--vocab-size goes with --tokenizer train")
     return tokenizers.load(name)
@@ -343,6 +354,7 @@ def print_account(corpus: Corpus, out: Path) -> None:
     meta = corpus.meta
     unknown = meta["unknown_tokens"]
     counts = {f"row(s) with {reason}, left out": rows for reason, rows in meta["skipped_rows"].items()}
+    counts["file(s) or folder(s) that are hidden or not text, left out"] = meta["skipped_files"]
     counts["file(s) that were named twice, read once"] = meta["repeated_files"]
     counts["document(s) that repeat another"] = meta["repeated_documents"]
     counts[f"token(s) unknown to the tokenizer ({unknown / meta['tokens']:.1%})"] = unknown

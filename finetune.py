@@ -35,8 +35,9 @@ from support.benchmarks import GlueTable, SquadFiles
 from support.checkpoint import Checkpoint
 from support.cli import Flags, Role, UserError, counted, note
 from support.defaults import PAPERS_LR
-from support.examples import Example, Splits, leave_out_leaks, leave_out_unlabelled, repeats, sample
+from support.examples import Example, Splits, leave_out_unlabelled, repeats, sample, seen_in
 from support.optimizer import Diverged, Optimizer
+from support.results import ALL_ROWS
 from support.runtime import PRECISION_HELP, PRECISIONS, Runtime, device_name, seed_of
 from support.seed_state import resumable
 from support.splits import Paths
@@ -129,7 +130,10 @@ class Settings:
     label_column: tuple[str, ...] = own(
         (), "the column of labels, or a 0/1 column for each label", nargs="+", action="extend"
     )
-    split_column: str | None = own(None, "the column that says train, dev or test")
+    missing_label: tuple[str, ...] | None = own(
+        None, "values that mean no label, such as NA", nargs="*", metavar="VALUE"
+    )
+    split_column: str | None = own(None, "the column that says train, dev or test; '' for none")
     group_column: str | None = own(None, "the column that names the sentence, if a row is one word")
     folds: int | None = own(None, "cross-validate in this many parts", cli.at_least(2), role=Role.RESULT)
     encoding: str | None = own(None, cli.ENCODING_HELP, cli.encoding, only_for=None)
@@ -526,6 +530,15 @@ class Job:
     variant: Flags = field(default_factory=dict)  # what no flag sets, but changes the result
     typed: Flags = field(default_factory=dict)  # the user's flags
     rates: Sequence[float] = ()  # to choose among
+    trained_on: Examples = ()  # with --eval-only, the training set that lies beside the scored ones
+
+    @cached_property
+    def seen(self) -> dict[str, set[str]]:
+        """By scored split, the ids of the examples whose text is in training. GLUE is scored as it is published."""
+        train = self.examples.get("train", self.trained_on)
+        if self.task.name in GLUE_NAMES or self.settings.folds or not train:  # no fold trains on a text that it scores
+            return {}
+        return seen_in(train, {split: self.examples[split] for split in self.scored_splits})
 
     @property
     def scored_splits(self) -> list[str]:
@@ -578,7 +591,6 @@ def read_job(task: DownstreamTask, settings: Settings, source: Checkpoint, is_on
     left_out = leave_out_unlabelled(examples, paths)
     if task is not SQUAD:
         return Job(task, settings, source, examples, paths, left_out)
-    left_out += leave_out_leaks(examples)  # the questions may be a user's own
     spans = Spans.fitting(examples.get("train", examples["dev"]), Tokenizer(source.tokenizer))
     if settings.eval_only and source.head.max_answer:
         spans = Spans(source.head.max_answer)
@@ -608,6 +620,7 @@ def print_account(job: Job) -> None:
         tokens = sum(len(feature.ids) - 2 for feature in features)
         counts = {f"left out {reason}": count for reason, count in job.left_out.items() if split == "train"}
         counts["with no label"] = sum(example.label is None for example in examples)
+        counts["with a text that is in training"] = len(job.seen.get(split, ()))
         counts["kept though they repeat another's text"] = repeats(examples)
         counts[f"cut at {length} tokens ({remedy})"] = sum(isinstance(one, Feature) and one.is_cut for one in features)
         counts["with text unknown to the tokenizer"] = sum(tokenizer.unk_id in feature.ids for feature in features)
@@ -721,13 +734,21 @@ def evaluate(network: nn.Module, job: Job, split: str, runtime: Runtime, with_pr
 
 
 def score(job: Job, split: str, predictions: Sequence[Any]) -> dict[str, float]:
-    """The task's metrics over the examples that have a label."""
-    labels = [example.label for example in job.examples[split]]
-    predictions = [ours for ours, label in zip(predictions, labels, strict=True) if label is not None]
-    labels = [label for label in labels if label is not None]
-    if not labels:
-        return {}
-    return {metric.name: metric.scale * metric.function(predictions, labels) for metric in job.task.metrics}
+    """The task's metrics over the labelled examples whose text is new; and over all of them, if that is others."""
+    seen = job.seen.get(split, ())
+    pairs = [(ours, one) for ours, one in zip(predictions, job.examples[split], strict=True) if one.label is not None]
+    subsets = {"": [(ours, one) for ours, one in pairs if one.id not in seen], ALL_ROWS: pairs if seen else []}
+    scores = {}
+    for ending, subset in subsets.items():
+        for name, function, scale in job.task.metrics if subset else ():
+            scores[name + ending] = scale * function([ours for ours, _ in subset], [one.label for _, one in subset])
+    return scores
+
+
+def main_score(job: Job, scores: dict[str, float]) -> float:
+    """Over the texts that training has not seen. If there are none, all rows have to pick the best weights."""
+    name = job.task.metric.name
+    return scores[name if name in scores else name + ALL_ROWS]
 
 
 class Trivial(NamedTuple):
@@ -746,13 +767,16 @@ class Trivial(NamedTuple):
 
 def trivial_on(job: Job, split: str) -> Trivial:
     examples = job.examples[split]
+    seen = job.seen.get(split, ())
+    if any(one.label is not None and one.id not in seen for one in examples):
+        examples = [one._replace(label=None) if one.id in seen else one for one in examples]
     if job.settings.folds:
         from extras.resampling import guesses_by_fold
 
         guesses = guesses_by_fold(job)
     else:
         guesses = job.task.kind.guesses(job.examples.get("train", []), examples)
-    best = max(score(job, split, predictions)[job.task.metric.name] for predictions in guesses)
+    best = max(main_score(job, score(job, split, predictions)) for predictions in guesses)
     spread = 100 if job.task.metric.name in ("matthews", "spearman") else math.sqrt(best * (100 - best))
     rows = sum(example.label is not None for example in examples)
     return Trivial(job.task.kind.trivial, best, rows, margin=2 * spread / math.sqrt(rows))
@@ -790,7 +814,7 @@ def finetune(network: nn.Module, job: Job, seed: int, folder: Path, runtime: Run
                 continue
 
             optimizer.check()
-            dev = evaluate(network, job, "dev", runtime, with_probabilities=False).scores[task.metric.name]
+            dev = main_score(job, evaluate(network, job, "dev", runtime, with_probabilities=False).scores)
             state.history.append((step, dev))
             if state.best is None or dev >= state.best:  # a tie resets the patience, as in the authors' code
                 state.best = dev
@@ -830,16 +854,18 @@ def record_of(job: Job, runtime: Runtime) -> files.Record:
     flags = asdict(job.settings)
     settings = {name: flags[name] for name in cli.named(Settings, Role.RESULT) if name not in MODEL_FLAGS}
     train = job.examples.get("train", [])
+    seen = {split: sorted(ids) for split, ids in job.seen.items()}
     return {
         "task": job.task.name,
         "metric": job.task.metric.name,
         "train_rows": len(train),
-        "dev_rows": sum(example.label is not None for example in job.examples["dev"]),
+        "dev_rows": sum(example.label is not None for example in job.examples["dev"]) - len(seen.get("dev", ())),
+        "seen_rows": {split: len(ids) for split, ids in seen.items()},
         "checkpoint": job.settings.ckpt,
         "model": {"hash": job.source.hash} | {name: flags[name] for name in MODEL_FLAGS},
         "settings": settings | {"precision": runtime.precision} | job.variant,
-        "data": files.digest(job.task.classes, train, job.examples["dev"]),
-        "splits": {split: files.digest(job.examples[split]) for split in job.scored_splits},
+        "data": files.digest(job.task.classes, train, job.examples["dev"], *seen.get("dev", ())),
+        "splits": {split: files.digest(job.examples[split], *seen.get(split, ())) for split in job.scored_splits},
         "code": identity.code_of("fine-tuning"),
         "typed": {name: job.typed[name] for name in [*settings, "pooling", "eval_only"] if name in job.typed},
         "metrics": [metric.name for metric in job.task.metrics],
@@ -881,10 +907,11 @@ def write_predictions(job: Job, outcome: Outcome, folder: Path) -> None:
     task = job.task
     for split, found in outcome.splits.items():
         path = folder / f"{split}.jsonl"
+        examples, seen = job.examples[split], job.seen.get(split, ())
         if task.name == "squad":
-            benchmarks.write_answers(path, job.examples[split], found.predictions, task.metric.function)
+            benchmarks.write_answers(path, examples, found.predictions, task.metric.function, seen)
         else:
-            benchmarks.write_labels(path, job.examples[split], task.classes, found.predictions, found.probabilities)
+            benchmarks.write_labels(path, examples, task.classes, found.predictions, found.probabilities, seen)
     if job.settings.save_best or job.settings.predict:
         from extras import predicting
 

@@ -1,4 +1,4 @@
-"""CoNLL and CoNLL-U files: a word a line, in columns, and an empty line after each sentence."""
+"""CoNLL and CoNLL-U files: a word a line, in columns, and an empty line after each sentence. And raw text's words."""
 
 import re
 from collections import Counter
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from support import tables
 from support.cli import UserError
+from support.sources import UNSPACED, pattern
 from support.tables import CONLL_FORMATS, Layout, header_among
 from support.text import read_lines
 
@@ -17,6 +18,9 @@ WORDS = ("tokens", "words", "token", "word", "form", "text")  # the usual names 
 TAGS = ("tags", "ner_tags", "labels", "tag", "ner_tag", "ner", "label", "upos", "pos_tags", "pos")
 PLACE = re.compile(r"\d+([-.]\d+)?")
 ENTITY_TAG = re.compile(r"O|[BIMESLUW][-_].+", re.IGNORECASE)
+
+# A run of letters and digits; or else one character, which is punctuation or of a script that has no spaces.
+WORD = rf"[[\p{{L}}\p{{M}}\p{{N}}\p{{Cf}}]--{UNSPACED}]+|(?=\S)\X"
 
 
 class WordLine(NamedTuple):
@@ -93,19 +97,29 @@ def entity_tags(tags: Iterable[str]) -> set[str]:
 
 
 def is_conll(path: Path, kind: str | None, encoding: str | None) -> bool:
-    """By its name, or else by the empty lines between its sentences. With no --kind, no cell may hold a space."""
+    """By its name; or else its lines have equally many fields, and empty lines part them into sentences."""
     format = tables.format_of(path)
     if kind not in (None, "tags") or format in tables.FORMATS - {"tsv"}:
         return False
-    if format in CONLL_FORMATS or (kind and format != "tsv"):
+    if format in CONLL_FORMATS:
         return True
     lines = [line.strip() for _, line in islice(read_lines(path, encoding), SAMPLE) if not line.startswith("#")]
     sentences = len(re.split("\n\n+", "\n".join(lines).strip()))
-    if kind:
+    lines = list(filter(None, lines))
+    if kind and format == "tsv":
         return sentences > 1 and sum(" " in line.partition("\t")[0] for line in lines) < len(lines) / 10
-    widths = Counter(0 if "\t" in line and " " in line else len(line.split()) for line in lines if line)
-    is_regular = any(width > 1 and count > 0.9 * widths.total() for width, count in widths.items())
-    return is_regular and 2 < sentences < widths.total() / 1.5
+    if kind and sum("\t" in line or bool(ENTITY_TAG.fullmatch(line.split()[-1])) for line in lines) > len(lines) / 2:
+        return True
+    widths = Counter(0 if "\t" in line and " " in line else len(line.split()) for line in lines)
+    is_regular = any(width > 1 and count > 0.9 * len(lines) for width, count in widths.items())
+    if kind:  # words with no tags are one column
+        is_regular |= sum(len(split_words(line[:100])) == 1 for line in lines) > len(lines) / 2
+    return is_regular and (1 if kind else 2) < sentences < len(lines) / 1.5
+
+
+def split_words(text: str) -> list[str]:
+    """Of raw text. As in BERT, each punctuation mark is a word."""
+    return pattern(WORD).findall(text)
 
 
 def fitting_runs(words: Iterable[list[int]], room: int) -> list[list[list[int]]]:

@@ -2,7 +2,9 @@
 
 import json
 import re
+import string
 from collections.abc import Collection, Iterable
+from itertools import chain
 from pathlib import Path
 
 import tokenizers
@@ -11,7 +13,17 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from support import files, hub
 from support.cli import UserError, first_line, note
 from support.files import Record
-from support.tokenizer import HUB_ADVICE, ROBERTA, ROLES, SPACE, Tokenizer, byte_level, finish_roberta, with_short_words
+from support.tokenizer import (
+    HUB_ADVICE,
+    ROBERTA,
+    ROLES,
+    SPACE,
+    VOCAB_SIZE,
+    Tokenizer,
+    byte_level,
+    finish_roberta,
+    with_short_words,
+)
 
 VOCABULARIES = [["tokenizer.json"], ["vocab.txt"], ["vocab.json", "merges.txt"]]  # of which the first found counts
 SIDE_FILES = ["tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"]
@@ -170,18 +182,33 @@ def train_unigram(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     return finish_roberta(backend)
 
 
-def train_uncased(texts: Iterable[str], vocab_size: int) -> Tokenizer:
-    """WordPiece on lower case, as BERT's: a word has the same ids wherever it stands. Rare characters become [UNK]."""
+def train_uncased(texts: Iterable[str], vocab_size: int | None, all_texts: Iterable[str]) -> Tokenizer:
+    """WordPiece on lower case, as BERT's: a word has the same ids wherever it stands.
+
+    It learns its words from `texts`, and has a piece for each character of `all_texts` and of printable ASCII.
+    """
     backend = word_level(models.WordPiece(unk_token="[UNK]"))
     backend.normalizer.strip_accents = False
-    trainer = trainers.WordPieceTrainer(vocab_size=vocab_size, show_progress=False)
-    trainer.special_tokens = [names[1] for names in ROLES.values()]
-    trainer.limit_alphabet = max(120, vocab_size // 32)
-    backend.train_from_iterator(map(with_short_words, texts), trainer)
+    long_words = pre_tokenizers.Split(tokenizers.Regex(".{100}"), "isolated")  # WordPiece makes a longer one [UNK]
+    backend.pre_tokenizer = pre_tokenizers.Sequence([backend.pre_tokenizer, long_words])
+    characters = set(string.printable)
+    for text in all_texts:
+        characters.update(text)
+    alphabet = [
+        f"{character} a{character}" for character in sorted(characters)
+    ]  # to start a word, and to go on with one
+
+    def train(texts: Iterable[str], size: int) -> int:
+        specials = [names[1] for names in ROLES.values()]
+        trainer = trainers.WordPieceTrainer(vocab_size=size, special_tokens=specials, show_progress=False)
+        backend.train_from_iterator(texts, trainer)
+        return backend.get_vocab_size()
+
+    least = train(alphabet, size=0)
+    if vocab_size and vocab_size < least:
+        raise UserError(f"the characters of this text alone need {least:,} tokens: raise --vocab-size, or leave it out")
+    train(chain(texts, alphabet), vocab_size or max(VOCAB_SIZE, 2 * least))
     return finish_bert(backend)
-
-
-TRAINERS = {"train-unigram": train_unigram, "train-uncased": train_uncased}
 
 
 def word_level(model: models.WordPiece) -> tokenizers.Tokenizer:

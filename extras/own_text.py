@@ -15,7 +15,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from data import Corpus, Settings, reader_for
-from support import hub, store, tables, tokenizer
+from support import hub, store, tables
 from support.cli import UserError, note
 from support.sources import PASSAGE, Reader, Source, Stream, lacks_spaces
 from support.tables import SEPARATORS, Layout, header_among, json_objects, read_rows
@@ -94,6 +94,7 @@ class OwnReader(Reader):
         if passed_over:
             more = ", ..." if len(passed_over) > 5 else ""
             note(f"skipped {len(passed_over)}: {', '.join(passed_over[:5])}{more}")
+        self.passed_over.extend(passed_over)
         return files
 
     def is_readable(self, path: Path) -> bool:
@@ -144,7 +145,11 @@ def tokenizer_fit(corpus: Corpus, settings: Settings, per_word: float) -> str:
     starts = range(0, len(corpus.tokens), max(200, len(corpus.tokens) // 50))
     if lacks_spaces("".join(corpus.tokenizer.decode(corpus.tokens[at : at + 200].tolist()) for at in starts)):
         return "tokens a word cannot be counted, as this text puts no spaces between its words"
-    if per_word <= 1.8 or tokenizer.trainer(settings.tokenizer) or settings.sources[0] in OwnReader.built_in:
+    if (
+        per_word <= 1.8
+        or settings.tokenizer in ("train", "train-unigram", "train-uncased")
+        or settings.sources[0] in OwnReader.built_in
+    ):
         return f"{per_word:.2f} tokens a word"
     return f"{per_word:.2f} tokens a word, which is high: --tokenizer train may suit this text better"
 

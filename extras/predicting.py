@@ -158,7 +158,7 @@ def predicted_rows(folder: Path, job: Job, split: str) -> Iterator[Record]:
     """The input's rows, with the predictions that a seed's folder holds."""
     files = job.task.files
     if isinstance(files, OwnFiles):
-        yield from files.predicted_rows(folder, split)
+        yield from files.predicted_rows(folder, split, job.examples[split])
     elif isinstance(files, GlueTable):
         options = (files.texts, job.settings.encoding, files.header, files.quoted)
         records = (fields for path in job.paths[split] for _, fields in read_rows(path, *options) if fields)

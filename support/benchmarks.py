@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from support import hub, sources, tables
-from support.cli import UserError, counted, note
-from support.examples import NO_LABEL, Example, Splits, as_text, check_top, class_numbers, label_name, tidy
+from support.cli import UserError, counted, listed, note
+from support.examples import Example, Splits, as_text, label_key, label_name, tidy
 from support.files import digest, write_json, write_text
 from support.splits import SOLE_CONFIG, Paths, data_path, split_files, subfolder, to_evaluate
 from support.text import read_text
 
 MAX_CONTEXT = 1_000_000  # characters
+NO_LABEL = {"", "-", "-1", "na", "n/a", "#n/a", "nan", "null"}  # in lower case. None of these is a class of GLUE's
 
 
 # GLUE.
@@ -39,13 +40,11 @@ class GlueTable:
         return [self.text, self.text2] if self.text2 else [self.text]
 
     def read(self, paths: Paths, classes: Sequence[str], encoding: str | None) -> Splits:
-        hubs_numbers = {str(number): number for number in range(len(classes))}
-        convert = class_numbers(classes, hubs_numbers) if classes else similarity
+        convert = class_numbers(classes) if classes else similarity
         splits: Splits = {}
         for split, files in paths.items():
             needs_labels = "train" in paths and not split.startswith("test")
             examples = [example for path in files for example in self.examples(path, encoding, needs_labels)]
-            check_top(examples)
             splits[split] = [one._replace(id=str(place), label=convert(one)) for place, one in enumerate(examples)]
             if splits[split] and not any(example.text for example in splits[split]):
                 raise UserError(f"{files[0]}: the column {self.text[0]!r} is empty in every row")
@@ -61,6 +60,20 @@ class GlueTable:
             if any(re.search(r"\n.*\t", text) for text in values):
                 raise UserError(f"{where}: a spreadsheet has joined rows at a stray quote; use GLUE's own file")
             yield Example(where, values[0], values[1] if self.text2 else None, label)
+
+
+def class_numbers(classes: Sequence[str]) -> Callable[[Example], int | None]:
+    """From an example to the number of its class, which is written by name or by that number."""
+    numbers: dict[str, int | None] = dict.fromkeys(NO_LABEL)
+    for number, name in enumerate(classes):
+        numbers[label_key(name)] = numbers[str(number)] = numbers[f"{number}.000"] = number
+
+    def convert(example: Example) -> int | None:
+        if (key := label_key(example.label)) not in numbers:
+            raise UserError(f"{example.id}: unknown label {key[:40]!r}; the classes are {listed(classes)}")
+        return numbers[key]
+
+    return convert
 
 
 def similarity(example: Example) -> float | None:
@@ -171,9 +184,14 @@ def nearest(context: str, start: int, text: str) -> int | None:
 
 
 def write_labels(
-    path: Path, examples: Sequence[Example], classes: Sequence[str], predicted: Sequence[Any], chances: Sequence[Any]
+    path: Path,
+    examples: Sequence[Example],
+    classes: Sequence[str],
+    predicted: Sequence[Any],
+    chances: Sequence[Any],
+    seen: Collection[str],
 ) -> None:
-    """A line for each example, with its place among the rows of its file."""
+    """A line for each example, with its place among the rows of its file. Those `seen` in training are marked."""
 
     def named(label: object) -> object:
         return classes[label] if classes and isinstance(label, int) else label
@@ -183,6 +201,8 @@ def write_labels(
         line = {"index": int(example.id), "prediction": named(prediction), "label": named(example.label)}
         if example.text2 is not None:  # MNLI, for one, has several examples on each first text
             line["passage"] = digest(example.text)[:8]
+        if example.id in seen:
+            line["seen"] = True
         if probability is not None:
             line["probability"] = np.round(probability, 6).tolist()
         lines.append(json.dumps(line, ensure_ascii=False) + "\n")
@@ -190,7 +210,11 @@ def write_labels(
 
 
 def write_answers(
-    path: Path, examples: Sequence[Example], predicted: Sequence[str], metric: Callable[[Any, Any], float]
+    path: Path,
+    examples: Sequence[Example],
+    predicted: Sequence[str],
+    metric: Callable[[Any, Any], float],
+    seen: Collection[str],
 ) -> None:
     """A line with each question's score; and beside that file, the answers as SQuAD's evaluator reads them."""
     answers = {example.id: answer for example, answer in zip(examples, predicted, strict=True)}
@@ -199,7 +223,8 @@ def write_answers(
     for example in examples:
         if example.label is not None:
             score = metric([answers[example.id]], [example.label])
-            lines.append(json.dumps({"id": example.id, "score": score, "passage": digest(example.text2)[:8]}) + "\n")
+            line = {"id": example.id, "score": score, "passage": digest(example.text2)[:8]}
+            lines.append(json.dumps(line | {"seen": True} if example.id in seen else line) + "\n")
     write_text(path, "".join(lines))
 
 

@@ -1,4 +1,4 @@
-"""A task's examples: their texts and labels as they are compared, and those that must not be trained on."""
+"""A task's examples: their texts and labels as they are compared, and which of them are trained on and scored."""
 
 import hashlib
 import json
@@ -6,16 +6,14 @@ import random
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from support.cli import UserError, listed
+from support.cli import UserError
 from support.splits import Paths
 from support.text import SURROGATE
 
 KEPT = 1_000_000  # characters of a cell, which is more than any sequence holds
-NO_LABEL = {"", "-", "-1", "na", "n/a", "#n/a", "nan", "null"}  # in lower case. Each means that, unless it is a class
-UNIT = re.compile(r"\s*[(\[][^'\"]{1,30}[)\]]\s*")
 
 
 class Example(NamedTuple):
@@ -66,43 +64,12 @@ def label_key(label: object) -> str:
     return re.sub(r"(?<=\w)[\s_-]+(?=\w)", "_", name)
 
 
-def class_numbers(
-    classes: Sequence[str], aliases: Mapping[str, int], advice: str = ""
-) -> Callable[[Example], int | None]:
-    """From an example to the number of its class, or to None if it has no label."""
-    as_written: dict[str, int | None] = {name: number for number, name in enumerate(classes)}
-    by_key = dict.fromkeys(NO_LABEL) | dict(aliases) | {label_key(name): n for n, name in enumerate(classes)}
-
-    def convert(example: Example) -> int | None:
-        name = spelling(example.label)
-        if name not in as_written:
-            keys = [key for key in (label_key(name), name.removesuffix(".000")) if key in by_key]
-            if not keys:
-                shown = label_name(name)[:40]
-                raise UserError(f"{example.id}: unknown label {shown!r}; the classes are {listed(classes)}{advice}")
-            as_written[name] = by_key[keys[0]]
-        return as_written[name]
-
-    return convert
-
-
-# What is trained on.
-
-
-def check_top(examples: Sequence[Example], is_lacking: Callable[[Example], bool] = lambda one: not one.text) -> None:
-    """A title or a row of units above the examples would be read as one of them."""
-    lacking = [example for example in examples if is_lacking(example)]
-    advice = "If it is a title or a row of units, remove it"
-    if 0 < len(lacking) < min(5, len(examples)) and lacking == examples[: len(lacking)]:
-        raise UserError(f"{examples[0].id} lacks a text or a label, unlike all rows below. {advice}")
-    are_units = [bool(UNIT.fullmatch(one.text) and UNIT.fullmatch(str(one.label))) for one in examples[:2]]
-    if are_units == [True, False]:
-        raise UserError(f"{examples[0].id} has its text and its label in brackets. {advice}")
+# What is trained on and scored.
 
 
 def sameness(example: Example) -> bytes:
-    """Equal whatever the case, the spacing, and the order within a pair."""
-    texts = sorted(" ".join(text.casefold().split()) for text in (example.text, example.text2 or ""))
+    """Equal whatever the case, the white space, and the order within a pair."""
+    texts = sorted("".join(text.casefold().split()) for text in (example.text, example.text2 or ""))
     return hashlib.blake2b("\t".join(texts).encode(), digest_size=12).digest()
 
 
@@ -119,17 +86,13 @@ def leave_out_unlabelled(splits: Splits, paths: Paths) -> Counter[str]:
     return Counter({"with no label": unlabelled})
 
 
-def leave_out_leaks(splits: Splits) -> Counter[str]:
-    """From train, in place: the rows whose text is also scored, since a model could learn their labels by heart."""
-    if "train" not in splits:
-        return Counter()
-    train = splits["train"]
-    scored = {sameness(example) for split in splits if split != "train" for example in splits[split]}
-    kept = [example for example in train if sameness(example) not in scored] if scored else train
-    if not kept:
-        raise UserError(f"all {len(train):,} training texts are in the dev or test set too: give those sets other rows")
-    splits["train"] = kept
-    return Counter({"that are also in dev or test": len(train) - len(kept)})
+def seen_in(train: Iterable[Example], scored: Splits) -> dict[str, set[str]]:
+    """For each split, the ids of the labelled examples whose text is in `train`. A model may know those by heart."""
+    texts = set(map(sameness, train))
+    return {
+        split: {one.id for one in examples if one.label is not None and sameness(one) in texts}
+        for split, examples in scored.items()
+    }
 
 
 def repeats(examples: Iterable[Example]) -> int:

@@ -17,6 +17,7 @@ from support.optimizer import Diverged
 from support.seed_state import RESUME_FILE
 
 FORMAT = 1
+ALL_ROWS = "_all_rows"  # after a metric's name, for its score over the texts that training has seen too
 BASIS = ("metric", "data")  # of a record, what two models must share for their scores to be compared
 
 
@@ -145,7 +146,7 @@ def write_result(
         "format": FORMAT,
         "seed": seed,
         "best": best,
-        "last": history[-1][1] if history else best,
+        "last": history[-1][1] if history and best is not None else best,
         "scores": scores,
         "history": history,
         "splits": now["splits"],

@@ -118,9 +118,10 @@ def ends_tokens_at_spaces(tokenizer: Tokenizer) -> bool:
     splitter = definition["pre_tokenizer"] or {}
     normalizer = definition["normalizer"] or {}
     kind = splitter.get("type"), normalizer.get("type")
-    is_berts = kind == ("BertPreTokenizer", "BertNormalizer")
+    first = splitter.get("pretokenizers", [splitter])[0]
+    is_berts = first.get("type") == "BertPreTokenizer" and normalizer.get("type") == "BertNormalizer"
     is_robertas = kind == ("ByteLevel", None) and splitter["use_regex"]
-    is_ours = kind == ("Sequence", None) and splitter["pretokenizers"][0].get("pattern") == {"Regex": WORD}
+    is_ours = kind == ("Sequence", None) and first.get("pattern") == {"Regex": WORD}
     is_plain = all(token["special"] for token in definition["added_tokens"]) and not definition["model"].get("dropout")
     return (is_berts or is_robertas or is_ours) and is_plain
 

@@ -78,6 +78,7 @@ class Reader:
     text_column: str = "text"
     split_on: str | None = None
     skipped: Counter[str] = field(default_factory=Counter)
+    passed_over: list[str] = field(default_factory=list)  # a folder's files, each with the reason
     opened: Counter[object] = field(default_factory=Counter)
 
     built_in: ClassVar[Sequence[str]] = ("wikibooks", "sample")

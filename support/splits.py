@@ -1,6 +1,7 @@
 """Which of a folder's files are train, dev and test: for GLUE, SQuAD, tasks of one's own and treebanks alike."""
 
 import re
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +19,10 @@ SPLIT_OF = {
 ENDINGS = {*FORMATS, *WORKBOOKS, *CONLL_FORMATS, "txt", ""}
 # What publishers add to a split's name: MNLI's genres, SQuAD's version, and the Hub's shards.
 ADDITIONS = re.compile(r"(?:[-_]matched|(?P<other>[-_]mismatched))?(?:-v(?P<version>\d\.\d)|-\d+-of-\d+(?:-\w+)?)?$")
+JOINING = (
+    "If the texts and the labels are in two files, join each split's two into a new folder, as in: "
+    "mkdir -p NEW; paste {} {} | tr -d '\\r' > NEW/train.tsv. Then give --data NEW --text-column 1 --label-column 2"
+)
 SOLE_CONFIG = "plain_text"  # the folder of a Hub data set that holds one task
 
 
@@ -66,7 +71,7 @@ def split_files(folder: Path) -> Paths:
         best = min(other for other in claims.values() if other.split == claim.split)
         if claim == best and claim.looseness == min(claims.values()).looseness:
             found.setdefault(claim.split, []).append(path)
-    for split, paths in found.items():
+    for split, paths in sorted(found.items(), reverse=True):  # train first
         check_count(split, paths)
     return {split: shards_in(paths[0]) or paths for split, paths in found.items()}
 
@@ -75,13 +80,16 @@ def check_count(split: str, paths: Sequence[Path]) -> None:
     shards = re.search(r"-of-(\d+)", paths[0].name)
     if len(paths) == (expected := int(shards[1]) if shards else 1):
         return
+    message = f"expected {expected} {split} file(s), found {', '.join(map(str, paths))}: keep one of each split"
+    raise UserError(message if shards else f"{message}. {joining_advice(paths)}")
+
+
+def joining_advice(paths: Sequence[Path] = ()) -> str:
+    """With the files' names, if they are two and one name speaks of labels."""
     labels = [path for path in paths if re.search("label|target", path.name, re.IGNORECASE)]
-    if len(paths) == 2 and len(labels) == 1:
-        (texts,) = set(paths) - set(labels)
-        step = f"join each split into a new folder, as in: paste {texts} {labels[0]} > NEW/{split}.tsv"
-        flags = "--data NEW --text-column 1 --label-column 2"
-        raise UserError(f"the texts and the labels are in two files: {step}. Then give {flags}")
-    raise UserError(f"expected {expected} {split} file(s), found {', '.join(map(str, paths))}: keep one of each split")
+    texts = [path for path in paths if path not in labels]
+    names = [shlex.quote(str(path)) for path in texts + labels]
+    return JOINING.format(*(names if len(texts) == len(labels) == 1 else ["TEXTS", "LABELS"]))
 
 
 def shards_in(folder: Path) -> list[Path]:

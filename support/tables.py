@@ -4,8 +4,9 @@ import contextlib
 import csv
 import json
 import re
+import shlex
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,8 +24,8 @@ FORMATS = {"parquet", "arrow", "tsv", "csv", *JSON_FORMATS}
 WORKBOOKS = {"xlsx", "xlsm", "xlsb", "xls", "ods"}  # these two kinds are read in extras/
 CONLL_FORMATS = {"conll", "conllu", "conll03", "conll2003", "iob", "iob2", "bio", "bioes", "bmes"}
 SEPARATORS = "\t,;|"
-QUOTED = r'"(?:[^"]++|"")*+"'
-QUOTED_IN_TSV = re.compile(rf"(?<![^\t\n]){QUOTED}(?![^\t\n])")
+QUOTED_IN_TSV = re.compile(r'(?<![^\t\n])"(?:[^"]++|"")*+"(?![^\t\n])')
+REQUOTE = "import csv, sys; csv.writer(sys.stdout).writerows(csv.reader(sys.stdin, delimiter={!r}, quotechar=chr(39)))"
 
 
 def unpacked_name(path: Path) -> Path:
@@ -174,30 +175,34 @@ def named_rows(path: Path, rows: Iterable[Cells], layout: Layout, required: Colu
     names = layout.names
     keys = distinct(names)
     needed = max(i for i in locate(names, required) if i is not None) + 1
-    widths: dict[int, int] = {}  # each with the first line that has it
+    first_of_width: dict[int, Cells] = {}
     for number, cells in rows:
         if not any(map(str.strip, cells)):
             if len(cells) >= len(names) or len(names) == 1:  # an empty row, and not just an empty line
                 yield f"{path}, line {number}", {}
             continue
-        if layout.skip and [cell.strip() for cell in cells[: len(names)]] == names:
+        if layout.skip and len(names) > 1 and [cell.strip() for cell in cells[: len(names)]] == names:
             continue  # the header again, in files that were joined
         if len(cells) < needed or any(map(str.strip, cells[len(names) :])):
-            raise wrong_width(path, number, len(cells), layout)
-        widths.setdefault(len(cells), number)
-        if len(widths) > 1 and max(widths) > len(names):  # empty cells at the end are harmless only if all rows agree
-            raise wrong_width(path, widths[max(widths)], max(widths), layout)
+            raise wrong_width(path, number, cells, layout)
+        first_of_width.setdefault(len(cells), (number, cells))
+        widest = max(first_of_width)
+        if len(first_of_width) > 1 and widest > len(names):  # empty cells at the end are harmless if all rows agree
+            raise wrong_width(path, *first_of_width[widest], layout)
         yield f"{path}, line {number}", dict(zip(keys, cells + [""] * len(keys), strict=False))
 
 
-def wrong_width(path: Path, number: int, width: int, layout: Layout) -> UserError:
+def wrong_width(path: Path, number: int, cells: list[str], layout: Layout) -> UserError:
     wanted = len(layout.names)
-    message = f"{path}, line {number}: {width} fields where the table has {wanted}"
-    if width < wanted:
-        return UserError(message)
-    removal = f"cut -f 1-{wanted} FILE > NEW_FILE drops them" if layout.separator == "\t" else "delete them"
-    advice = f"A text that holds {layout.separator!r} needs quotes. If the further fields are notes, {removal}"
-    return UserError(f"{message}. {advice}")
+    message = f"{path}, line {number}: {len(cells)} fields where the table has {wanted}"
+    if any(cell.startswith("'") for cell in cells):
+        command = f'python -c "{REQUOTE.format(layout.separator)}" < {shlex.quote(str(path))} > NEW.csv'
+        message += f". Single quotes do not count as quotes. If the file uses them so, convert it: {command}"
+    elif len(cells) > wanted:
+        removal = f"cut -f 1-{wanted} FILE > NEW_FILE drops them" if layout.separator == "\t" else "delete them"
+        message += f". A text that holds {layout.separator!r} needs double quotes"
+        message += f". If the further fields are notes, {removal}"
+    return UserError(message)
 
 
 def distinct(names: Iterable[str]) -> list[str]:
@@ -210,7 +215,6 @@ def distinct(names: Iterable[str]) -> list[str]:
 
 
 def split_quoted(path: Path, lines: Iterable[str], layout: Layout) -> Iterator[Cells]:
-    """Where all text is in quotes, as R writes it, a bare NA is an empty cell."""
     raw: list[str] = []  # the lines of the row at hand
 
     def remembered() -> Iterator[str]:
@@ -218,20 +222,14 @@ def split_quoted(path: Path, lines: Iterable[str], layout: Layout) -> Iterator[C
             raw.append(line)
             yield line
 
-    def reader(lines: Iterable[str]) -> Iterator[list[str]]:
-        return csv.reader(lines, delimiter=layout.separator, strict=True, skipinitialspace=True)
-
-    bare_na = rf"({QUOTED})|(?<![^{layout.separator}])NA(?![^{layout.separator}\n])"
     number = layout.skip + 1
     try:
-        for cells in reader(remembered()):
+        for cells in csv.reader(remembered(), delimiter=layout.separator, strict=True, skipinitialspace=True):
             if layout.separator == "\t" and len(raw) > 1 and all(is_whole_row(line, layout) for line in raw):
                 raise UserError(
                     f"{path}, line {number}: a quote opens here and closes {len(raw) - 1} line(s) on, though each of "
                     "those is a whole row. Put the cells that hold these two quotes in quotes, or remove them"
                 )
-            if layout.quotes_all_text and "NA" in cells:
-                cells = next(reader([re.sub(bare_na, r"\1", "".join(raw))]))
             yield number, cells
             number += len(raw)
             raw.clear()
@@ -337,19 +335,34 @@ def read_arrow(path: Path, required: Columns) -> Iterator[Row]:
                 raise MissingColumn(path, schema.names, required)
             info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
             classes = class_names(info)
-            rows = (name_classes(row, classes) for batch in batches for row in batch.to_pylist())
+            needed = set(locate(schema.names, required))
+            rows = (name_classes(row, classes) for batch in batches for row in rows_of(batch, needed))
             yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise UserError(f"{path} cannot be read as {format_of(path)}: {first_line(error)}") from None
 
 
+def rows_of(batch: Any, needed: Collection[int | None]) -> Iterator[Record]:
+    """Python cannot hold all of Arrow's values, such as the year 10000. A column that is not `needed` is then text."""
+    columns = []
+    for number, column in enumerate(batch.columns):
+        try:
+            columns.append(column.to_pylist())
+        except (ValueError, OverflowError, LookupError):
+            if number in needed:
+                raise
+            columns.append([column[at : at + 1].to_string(skip_new_lines=True)[1:-1] for at in range(len(column))])
+    names = distinct(batch.schema.names)
+    return (dict(zip(names, cells, strict=True)) for cells in zip(*columns, strict=True))
+
+
 def class_names(info: Record) -> dict[str, list[str]]:
-    """The Hub stores classes as integers, with their names in the data set's `info`."""
+    """The Hub stores classes as integers, or lists of them, with their names in the data set's `info`."""
     found = {}
-    for column, kind in info.get("features", {}).items():
-        kind = kind[0] if isinstance(kind, list) else kind.get("feature", kind)  # of a column of lists, its items'
-        if isinstance(kind.get("names"), list):
-            found[column] = kind["names"]
+    for column, feature in info.get("features", {}).items():
+        match feature:
+            case {"names": [*names]} | {"feature": {"names": [*names]}} | [{"names": [*names]}]:
+                found[column] = names
     return found
 
 

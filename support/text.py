@@ -1,30 +1,40 @@
 """Reading a text file: compressed or not, with any line end, in UTF-8 or the encoding that its mark or a flag names."""
 
+import bz2
 import contextlib
+import gzip
 import io
 import json
+import lzma
 import re
-from collections.abc import Iterator
+import shlex
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
-
-from fsspec.implementations.local import LocalFileSystem
+from typing import Any, BinaryIO
 
 from support.cli import UserError, first_line
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 MAX_RECORD = 64 * 2**20  # characters in one JSON line or table row; plain text has no limit
 MAX_DOCUMENT = 256 * 2**20  # characters in a file that is one JSON value
-COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
+COMPRESSED: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": zstd.open}
 SURROGATE = re.compile("[\ud800-\udfff]")
 UNPRINTED = re.compile("[\x01-\x08\x0e-\x19\ue000-\uf8ff]")  # a tenth of random bytes, in UTF-8 or UTF-16
 BINARY_ADVICE = (
-    f"unpack an archive, or end its name in one of {', '.join(COMPRESSED)}. Save a workbook as CSV, and other "
-    "documents as UTF-8 text with no NUL characters. UTF-16 with no mark needs --encoding utf-16-le"
+    f"unpack a zip or tar archive. If it is one compressed file, end its name in one of {', '.join(COMPRESSED)}. "
+    "Save a workbook as CSV, and other documents as UTF-8 text with no NUL characters. "
+    "If all your files are UTF-16 with no mark, add --encoding utf-16-le"
 )
 ENCODING_ADVICE = (
-    "Save it as UTF-8, or give --encoding the one that it was saved in: Windows uses cp1252 for Western European "
-    "languages, and cp1250, cp1251, gbk, cp932 and others elsewhere. A wrong one garbles the text. "
-    "If the file is UTF-8 but for stray bytes, remove them with iconv -c -f utf-8 -t utf-8"
+    "Convert this file, and put the result in its place: iconv -f cp1252 -t utf-8 {path} > NEW_FILE. "
+    "cp1252 is what Windows uses for Western European languages; elsewhere it uses cp1250, cp1251, gbk, cp932 and "
+    "others. For UTF-8 with stray bytes, use -c -f utf-8. --encoding holds for every file that the command reads, "
+    "so it serves only if all were saved alike"
 )
 
 
@@ -39,7 +49,7 @@ def open_text(path: Path, encoding: str | None, errors: str) -> Iterator[io.Text
 
 @contextlib.contextmanager
 def unpacked(path: Path) -> Iterator[BinaryIO]:
-    with LocalFileSystem().open(str(path.absolute()), compression="infer") as raw:
+    with COMPRESSED.get(path.suffix.lower(), open)(path, "rb") as raw:
         try:
             yield raw
         except (UserError, MemoryError):
@@ -62,7 +72,8 @@ def read_pieces(path: Path, encoding: str | None, size: int = 2**20) -> Iterator
     with open_text(path, encoding, errors="surrogateescape") as file:  # so that the error can name its line
         while piece := file.readline(size):
             if not piece.isascii() and SURROGATE.search(piece):
-                raise UserError(f"{path}, line {number}: not valid {file.encoding}. {ENCODING_ADVICE}")
+                advice = ENCODING_ADVICE.format(path=shlex.quote(str(path)))
+                raise UserError(f"{path}, line {number}: not valid {file.encoding}. {advice}")
             yield number, piece.lstrip("\ufeff").removesuffix("\x1a")  # marks left by joining files, and by DOS
             number += piece.endswith("\n")
 

@@ -13,6 +13,7 @@ from support import files, hub
 from support.cli import Item, UserError, first_line
 
 ROBERTA = "FacebookAI/roberta-base"
+VOCAB_SIZE = 8192  # of one that is trained
 HUB_ADVICE = "Use --tokenizer train, or --tokenizer FILE"
 ROLES = {  # RoBERTa's name and BERT's
     "cls": ("<s>", "[CLS]"),
@@ -164,17 +165,6 @@ def read(path: Path) -> Tokenizer:
         return Tokenizer(path.read_text("utf-8-sig"))
     except (UserError, UnicodeDecodeError) as error:
         raise UserError(f"{path}: {first_line(error)}") from None
-
-
-def trainer(name: str) -> Callable[[Iterable[str], int], Tokenizer] | None:
-    """The function that trains the tokenizer of that name, if it is one to train."""
-    if name == "train":
-        return train
-    if not name.startswith("train-"):
-        return None
-    from extras.other_tokenizers import TRAINERS
-
-    return TRAINERS.get(name)
 
 
 def train(texts: Iterable[str], vocab_size: int) -> Tokenizer:

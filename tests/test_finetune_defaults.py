@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import CREATURES, interrupt, load, only, read_json, run, squad_file
+from helpers import CREATURES, ENDING, interrupt, load, only, read_json, run, squad_file
 
 import finetune
 import train
@@ -192,7 +192,7 @@ def test_answers_over_30_tokens_are_predicted_whole_also_by_the_saved_model(tune
     rng, answer = random.Random(0), "owl " + " ".join(["the cat"] * 20) + " bee"
     Path("qa").mkdir()
     for split, count in {"train": 32, "dev": 4}.items():
-        contexts = [f"{' '.join(['dog'] * rng.randint(1, 9))} {answer} hen" for _ in range(count)]
+        contexts = [f"{' '.join(['dog'] * rng.randint(1, 9))} {answer} hen{ENDING[split]}" for _ in range(count)]
         questions = [(f"q{n}", "what?", text, answer, text.index("owl")) for n, text in enumerate(contexts)]
         Path(f"qa/{split}.json").write_text(squad_file(questions))
     job = tune("--task squad --data qa --max-length 96 --epochs 20 --lr 1e-2 --save-best")["tasks"]["squad"]
@@ -249,7 +249,7 @@ def test_a_glue_average_is_over_like_settings_only(tune, glue, capsys):
     assert "no GLUE average" in (printed := capsys.readouterr().out) and "rte has --lr 1e-09" in printed
 
 
-def test_many_labels_cost_no_more_than_the_labels_that_rows_have(checkpoints, train_may_be_scored):
+def test_many_labels_cost_no_more_than_the_labels_that_rows_have(checkpoints):
     rows = [{"text": f"cat {n}", "label": [f"l{n}", f"l{n + 1}"][: 1 + n % 2]} for n in range(3000)]
     for split in ("train", "dev"):
         Path(f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))

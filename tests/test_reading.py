@@ -2,14 +2,18 @@
 
 import csv
 import json
+import re
 import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 import pytest
 import tokenizers
-from helpers import CREATURES, PATTERNS, pieces, run, squad_file, words
+from helpers import CREATURES, PATTERNS, pieces, read_jsonl, rows, run, squad_file, words
 
 import data
 import finetune
@@ -84,20 +88,16 @@ def test_a_task_counts_a_few_unknown_tokens_and_refuses_many(only_cats, read, ca
 LEAKY = {"train.tsv": table("01" * 5), "dev.tsv": "sentence\tlabel\nTRAIN  0\t0\nnew\t1\n", "test.tsv": table("01")}
 
 
-def test_rows_of_ones_own_that_are_scored_are_not_trained_on(read, capsys):
+def test_rows_of_ones_own_are_all_trained_on_and_those_that_are_scored_too_are_counted(read, capsys):
     job = read("custom --text-column sentence", LEAKY)
-    assert texts(job) == [f"train {number}" for number in range(2, 10)] and len(job.examples["dev"]) == 2
+    assert texts(job) == [f"train {number}" for number in range(10)] and job.seen == {"dev": {"0"}, "test": {"0", "1"}}
     finetune.print_account(finetune.with_features(job))
-    assert "train: 8 examples; 2 left out that are also in dev or test" in capsys.readouterr().out
+    assert "dev: 2 examples; 1 with a text that is in training" in capsys.readouterr().out
 
 
 def test_glue_stays_as_published(read):
-    assert len(read("sst2", LEAKY).examples["train"]) == 10
-
-
-def test_a_training_set_that_is_all_scored_is_refused(read):
-    with pytest.raises(UserError, match="all 2 training texts are in the dev or test set too"):
-        read("custom --text-column sentence", {"train.tsv": table("01"), "dev.tsv": table("01")})
+    job = read("sst2", LEAKY)
+    assert len(job.examples["train"]) == 10 and not job.seen
 
 
 def test_a_file_counts_once_however_it_is_reached(corpus, capsys):
@@ -131,7 +131,7 @@ def test_no_held_out_text_has_a_copy_that_is_trained_on(prepare, documents, word
 
 @pytest.mark.parametrize("labels", [("250.0", "250.00", "9.5"), ("A", "a", "b")])
 def test_labels_that_may_be_two_classes_stop_it_until_the_kind_is_given(read, labels):
-    with pytest.raises(UserError, match="If they are different, add --kind class"):
+    with pytest.raises(UserError, match="write them alike. To read it as it is, add --kind class"):
         read("custom --text-column sentence", {"train.tsv": table(labels * 6)})
     assert set(read("custom --text-column sentence --kind class", {}).task.classes) == set(labels)
 
@@ -141,25 +141,10 @@ def test_codes_keep_their_spelling(read):
     assert read("custom --text-column sentence", {"train.tsv": table(labels * 6)}).task.classes == labels
 
 
-@BOTH_READERS
-@pytest.mark.parametrize("mark", ["", "-", "NA", "null"])
-def test_no_label_means_the_same_to_both_readers(read, task, mark):
-    job = read(task, {"train.tsv": table([*"01" * 20, mark]), "dev.tsv": table(["0", mark, "1"], "dev")})
-    assert len(job.task.classes) == 2 and job.left_out["with no label"] == 1
-    assert [example.label for example in job.examples["dev"]] == [0, None, 1]
-
-
-@pytest.mark.parametrize(
-    ("labels", "classes"),
-    [
-        ([*"012" * 20, "-1"], {"0", "1", "2"}),
-        (["yes", "no"] * 20 + ["-"], {"yes", "no"}),
-        (["-1", "0", "1"] * 20, {"-1", "0", "1"}),
-        ("-+" * 20, {"-", "+"}),
-    ],
-)
-def test_a_dash_or_minus_one_is_a_class_only_on_a_scale(read, labels, classes):
-    assert set(read("custom --text-column sentence", {"train.tsv": table(labels)}).task.classes) == classes
+@pytest.mark.parametrize("mark", ["", "-", "-1", "NA", "null"])
+def test_what_is_no_class_of_glues_may_mean_no_label(read, mark):
+    job = read("sst2", {"train.tsv": table([*"01" * 20, mark]), "dev.tsv": table(["0", mark, "1"], "dev")})
+    assert job.left_out["with no label"] == 1 and [example.label for example in job.examples["dev"]] == [0, None, 1]
 
 
 # Files and their first rows.
@@ -174,10 +159,10 @@ def test_both_readers_find_the_same_splits_and_pass_over_a_title(read, task, nam
 
 
 @BOTH_READERS
-@pytest.mark.parametrize("units", ["\t-", "(free text)\t(0 or 1)"])
-def test_both_readers_refuse_a_row_of_units(read, task, units):
-    with pytest.raises(UserError, match="train.tsv, line 2.*row of units"):
-        read(task, {"train.tsv": table("0101").replace("\n", f"\n{units}\n", 1), "dev.tsv": table("01", "dev")})
+def test_both_readers_refuse_a_row_of_units(read, task):
+    train = table("01" * 20).replace("\n", "\n(free text)\t(0 or 1)\n", 1)
+    with pytest.raises(UserError, match=r"train.tsv, line 2: .*'\(0.or.1\)'"):
+        read(task, {"train.tsv": train, "dev.tsv": table("01", "dev")})
 
 
 @pytest.mark.parametrize(("marker", "flags"), [("<|endoftext|>", ""), ("=====", "--split-on marker:=====")])
@@ -234,9 +219,55 @@ def test_superglues_rte_is_read(read):
     assert read("rte", {"train.jsonl": row, "val.jsonl": row}).examples["dev"][0][1:] == ("A.", "B.", 1)
 
 
-def test_texts_beside_labels_are_told_to_be_joined(read):
-    with pytest.raises(UserError, match=r"two files.*paste task/train_text.txt task/train_labels.txt"):
-        read("custom", {"train_text.txt": "a\nb\n", "train_labels.txt": "0\n1\n"})
+def test_the_step_for_texts_beside_labels_works(read):
+    with pytest.raises(UserError, match="Then give --data NEW --text-column 1 --label-column 2") as caught:
+        read("custom", {"train_text.txt": "a, b\r\nc\r\n" * 2, "train_labels.txt": "0\r\n1\r\n" * 2})
+    subprocess.run(re.search(r"mkdir.*train\.tsv", str(caught.value))[0], shell=True, check=True)
+    Path("NEW/dev.tsv").write_text("d\t1\n")
+    assert rows(read("custom --data NEW --text-column 1 --label-column 2", {})) == [("a, b", "0"), ("c", "1")] * 2
+
+
+@pytest.mark.parametrize(
+    "names",
+    ["train.text train.labels", "texts.txt labels.txt", "train.txt train_labels.txt", "X_train.csv y_train.csv"],
+)
+def test_other_names_for_texts_beside_labels_get_that_step_too(read, names):
+    with pytest.raises(UserError, match="If the texts and the labels are in two files"):
+        read("custom", dict.fromkeys(names.split(), "a\nb\n"))
+
+
+def test_the_step_for_single_quotes_works(read):
+    flags = "custom --text-column 2 --label-column 1"
+    with pytest.raises(UserError, match="line 2: 3 fields.*Single quotes") as caught:
+        read(flags, {"train.csv": "a;One.\nb;'Two; it''s \"so\".'\n" + "a;Three, four.\nb;Five.\n"})
+    command = str(caught.value).partition("convert it: python")[2]
+    subprocess.run(f"{sys.executable}{command} && mv NEW.csv task/train.csv", shell=True, check=True)
+    assert texts(read(flags, {"dev.csv": "a,Six.\n"}))[:3] == ["One.", 'Two; it\'s "so".', "Three, four."]
+
+
+def test_the_step_for_one_file_in_another_encoding_works(read):
+    content = "text,label\n\u00e9t\u00e9,a\nhiver,b\n"
+    Path("task").mkdir()
+    Path("task/train.csv").write_bytes(content.encode("cp1252"))
+    with pytest.raises(UserError, match="train.csv, line 2: not valid utf-8. Convert this file") as caught:
+        read("custom", {"dev.csv": content})
+    command = re.search("iconv.*NEW_FILE", str(caught.value))[0]
+    subprocess.run(f"{command} && mv NEW_FILE task/train.csv", shell=True, check=True)
+    job = read("custom", {})
+    assert texts(job) == texts(job, "dev") == ["\u00e9t\u00e9", "hiver"]
+
+
+def test_a_parquet_column_that_is_not_used_cannot_stop_a_command(tune, prepare):
+    far = pyarrow.array([2**62] * 20, pyarrow.timestamp("ms"))
+    columns = {"text": [f"row {n}" for n in range(20)], "label": [0, 1] * 10, "when": far, "deep": [[[{"a": 1}]]] * 20}
+    columns["times"] = pyarrow.StructArray.from_arrays([far], ["at"])
+    features = {"deep": [[{"a": {"dtype": "int64"}}]], "label": {"names": ["no", "yes"]}}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    pyarrow.parquet.write_table(pyarrow.table(columns, metadata=metadata), "all.parquet")
+    assert pieces(prepare("all.parquet")) == columns["text"]
+    tune("--task custom --data all.parquet --predictions new.jsonl")
+    row, _ = read_jsonl("new.jsonl")
+    assert row["label"] in ("no", "yes") and row["deep"] == [[{"a": 1}]] and str(2**62) in row["when"]
 
 
 def test_a_space_as_a_word_is_named_as_the_cause(read):

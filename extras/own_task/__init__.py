@@ -10,15 +10,15 @@ from pathlib import Path
 from extras.other_tokenizers import adding_spaces, needs_spaces
 from extras.own_task import columns, labels
 from extras.own_task.examples import examples_of
-from extras.own_task.kinds import fitted_kind
+from extras.own_task.kinds import NEXT_WORD, fitted_kind
 from extras.own_task.reading import Table, by_sentence, open_table, splits_like
 from extras.own_task.splits import HELD_OUT_SEED, HELD_OUT_SHARE, find_files, hold_out
 from finetune import DownstreamTask, Examples, Job, Settings
 from support.checkpoint import Checkpoint
 from support.cli import UserError, listed
-from support.examples import Splits, leave_out_leaks, leave_out_unlabelled
+from support.examples import Splits, leave_out_unlabelled
 from support.files import Record, write_json
-from support.splits import Paths, to_evaluate
+from support.splits import Paths, joining_advice, to_evaluate
 from support.tables import MissingColumn, distinct
 from support.tokenizer import Tokenizer
 
@@ -36,17 +36,18 @@ def read_job(settings: Settings, source: Checkpoint) -> Job:
     try:
         splits = files.read(paths, (), settings.encoding)
     except MissingColumn as error:
-        raise UserError(f"{error}. {COLUMN_ADVICE}") from None
+        raise UserError(f"{error}. {COLUMN_ADVICE}. {joining_advice()}") from None
+    trained_on = splits.pop("train", []) if settings.eval_only else []
     files_of = {split: paths.get(split, paths[files.main]) for split in splits}
     check_pairs(splits, files_of, source.head.texts if settings.eval_only else None)
 
     name = str(files.asked.kind)
     fixed = tuple(source.head.labels or ()) if settings.eval_only else files.label_columns
-    classes = labels.READERS[name](splits, fixed, bool(settings.kind))
+    classes = labels.READERS[name](splits, fixed, settings)
     for split, examples in splits.items():
         for number, place in enumerate(files.places[split]):
             examples[number] = examples[number]._replace(id=str(place))
-    left_out = leave_out_unlabelled(splits, files_of) + leave_out_leaks(splits)
+    left_out = leave_out_unlabelled(splits, files_of)
     kind, metrics = fitted_kind(name, classes, splits.get("train", []))
     if "train" in splits:
         print(f"--kind {name}, scored by {metrics[0].name}, with {described(splits['train'], classes)}")
@@ -58,7 +59,7 @@ def read_job(settings: Settings, source: Checkpoint) -> Job:
         splits = with_dev_set(splits, paths)
 
     task = DownstreamTask("custom", TITLE, kind, metrics, classes, files)
-    job = Job(task, replace(settings, kind=name), source, splits, paths, left_out)
+    job = Job(task, replace(settings, kind=name), source, splits, paths, left_out, trained_on=trained_on)
     if name != "tags" or settings.eval_only or not needs_spaces(tokenizer := Tokenizer(source.tokenizer)):
         return job
     # A tagger is called on split words. It keeps a tokenizer that spaces them as they were in its training.
@@ -89,19 +90,20 @@ class OwnFiles:
         """With each label as it is written, and each example's file and line as its id."""
         splits: Splits = {}
         for split in sorted(paths, key=lambda split: split != self.main):
-            needs_labels = "train" in paths and split != "test"
+            needs_labels = not self.settings.eval_only and split != "test"
             numbers = count()
             for path in paths[split]:
                 table = self.open(path, needs_labels)
                 self.tables.setdefault(split, []).append(table)
                 roles = columns.roles_in(table, self.asked, needs_labels, is_main=split == self.main)
-                for place, said, example in examples_of(table, roles, self.asked, numbers):
+                for place, said, example in examples_of(table, roles, self.asked, self.settings, numbers):
                     if said in paths and said != split:
                         raise UserError(f"{example.id} is marked {said}, though {paths[said][0]} is there: drop one")
                     splits.setdefault(said or split, []).append(example)
                     self.places.setdefault(said or split, []).append(place)
         if self.settings.eval_only:
-            splits, self.places = to_evaluate(splits), to_evaluate(self.places)
+            splits = to_evaluate(splits) | {"train": splits.get("train", [])}
+            self.places = to_evaluate(self.places)
         for split in paths.keys() - splits.keys():
             raise UserError(f"{paths[split][0]} has no {split} rows")
         return dict(sorted(splits.items()))
@@ -123,12 +125,14 @@ class OwnFiles:
             rows = [int(example.id) for example in job.examples["dev"]]
             write_json(job_folder / "split.json", how | {"dev_rows": rows})
 
-    def predicted_rows(self, folder: Path, split: str) -> Iterator[Record]:
+    def predicted_rows(self, folder: Path, split: str, examples: Examples) -> Iterator[Record]:
         for path, stamp in self.stamps.items():
             if path.stat().st_mtime_ns != stamp:
                 raise UserError(f"{path} has changed since it was read: repeat the command for its predictions")
         tables = self.tables.get(split) or self.tables[self.main]
-        records = (fields for table in tables for _, fields in table.records())
+        records: Iterable[Record] = (fields for table in tables for _, fields in table.records())
+        if self.asked.kind == "tags" and not tables[0].is_by_word:
+            records = with_words(records, examples)
         rows = with_predictions(records, folder / f"{split}.jsonl", only_predicted=split not in self.tables)
         return by_word(rows) if tables[0].is_by_word else rows
 
@@ -141,6 +145,15 @@ def with_predictions(records: Iterable[Record], path: Path, only_predicted: bool
         if index in lines or not only_predicted:
             values = [lines.get(index, {}).get(name) for name in added]
             yield dict(zip(distinct([*record, *added]), [*record.values(), *values], strict=True))
+
+
+def with_words(records: Iterable[Record], examples: Examples) -> Iterator[Record]:
+    """Each row gets the words that were tagged, unless it lists them already."""
+    words_at = {int(example.id): example.text.split(NEXT_WORD) for example in examples}
+    for place, record in enumerate(records):
+        words = words_at.get(place)
+        is_listed = words is None or words in map(labels.as_list, record.values())
+        yield record if is_listed else record | {distinct([*record, "words"])[-1]: words}
 
 
 def by_word(sentences: Iterator[Record]) -> Iterator[Record]:

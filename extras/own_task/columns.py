@@ -59,7 +59,8 @@ class Asked:
             raise UserError("the flags must name different columns, whose numbers start at 1")
         group = settings.group_column
         columns = [[name] for name in texts], [[name] for name in labels]
-        asked = cls(settings.kind, *columns, group, settings.split_column, finds_split=not settings.eval_only)
+        finds_split = settings.split_column is None and not settings.eval_only
+        asked = cls(settings.kind, *columns, group, settings.split_column, finds_split)
         if settings.eval_only:
             asked = asked.as_trained(source)
         for kind, flag, is_given in [("labels", "--label-column A B", labels[1:]), ("tags", "--group-column", group)]:
@@ -122,7 +123,7 @@ def group_column(table: Table, asked: Asked) -> str | None:
     longer = sum(as_list(word) is not None or len(str(word).split()) > 1 for word in words)
     if asked.kind != "tags" or longer >= len(words) / 10:
         return None
-    if not name_in(table, GROUPS) and len(words) > 20:
+    if not name_in(table, GROUPS) and len(words) > 20 and table.cells(name_in(table, asked.wanted(True)[-1])):
         advice = "add --group-column NAME for the column that names its sentence, or save the file as CoNLL"
         raise UserError(f"{table.path} has one word a row: {advice}")
     return name_in(table, GROUPS)
@@ -138,6 +139,7 @@ def roles_in(table: Table, asked: Asked, needs_labels: bool, is_main: bool) -> R
         check_no_rival(table, "label", () if asked.labels else label)
         if not asked.labels and {"accept", "reject"} <= set(map(str, table.cells("answer"))):  # as Prodigy exports
             advice = "keep only the accepted rows, or add --label-column answer to learn which those are"
+            advice += f". To read it as it is, add --label-column {quote(name_in(table, label) or 'label')}"
             raise UserError(f"{table.path} has labels that its column 'answer' rejects: {advice}")
     roles = Roles({"text": asked.texts[0] if asked.texts else text}, {})
     labelled = roles.required if needs_labels else roles.optional

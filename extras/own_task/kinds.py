@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from extras.conll import fitting_runs
+from extras.conll import entity_tags, fitting_runs
 from finetune import ACCURACY, CORRELATIONS, Classes, Examples, Kind, Logits, Metric, Scores, likeliest_share
 from model import Encoder, Network, initialise
 from objectives import IGNORE
@@ -23,6 +23,7 @@ from support.cli import counted
 from support.tokenizer import Tokenizer
 
 NEXT_WORD = "\n"  # between the words of a text that has a tag for each
+ENTITY_PART = re.compile(r"[BIMESLUW]([-_].+)?", re.IGNORECASE)
 Names = Sequence[Sequence[str]]  # for each example
 LabelSets = Sequence[Sequence[Hashable]]
 
@@ -223,7 +224,7 @@ class Tags(Kind):
 
 def continuation(tag: str) -> str:
     """The tag of a word's later pieces. They begin no entity."""
-    return re.sub(r"^B-", "I-", tag)
+    return {"B-": "I-", "b-": "i-"}.get(tag[:2], tag[:2]) + tag[2:]
 
 
 def by_word(sentences: int, features: Sequence[Words], logits: Logits) -> list[list[np.ndarray]]:
@@ -235,18 +236,22 @@ def by_word(sentences: int, features: Sequence[Words], logits: Logits) -> list[l
 
 def marks_entities(tags: Sequence[str]) -> bool:
     """Whether they are BIO tags, or of its relatives BIOES, BMES and BILOU."""
-    return any(tag[0] in "OB" for tag in tags) and all(re.fullmatch(r"O|[BIMESLUW]([-_].+)?", tag) for tag in tags)
+    return any(tag[0] in "OoBb" for tag in entity_tags(tags))
 
 
 def entities(sentences: Names) -> set[tuple[int, int, int, str]]:
-    """Each one's sentence, start, end and type. As in CoNLL's evaluator, an I with no B before it starts one."""
+    """Each one's sentence, start, end and type. As in CoNLL's evaluator, an I with no B before it starts one.
+
+    Any tag that is no part of an entity, such as _, counts as O.
+    """
     found = set()
     for sentence, tags in enumerate(sentences):
+        parts = [tag[0].upper() if ENTITY_PART.fullmatch(tag) else "O" for tag in tags]
         start = 0
-        for place, (tag, following) in enumerate(zip(tags, [*tags[1:], "O"], strict=True)):
-            if tag[0] in "BIM" and following[0] in "IMEL" and following[2:] == tag[2:]:
+        for place, (tag, part, following) in enumerate(zip(tags, parts, [*parts[1:], "O"], strict=True)):
+            if part in "BIM" and following in "IMEL" and tags[place + 1][2:] == tag[2:]:
                 continue
-            if tag != "O":
+            if part != "O":
                 found.add((sentence, start, place, tag[2:]))
             start = place + 1
     return found

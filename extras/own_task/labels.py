@@ -1,24 +1,27 @@
-"""Labels as people write them, turned into class numbers, scores, or lists of names.
+"""Labels as people write them, turned into class numbers, scores, or lists of names. What is written is a label.
 
 Each `read_` function changes the labels of a user's splits in place, and returns the classes. It is given those if a
-model has fixed them, and is told whether --kind was given, which settles a doubt about the kind.
+model has fixed them, and the command's flags, which settle its doubts.
 """
 
 import ast
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
+from shlex import quote
 from typing import Any
 
-from extras.conll import ENTITY_TAG, entity_tags
+from extras.conll import entity_tags
 from extras.own_task.kinds import continuation
-from extras.own_task.reading import UNLABELLED
+from finetune import Settings
 from support.cli import UserError, listed, note
-from support.examples import NO_LABEL, Example, Splits, class_numbers, label_key, label_name, spelling
+from support.examples import Example, Splits, label_key, label_name, spelling
 
 Classes = Sequence[str]
-MISSING = NO_LABEL - {"", "-", "-1"}  # the marks that are words
+# What may be a label, or may mean that there is none. -1 is in doubt only if it is rare.
+PLACEHOLDER = re.compile(r"na|#?n/a|nan|null|-|_|-1|unsup(ervised)?|unlabell?ed", re.IGNORECASE)
 RARE = 0.1  # of the rows
 TICKS = {**dict.fromkeys(["1", "true", "yes"], True), **dict.fromkeys(["0", "false", "no"], False)}
 NUMBER = re.compile(r"[-+]?(\d[\d.,]*|\.\d+)([Ee][-+]?\d+)?")
@@ -28,11 +31,17 @@ UNCLOSED = re.compile(r"[\[({][^\[\](){}]+$")
 FEW = 0.05  # of the rows
 SEPARATORS = "|;,"  # between the labels in a cell
 RARE_SEPARATORS = "# "  # which count only between names that also stand alone
-JOINED_ADVICE = "is made of other labels: add --kind labels if it is several, and else --kind class or --kind score"
 STRUCTURE_ADVICE = (
     "holds spans or other structure, and no plain names. Convert an annotation tool's spans to a tag for each word, "
     'as CoNLL or as JSON Lines of "tokens" and "tags"'
 )
+
+
+def doubt(message: str, flag: str, is_overruled: object) -> None:
+    """A guess changes no data. It stops the command, until its `flag` makes it a note."""
+    if not is_overruled:
+        raise UserError(f"{message}. To read it as it is, add {flag}")
+    note(message)
 
 
 def inside(cell: object) -> str | None:
@@ -64,46 +73,6 @@ def names_of(items: Sequence[Any], where: str) -> list[str]:
     return [spelling(item) for item in items]
 
 
-def distinct_names(spellings: Counter[str], is_asked: bool, kind: str) -> tuple[str, ...]:
-    """The classes, each by its first spelling. Spellings that may be two classes stop it, unless --kind says so."""
-    groups: dict[str, list[str]] = {}
-    for name in filter(None, spellings):
-        groups.setdefault(label_key(name), []).append(name)
-    has_fractions = any(re.fullmatch(r"-?\d+[.,]\d+", label_name(name)) for name in spellings)
-    is_all_respelt = all(len(group) > 1 for group in groups.values())  # as where two sources were joined
-    classes = []
-    merged = []
-    for key, group in sorted(groups.items()):
-        if NUMBER.fullmatch(key):  # 250.0 and 250.00 may be codes, where 1 and 1.0 alone are not
-            is_doubtful = len(group) > 1 and (has_fractions or len(group) - (key in group) > 1)
-        else:
-            is_usual = [spellings[name] >= max(5, spellings[group[0]] / 3) for name in group]
-            is_doubtful = sum(is_usual) > 1 and (len(key) == 1 or not is_all_respelt)
-        if is_doubtful and not is_asked:
-            advice = f"If they are one, write them alike. If they are different, add --kind {kind}"
-            raise UserError(f"the training rows have the labels {listed([repr(name) for name in group])}. {advice}")
-        if is_doubtful:
-            classes += sorted(group)
-            note(f"{listed([repr(name) for name in group])} are kept apart. If they are one label, write them alike")
-        else:
-            classes.append(group[0] if has_fractions else label_name(group[0]))
-            merged += [f"{name!r} as {classes[-1]!r}" for name in group[1:] if not NUMBER.fullmatch(key)]
-    if merged:
-        note(f"labels that differ only in case, spacing or a full stop are one: {listed(merged)}")
-    return tuple(classes)
-
-
-def means_no_label(name: str, counts: Counter[str]) -> bool:
-    """Whether a mark of NO_LABEL is that, and no class, given how often train has each label by its key."""
-    others = [other for other in counts if other not in NO_LABEL]
-    if name == "-":  # but beside + it is a class
-        return len(others) > 1 and all(re.search(r"\w", other) for other in others)
-    if name == "-1":  # but on a scale, or beside 0 and 1 alone, it is a class
-        is_scale = set(others) <= {"0", "1"} or any(other.startswith("-") for other in others)
-        return counts[name] < RARE * counts.total() and not is_scale
-    return name in NO_LABEL and all(map(NUMBER.fullmatch, others))
-
-
 def relabel(splits: Splits, convert: Callable[[Example], Any]) -> None:
     """In place, since a second copy of a large task would double its memory."""
     for examples in splits.values():
@@ -115,71 +84,152 @@ def everyone(splits: Splits) -> Iterator[Example]:
     return (example for examples in splits.values() for example in examples)
 
 
-def check_classes(splits: Splits, classes: Classes, is_asked: bool) -> None:
+def first_places(examples: Iterable[Example]) -> dict[str, str]:
+    """Each different label that a row has alone, or as the tag of all its words; with the first such row."""
+    places: dict[str, str] = {}
+    for one in examples:
+        if len(names := set(as_names(one.label))) == 1:
+            places.setdefault(names.pop(), one.id)
+    return places
+
+
+def as_names(label: Any) -> list[str]:
+    return label if isinstance(label, list) else [label] if label else []
+
+
+def check_placeholders(splits: Splits, classes: Classes | None, flag: str, is_overruled: object) -> None:
+    """`flag` makes them labels, but only those that the model is trained on."""
+    train = splits.get("train", [])
+    trained: Counter[str] = Counter()
+    for name, count in Counter(name for one in train for name in as_names(one.label)).items():
+        trained[label_name(name)] += count
+    settled = {*map(label_name, classes or ()), *(["-1"] if trained["-1"] > RARE * trained.total() else [])}
+    places = {label_name(name): where for name, where in first_places(chain(train, everyone(splits))).items()}
+    doubted = [name for name in places if name not in settled and PLACEHOLDER.fullmatch(name)]
+    if lacking := [name for name in doubted if name not in trained]:
+        message = f"{places[lacking[0]]}: the model has no label {listed([*map(repr, lacking)])}"
+        raise UserError(f"{message}. If that means no label, add {missing_flag(*lacking)}")
+    if doubted:
+        message = f"{places[doubted[0]]}: {listed([*map(repr, doubted)])} may be a label, or may mean no label"
+        doubt(f"{message}. If it means no label, add {missing_flag(*doubted)}", flag, is_overruled)
+
+
+def missing_flag(*values: str) -> str:
+    return f"--missing-label {' '.join(quote(value[:40]) for value in values)}"
+
+
+def distinct_names(spellings: Counter[str], key: Callable[[str], str], settings: Settings, kind: str) -> Classes:
+    """Each spelling is a class, except that 1.0 is 1 in a column with no fractions."""
+    has_fractions = any(re.fullmatch(r"-?\d+[.,]\d+", label_name(name)) for name in spellings)
+    groups: dict[str, list[str]] = {}
+    for name in sorted(filter(None, spellings)):
+        groups.setdefault(key(name), []).append(name)
+    classes = []
+    for _, group in sorted(groups.items()):
+        plain = label_name(group[0])
+        if not has_fractions and len(set(group) - {plain}) <= 1 and all(label_name(name) == plain for name in group):
+            group = [plain]
+        if len(group) > 1:
+            message = f"the training rows have {listed([*map(repr, group)])}. If they are one label, write them alike"
+            doubt(message, f"--kind {kind}", settings.kind)
+        classes += group
     if len(classes) < 2:
-        raise UserError(f"the training file needs at least two different labels, and has {list(classes)}")
-    words = {word for name in classes for word in name.split()}
-    if not is_asked and "O" in words and entity_tags(words) - {"O"}:
-        advice = "Add --kind tags, with --group-column NAME if a row is one word; or else --kind class"
-        raise UserError(f"{splits['train'][0].id}: the labels look like the tags of single words. {advice}")
+        raise UserError(f"the training file needs at least two different labels, and has {classes}")
+    return tuple(classes)
+
+
+def respellings(splits: Splits, classes: Classes, key: Callable[[str], str]) -> dict[str, str]:
+    """From each name to its class. One that is no class gets the only class that has its `key`, or else stays."""
+    by_key: dict[str, list[str]] = {}
+    for name in classes:
+        by_key.setdefault(key(name), []).append(name)
+    meant = {}
+    for name in dict.fromkeys(name for one in everyone(splits) for name in as_names(one.label)):
+        alike = by_key.get(key(name), [])
+        meant[name] = alike[0] if len(alike) == 1 else name
+    if respelt := [f"{name!r} as {to!r}" for name, to in meant.items() if label_name(name) != label_name(to)]:
+        note(f"labels that the model spells otherwise are scored as its own: {listed(respelt)}")
+    return meant
+
+
+def respell_lists(splits: Splits, classes: Classes, key: Callable[[str], str]) -> None:
+    """A name that is no class stays, and can only be missed."""
+    meant = respellings(splits, classes, key)
+    relabel(splits, lambda one: one.label and [meant[name] for name in one.label])
+    if unknown := sorted(set(meant.values()) - set(classes)):
+        if len(unknown) == len(meant):
+            raise UserError(f"the file has the labels {listed(unknown)}, but the model predicts {listed(classes)}")
+        note(f"the model cannot predict {listed(unknown)}, which count as missed")
 
 
 # One class a row.
 
 
-def read_classes(splits: Splits, classes: Classes | None, is_asked: bool) -> Classes:
+def read_classes(splits: Splits, classes: Classes | None, settings: Settings) -> Classes:
     for where, _, _, label in everyone(splits):
-        if is_nested(str(label)):
-            raise UserError(f"{where}: {str(label)[:40]} {STRUCTURE_ADVICE}")
-        if as_list(str(label)) is not None or "," in (inside(label) or ""):
-            raise UserError(f"{where}: a row has one class, not {str(label)[:40]}. For several, give --kind labels")
-    doubt = ""
+        if isinstance(label, list | dict):
+            raise UserError(f"{where}: {structure_in(str(label)) or 'a row has one class, and no list'}")
+    relabel(splits, lambda one: spelling(one.label) or None)
+    check_placeholders(splits, classes, "--kind class", settings.kind)
+    advice = ""
     if classes is None:
-        spellings = Counter(spelling(example.label) for example in splits["train"])
-        counts: Counter[str] = Counter()
-        for name, count in spellings.items():
-            counts[label_key(name)] += count
-        marks = {name for name in counts.keys() & NO_LABEL if means_no_label(name, counts)}
-        spellings = Counter({name: count for name, count in spellings.items() if label_key(name) not in marks})
-        classes = distinct_names(spellings, is_asked, "class")
-        if odd := [name for name in classes if name.casefold() in MISSING or UNLABELLED.fullmatch(name)]:
-            note(f"{odd[0]!r} is taken as a class. If it means no label, leave those cells empty")
-        check_classes(splits, classes, is_asked)
-        if not is_asked:
-            check_alike([example for example in splits["train"] if label_key(example.label) not in marks])
-            check_separator(splits["train"], classes, SEPARATORS + RARE_SEPARATORS, JOINED_ADVICE)
-        if doubt := "" if is_asked else doubt_about(classes):
-            note(f"each label is taken as a class of its own. {doubt}")
-    relabel(splits, class_numbers(classes, {}, doubt and f". {doubt}"))
+        spellings = Counter(one.label for one in splits["train"] if one.label)
+        classes = distinct_names(spellings, label_key, settings, "class")
+        if not settings.kind:
+            check_classes(spellings, first_places(splits["train"]))
+            if advice := other_kind(classes):
+                note(f"each label is taken as a class of its own{advice}")
+    meant = respellings(splits, classes, label_key)
+    number_of = {name: number for number, name in enumerate(classes)}
+    for name, where in first_places(everyone(splits)).items():
+        if meant[name] not in number_of:
+            unknown = f"{where}: unknown label {name[:40]!r}; the classes are {listed(classes)}"
+            raise UserError(f"{unknown}. If it means no label, add {missing_flag(name)}{advice}")
+    relabel(splits, lambda one: one.label and number_of[meant[one.label]])
     return classes
 
 
-def check_alike(train: Sequence[Example]) -> None:
-    """A few words among numbers, or a few numbers among words, are most often slips."""
-    numbers: list[Example] = []
-    words: list[Example] = []
-    for example in train:
-        if (name := label_name(example.label)).casefold() not in {"", *MISSING}:
-            (numbers if NUMBER.fullmatch(name) else words).append(example)
-    if 0 < len(few := min(numbers, words, key=len)) <= FEW * len(train):
-        others = f"nearly all others are {'words' if few is numbers else 'numbers'}"
-        advice = "Mend it, or add --kind class to make it a class"
-        raise UserError(f"{few[0].id}: the label is {str(few[0].label)[:40]!r}, where {others}. {advice}")
+def structure_in(cell: str) -> str | None:
+    """What is wrong with a cell that is more than one name."""
+    if is_nested(cell):
+        return f"{cell[:40]} {STRUCTURE_ADVICE}"
+    is_list = as_list(cell) is not None or "," in (inside(cell) or "")
+    return f"{cell[:40]} is a list: for several labels, add --kind labels" if is_list else None
 
 
-def doubt_about(classes: Classes) -> str:
+def check_classes(counts: Counter[str], places: dict[str, str]) -> None:
+    """Labels that suggest another kind of task, or a slip."""
+    doubts = {name: structure_in(name) for name in counts}
+    words = {word for name in counts for word in name.split()}
+    if "O" in words and entity_tags(words) - {"O"}:
+        advice = "Add --kind tags, with --group-column NAME if a row is one word"
+        doubts[next(iter(counts))] = f"the labels look like the tags of single words. {advice}"
+    if name := joined_name(list(counts), SEPARATORS + RARE_SEPARATORS):
+        doubts[name] = f"{name[:40]!r} is made of other labels: add --kind labels, or --kind score if it is a number"
+    numbers = Counter({name: count for name, count in counts.items() if NUMBER.fullmatch(name)})
+    if 0 < (few := min(numbers, counts - numbers, key=Counter.total)).total() <= FEW * counts.total():
+        name = next(iter(few))
+        odd = f"the label is {name[:40]!r}, where nearly all are {'words' if few is numbers else 'numbers'}"
+        doubts[name] = doubts[name] or f"{odd}. Mend it, or add {missing_flag(name)}"
+    for name, message in doubts.items():
+        if message:
+            doubt(f"{places[name]}: {message}", "--kind class", is_overruled=False)
+
+
+def other_kind(classes: Classes) -> str:
+    """A further sentence for a message, if the classes may be none."""
     if len(classes) > 2 and all(map(NUMBER.fullmatch, classes)) and not any(name.count(",") > 1 for name in classes):
         or_lists = ", or --kind labels if commas divide labels" if any("," in name for name in classes) else ""
-        return f"If they are amounts or ratings, add --kind score{or_lists}"
+        return f". If they are amounts or ratings, add --kind score{or_lists}"
     if several := [name for name in classes if re.search(r"\w\s*[|;,+/]\s*\w|^\d+( \d+)+$", name)]:
-        return f"If {several[0][:40]!r} is several labels, add --kind labels"
+        return f". If {several[0][:40]!r} is several labels, add --kind labels"
     return ""
 
 
 # A number a row.
 
 
-def read_scores(splits: Splits, classes: Classes | None, is_asked: bool) -> Classes:
+def read_scores(splits: Splits, classes: Classes | None, settings: Settings) -> Classes:
     """Whether commas mark decimals or thousands must be clear from the column as a whole."""
     written = {str(one.label).strip(): one.id for one in everyone(splits) if isinstance(one.label, str)}
     with_commas = [text for text in written if "," in text and NUMBER.fullmatch(text)]
@@ -191,15 +241,16 @@ def read_scores(splits: Splits, classes: Classes | None, is_asked: bool) -> Clas
         raise UserError(f"{written[text]}: the comma in {text!r} may mark decimals or thousands: write it as 1234.5")
 
     def convert(example: Example) -> float | None:
-        text = "" if example.label is None else str(example.label).strip().replace("\u2212", "-")
-        if text.casefold() in NO_LABEL - {"-1"}:
+        if not (text := spelling(example.label)):
             return None
         if with_commas and isinstance(example.label, str):
             text = text.replace(",", "") if may_be_thousands else text.replace(".", "").replace(",", ".")
         with contextlib.suppress(ValueError):
             if abs(score := float(text)) < 1e30:
                 return score
-        raise UserError(f"{example.id}: the score {str(example.label)[:40]!r} is not a plain number below 1e30")
+        cell = spelling(example.label)
+        advice = f"If it means no label, add {missing_flag(cell)}"
+        raise UserError(f"{example.id}: the score {cell[:40]!r} is not a plain number below 1e30. {advice}")
 
     relabel(splits, convert)
     if "train" in splits and len({example.label for example in splits["train"]} - {None}) < 2:
@@ -210,34 +261,32 @@ def read_scores(splits: Splits, classes: Classes | None, is_asked: bool) -> Clas
 # Several labels a row.
 
 
-def ticked(where: str, row: dict[str, Any], columns: Sequence[Sequence[str]]) -> list[str] | None:
-    """The labels of a row that has a 0/1 column for each. None if all those cells are empty."""
-    cells = {name: label_name(row[f"label:{name}"]).casefold() for name, *_ in columns}
-    if set(cells.values()) <= NO_LABEL:
-        return None
+def ticked(where: str, cells: dict[str, str]) -> list[str]:
+    """The labels of a row that has a 0/1 column for each."""
     for name, cell in cells.items():
-        if cell not in TICKS:
-            raise UserError(f"{where}: the column {name!r} holds {cell[:40]!r}, where a label's column holds 0 or 1")
-    return [name for name, cell in cells.items() if TICKS[cell]]
+        if cell.casefold() not in TICKS:
+            advice = f". If the row has no labels, add {missing_flag(cell)}" if cell else ""
+            raise UserError(f"{where}: the column {name!r} holds {cell[:40]!r}, where it should hold 0 or 1{advice}")
+    return [name for name, cell in cells.items() if TICKS[cell.casefold()]]
 
 
-def read_label_lists(splits: Splits, classes: Classes | None, is_asked: bool) -> Classes:
-    """A cell is a list, a list of 0s and 1s, or names between the first of | ; , that the column uses."""
-    cells: dict[str, str] = {}  # each different one is read once, and has the place where it first stands
-    for example in everyone(splits):
-        if isinstance(example.label, str):
-            cells.setdefault(example.label, example.id)
-    texts = [cell for cell in cells if as_list(cell) is None and cell.strip().casefold() not in MISSING]
+def read_label_lists(splits: Splits, classes: Classes | None, settings: Settings) -> Classes:
+    """A cell is a list, a list of 0s and 1s, or names between the first of | ; , that the column uses.
+
+    Such names always need --kind, so what settles a doubt about a missing label is --missing-label itself.
+    """
+    bare = {split: [one for one in examples if isinstance(one.label, str)] for split, examples in splits.items()}
+    cells = {"": ""} | first_places(everyone(bare))  # each different one is read once
+    texts = [cell for cell in cells if as_list(cell) is None]
     numbers_only = all(re.fullmatch(r"[\d ]*", text) for text in texts)
     signs = [sign for sign in SEPARATORS if any(sign in text for text in texts)]
     signs = signs or [sign for sign in RARE_SEPARATORS if joined_name(texts, sign)]
     separator = next(iter(signs), " " if numbers_only else "|")
-    missing = MISSING - {name.strip().casefold() for text in texts for name in text.split(separator)}
-    for examples in splits.values():
-        check_empty_cells(examples)
+    if any(separator in text for text in texts):
+        print(f"labels are divided by {separator!r}")
 
     def names_in(cell: object, where: str) -> list[str] | None:
-        if cell is None or str(cell).strip().casefold() in missing:
+        if cell is None or cell != cell:
             return None
         if (items := as_list(cell)) is None:
             items = (inside(cell) or str(cell)).split(separator)
@@ -246,8 +295,15 @@ def read_label_lists(splits: Splits, classes: Classes | None, is_asked: bool) ->
         return list(filter(None, names_of(items, where)))
 
     read = {cell: names_in(cell, where) for cell, where in cells.items()}
+    in_lists = [name for cell, names in read.items() for name in names or () if name != spelling(cell)]
+    is_settled = settings.missing_label is not None
+    check_placeholders(bare, [*(classes or ()), *in_lists], "--missing-label with no value", is_settled)
+    for examples in splits.values():
+        check_empty_cells(examples, is_settled)
+
     relabel(splits, lambda one: read[one.label] if isinstance(one.label, str) else names_in(one.label, one.id))
     if is_ticks([one for one in everyone(splits) if one.label]):
+        print("each list of 0s and 1s is read as a flag for each label, and the labels are numbered from 0")
         relabel(
             splits, lambda one: one.label and [str(at) for at, name in enumerate(one.label) if TICKS[label_key(name)]]
         )
@@ -255,24 +311,23 @@ def read_label_lists(splits: Splits, classes: Classes | None, is_asked: bool) ->
         if not any(example.label for example in examples):  # an empty column, as in a file to be labelled
             splits[split] = [example._replace(label=None) for example in examples]
     if classes is None:
-        found = distinct_names(Counter(name for one in splits["train"] for name in one.label or ()), is_asked, "labels")
+        spellings = Counter(name for one in splits["train"] for name in one.label or ())
+        found = distinct_names(spellings, label_key, settings, "labels")
         classes = sorted(found, key=int) if all(map(str.isdecimal, found)) else found
-        check_classes(splits, classes, is_asked)
-        check_separator(splits["train"], classes, SEPARATORS, "has another sign between its labels than other rows")
-    respell = speller(splits, classes, label_key)
-    relabel(splits, lambda one: one.label and list(dict.fromkeys(map(respell, one.label))))
+        if name := joined_name(classes, SEPARATORS):
+            note(f"{name[:40]!r} is read as one label. If it is several, divide them as the other rows do")
+    respell_lists(splits, classes, label_key)
+    relabel(splits, lambda one: one.label and list(dict.fromkeys(one.label)))
     return classes
 
 
-def check_empty_cells(examples: Sequence[Example]) -> None:
-    """An empty cell may mean none of the labels, or not yet labelled. It is the first, unless most are empty."""
+def check_empty_cells(examples: Sequence[Example], is_settled: bool) -> None:
+    """An empty cell says that none of the labels applies. If most are empty, their rows may just be unlabelled."""
     empty = [one.id for one in examples if isinstance(one.label, str) and not one.label.strip()]
-    counts = f"{len(empty):,} of {len(examples):,} label cells are empty"
-    advice = "Write NA in a row that is not labelled, and [] in one that has none of the labels"
-    if len(examples) / 2 < len(empty) < len(examples):
-        raise UserError(f"{empty[0]}: {counts}. {advice}")
     if 0 < len(empty) < len(examples):
-        note(f"{empty[0]}: {counts}, and count as having none of the labels. {advice}")
+        counts = f"{len(empty):,} of {len(examples):,} label cells are empty, which says that no label applies"
+        message = f"{empty[0]}: {counts}. If those rows are not labelled yet, add {missing_flag('')}"
+        doubt(message, "--missing-label with no value", is_settled or len(empty) <= len(examples) / 2)
 
 
 def is_ticks(examples: Sequence[Example]) -> bool:
@@ -295,48 +350,21 @@ def joined_name(names: Sequence[str], signs: str) -> str | None:
     return None
 
 
-def check_separator(train: Sequence[Example], classes: Classes, signs: str, fault: str) -> None:
-    if name := joined_name(classes, signs):
-        where = next(one.id for one in train if label_key(name) in map(label_key, as_list(one.label) or [one.label]))
-        raise UserError(f"{where}: {name[:40]!r} {fault}")
-
-
 # A tag a word.
 
 
-def read_tags(splits: Splits, classes: Classes | None, is_asked: bool) -> Classes:
+def read_tags(splits: Splits, classes: Classes | None, settings: Settings) -> Classes:
+    check_placeholders(splits, classes, "--kind tags", settings.kind)
     if classes is None:
         counts = Counter(tag for example in splits["train"] for tag in example.label or ())
-        found = list(counts)
-        if all(map(ENTITY_TAG.fullmatch, found)):
-            spelt: dict[str, str] = {}
-            found = [tag[0].upper() + tag[1:2] + spelt.setdefault(tag[2:].casefold(), tag[2:]) for tag in found]
-        classes = sorted(set(found))
-        check_classes(splits, classes, is_asked=True)
-        classes = sorted({*classes, *map(continuation, classes)})
+        found = distinct_names(counts, str.casefold, settings, "tags")
+        classes = sorted({*found, *map(continuation, found)})
         if all(map(str.isdecimal, classes)) and max(counts.values()) > counts.total() / 2:
-            doubt = f"{splits['train'][0].id}: the tags are numbers, in which entities cannot be found"
+            numbers = f"{splits['train'][0].id}: the tags are numbers, so only their accuracy can be scored"
             advice = "Put their names beside the file, in the Hub's dataset_info.json or a line each in labels.txt"
-            if not is_asked:
-                raise UserError(f"{doubt}. {advice}; or add --kind tags to score them by accuracy")
-            note(f"{doubt}. {advice}")
-    respell = speller(splits, classes, str.casefold)
-    relabel(splits, lambda one: one.label and list(map(respell, one.label)))
+            doubt(f"{numbers}. {advice}", "--kind tags", settings.kind)
+    respell_lists(splits, classes, str.casefold)
     return classes
-
-
-def speller(splits: Splits, classes: Classes, key: Callable[[str], str]) -> Callable[[str], str]:
-    """From a name to the class that it means. One that is no class stays, and can only be missed."""
-    by_key = {key(name): name for name in classes}
-    counts = Counter(name for example in everyone(splits) for name in example.label or ())
-    known = set(classes)
-    meant = {name: name if name in known else by_key.get(key(name), name) for name in counts}
-    unknown = [name for name in counts if meant[name] not in known]
-    if unknown and len(unknown) == len(counts):
-        raise UserError(f"the file has the labels {listed(unknown)}, but the model predicts {listed(classes)}")
-    if unknown:
-        note(f"the model cannot predict {listed(unknown)}, which count as missed")
-    return meant.__getitem__
 
 
 READERS = {"class": read_classes, "score": read_scores, "labels": read_label_lists, "tags": read_tags}

@@ -13,7 +13,7 @@ from extras import conll
 from support.cli import UserError, first_line, listed
 from support.examples import KEPT
 from support.files import read_json
-from support.splits import note_unused
+from support.splits import joining_advice, note_unused
 from support.tables import (
     CONLL_FORMATS,
     FORMATS,
@@ -38,7 +38,6 @@ if TYPE_CHECKING:
 SAMPLE = 1000  # rows, from which the columns are told
 TAG_FILES = ("dataset_info.json", "labels.txt")
 FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)")
-UNLABELLED = re.compile(r"unsup(ervised)?|unlabell?ed", re.IGNORECASE)  # the name of a folder that is no class
 
 
 @dataclass(frozen=True)
@@ -78,6 +77,11 @@ def open_table(path: Path, asked: "Asked", needs_labels: bool, encoding: str | N
     if not asked.group and conll.is_conll(path, asked.kind, encoding):
         file = conll.ConllFile.of(path, [names[0] for names in (*asked.texts, *asked.labels)], encoding)
         return Table(path, partial(file.records, encoding), is_by_word=True)
+    if asked.kind == "tags" and not asked.group and format_of(path) not in FORMATS:
+        if needs_labels:
+            raise UserError(f"{path} has lines of text, and no tags to learn. If it is CoNLL, end its name in .conll")
+        print(f"{path}: each line is a text to tag. If the file is CoNLL, end its name in .conll")
+        return Table(path, partial(text_lines, path, wanted[0][0] if asked.texts else "text", encoding))
     return Table(path, partial(read_rows, path, wanted, encoding, quoted=True))
 
 
@@ -88,6 +92,11 @@ def splits_like(table: Table, train: Table, encoding: str | None) -> bool:
         if train.names[:1] == ["1"] and not train.is_by_word and len(table.names) < width:
             return without_header(table.path, width, encoding) == without_header(train.path, width, encoding)
     return False
+
+
+def text_lines(path: Path, column: str, encoding: str | None) -> Iterator[Row]:
+    for number, line in read_lines(path, encoding):
+        yield f"{path}, line {number}", {column: line.rstrip("\n")} if line.strip() else {}
 
 
 def fasttext_lines(path: Path, encoding: str | None) -> Iterator[Row]:
@@ -136,7 +145,7 @@ def files_by_class(folder: Path, encoding: str | None) -> list[Path]:
     texts = dict.fromkeys(path for path in paths if path.parent != folder and not is_binary(path, encoding))
     if not texts or any(format_of(path) in {*FORMATS, *CONLL_FORMATS} for path in texts):
         advice = "add one, name a single file, or give each class a folder of text files"
-        raise UserError(f"--data {folder} has no train file, such as train.csv: {advice}")
+        raise UserError(f"--data {folder} has no train file, such as train.csv: {advice}. {joining_advice()}")
     note_unused([str(path) for path in paths if path not in texts])
     return list(texts)
 
@@ -147,8 +156,7 @@ def documents(folder: Path, paths: list[Path], encoding: str | None) -> Iterator
         text = ""
         for _, piece in read_pieces(path, encoding):
             text += piece[: KEPT - len(text)]
-        label = None if UNLABELLED.fullmatch(name.parts[0]) else name.parts[0]
-        yield str(path), {"file": name.as_posix(), "text": text, "label": label}
+        yield str(path), {"file": name.as_posix(), "text": text, "label": name.parts[0]}
 
 
 def by_sentence(table: Table, column: str) -> Table:

@@ -18,6 +18,7 @@ from support.splits import (
     Paths,
     claim_of,
     data_path,
+    joining_advice,
     note_unused,
     split_files,
     split_of,
@@ -31,7 +32,10 @@ HELD_OUT_SHARE = 0.1
 
 
 def find_files(settings: Settings, main: str) -> Paths:
-    """A single file, or a folder that has a folder for each class, is the `main` split."""
+    """A single file, or a folder that has a folder for each class, is the `main` split.
+
+    With --eval-only, train is read only to know which texts the model has seen.
+    """
     if settings.data is None:
         raise UserError("--task custom needs --data: a file, or a folder with train and optionally dev and test files")
     root = data_path(settings.data)
@@ -50,10 +54,11 @@ def find_files(settings: Settings, main: str) -> Paths:
             check_class_folders(root, folders)
         return {main: [root]}
     if settings.eval_only:
-        found = to_evaluate(found)
+        found = to_evaluate(found) | {split: found[split] for split in found.keys() & {"train"}}
     for split in [main, "test"] if settings.predict else [main]:
         if split not in found:
-            raise UserError(f"--data {root} has no {split} file, such as {split}.csv: add one, or name a single file")
+            advice = f"add one, or name a single file. {joining_advice()}"
+            raise UserError(f"--data {root} has no {split} file, such as {split}.csv: {advice}")
     used = {*TAG_FILES, *(path.relative_to(root).parts[0] for paths in found.values() for path in paths)}
     note_unused([path for path in entries if path.name not in used])
     return found
@@ -94,7 +99,7 @@ def folds_of(examples: Sequence[Example], count: int) -> dict[str, int]:
 
 
 def hold_out(examples: Sequence[Example]) -> tuple[list[Example], list[Example]]:
-    """Train and dev, alike for every seed. Equal texts stay together, and each stratum gives its share, but not all."""
+    """Train and dev, alike for every seed. Equal texts stay together, and train keeps some rows of every label."""
     order, stratum_of = by_stratum(examples)
     held_out: set[int] = set()
     in_train: set[Any] = set()
@@ -107,6 +112,12 @@ def hold_out(examples: Sequence[Example]) -> tuple[list[Example], list[Example]]
             owed -= len(group)
         else:
             in_train |= own
+    if isinstance(examples[0].label, list):  # a stratum is only the rarest of a row's names
+        learnt = {name for number, one in enumerate(examples) if number not in held_out for name in one.label}
+        for group in order:
+            if not learnt.issuperset(names := [name for number in group for name in examples[number].label]):
+                held_out.difference_update(group)
+                learnt.update(names)
     train = [example for number, example in enumerate(examples) if number not in held_out]
     return train, [examples[number] for number in sorted(held_out)]
 

@@ -74,7 +74,7 @@ def test_held_out_rows_are_the_recorded_ones(tune):
     assert [row[0] for row in table_at("dev.csv")[1:]] == [f"row {place}" for place in recorded]
 
 
-def test_a_conll_file_comes_back_a_word_a_row(tune, train_may_be_scored):
+def test_a_conll_file_comes_back_a_word_a_row(tune):
     for split in ("train", "dev"):
         Path(f"{split}.conll").write_text("the O\ncat B-PET\n\nowl O\n")
     tune("--task custom --data . --predictions words.csv")

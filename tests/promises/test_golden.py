@@ -61,7 +61,7 @@ def fine_tuning():
         task = "squad" if name == "squad" else f"custom --kind {name}"
         flags = "--seeds 1 --epochs 2 --batch-size 5 --lr 1e-2 --device cpu --precision fp32 --save-best"
         run(finetune.main, f"--task {task} --data {name} --ckpt paper/last.pt --out {name}/out", flags)
-        score = read_json(only(f"{name}/out/*/*/*/result.json"))["best"]
+        *_, (_, score) = sorted(read_json(only(f"{name}/out/*/*/*/result.json"))["history"], key=lambda one: one[1])
         weights = load(only(f"{name}/out/*/*/*/best.pt"))["model"]
         found[name] = [
             *weights["output.weight"].flatten()[:4].tolist(),
@@ -83,7 +83,7 @@ STAGES["fast pretraining"] = lambda: pretraining(FAST_PRETRAININGS)
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_results_change_only_with_their_stages_version(stage, train_may_be_scored):
+def test_results_change_only_with_their_stages_version(stage):
     shutil.copytree(ROOT / "tests/fixtures/format-1", ".", dirs_exist_ok=True)
     found = STAGES[stage]()
     key = f"{stage} {identity.VERSIONS.get(stage, 1)}"  # a corpus counts by its contents, and has no version

@@ -3,6 +3,7 @@ import gzip
 import lzma
 import os
 import random
+import shutil
 import unicodedata
 from pathlib import Path
 
@@ -45,6 +46,21 @@ def test_compressed_files_are_read_to_their_end_or_refused(prepare, suffix):
     assert pieces(prepare(**{f"a_jsonl_{suffix}": packed})) == ["One.", "Two."]
     with pytest.raises(UserError, match="damaged or cut off"):
         prepare(**{f"a_jsonl_{suffix}": packed[:-6]})
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar", "gztar"])
+def test_an_archive_is_refused_whole_or_cut_off_and_counted_in_a_folder(prepare, kind, capsys):
+    Path("books").mkdir()
+    for name in "ab":
+        Path(f"books/{name}.txt").write_text(CLEAN)
+    archive = Path(shutil.make_archive("packed", kind, "books"))
+    Path(f"cut{''.join(archive.suffixes)}").write_bytes(archive.read_bytes()[:150])
+    for path in Path().glob(f"*{archive.suffix}"):
+        with pytest.raises(UserError, match="unpack a zip or tar archive|damaged or cut off"):
+            prepare(path)
+    shutil.move(archive, "books")
+    assert pieces(prepare("books")) == [JOINED] * 2
+    assert "1 file(s) or folder(s) that are hidden or not text, left out" in capsys.readouterr().out
 
 
 def test_a_compressed_file_is_told_what_to_be_called(prepare):

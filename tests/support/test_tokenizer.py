@@ -1,13 +1,16 @@
 import copy
 import pickle
+import string
+from pathlib import Path
 
 import numpy as np
 import pytest
 import tokenizers as backend
-from helpers import JOINED, pieces
+from helpers import JOINED, pieces, refused, run
 from hypothesis import given
 from hypothesis import strategies as st
 
+import data
 from extras import other_tokenizers
 from support import sentences
 from support import tokenizer as tokenizers
@@ -22,10 +25,30 @@ def test_special_tokens_in_text_stay_text(prepare):
 
 
 def test_an_uncased_word_has_the_same_ids_wherever_it_stands_and_keeps_its_accents():
-    tokenizer = other_tokenizers.train_uncased(["The caf\u00e9 [mask] and the cafe."] * 9, 300)
+    tokenizer = other_tokenizers.train_uncased(["The caf\u00e9 [mask] and the cafe."] * 9, 300, [])
     first, later, bare, special = tokenizer.encode(["Caf\u00e9", "the caf\u00e9", "cafe", "[MASK]"])
     assert first == later[1:] != bare and min(special) > 4
     assert tokenizer.backend.encode("the", "cafe").ids == tokenizer.join(later[:1], bare)[0]
+
+
+HANGUL = " ".join(chr(0xAC00 + n) + chr(0xAC00 + 3000 + n) for n in range(2500))
+SCRIPTS = [HANGUL, "".join(map(chr, range(0x4E00, 0x5E00))), "\u0e19\u0e49\u0e33" * 90, "acgt" * 200, "\U0001f989!"]
+
+
+@pytest.mark.parametrize("name", ["train", "train-unigram", "train-uncased"])
+def test_a_trained_tokenizer_keeps_its_text_beyond_its_sample_and_all_of_ascii(name, monkeypatch):
+    monkeypatch.setattr(data, "TOKENIZER_SAMPLE", 5000)
+    Path("a.txt").write_text("\n".join([JOINED] * 200 + SCRIPTS + [JOINED] * 200))
+    run(data.main, "a.txt --split-on line --tokenizer", name)
+    corpus = data.Corpus("corpora/a")
+    assert ["".join(text.split()) for text in pieces(corpus)[200:-200]] == ["".join(text.split()) for text in SCRIPTS]
+    (ids,) = corpus.tokenizer.encode([" ".join(f"{one} x{one}" for one in string.printable)])
+    assert corpus.tokenizer.unk_id not in ids and not corpus.meta["unknown_tokens"]
+
+
+def test_a_vocabulary_too_small_for_the_alphabet_is_refused():
+    Path("a.txt").write_text(HANGUL)
+    assert "raise --vocab-size" in refused(data.main, "a.txt --tokenizer train-uncased --vocab-size 1000")
 
 
 def test_special_pieces_of_a_unigram_model_stay_text():

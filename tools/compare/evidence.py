@@ -142,10 +142,10 @@ def probe_scorer(job: Record, guesser: str) -> Scorer:
 
 
 def dev_lines(path: Path, seed: int | None) -> list[Record]:
-    """The labelled ones."""
+    """Those that the score is over: labelled, and with a text that is not in training."""
     path = path / f"seed{seed}" / "dev.jsonl"
     lines = map(json.loads, path.read_bytes().splitlines()) if path.exists() else []
-    return [line for line in lines if "score" in line or line["label"] is not None]
+    return [line for line in lines if ("score" in line or line["label"] is not None) and not line.get("seen")]
 
 
 def scorer(job: Record, lines: Sequence[Record]) -> Scorer:

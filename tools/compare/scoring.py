@@ -139,7 +139,9 @@ def check(settings: Settings, run: Planned) -> None:
         if not settings.dry_run:
             choose_device(typed.get("device", "auto"))
         if run.about and ("data" in typed or not settings.dry_run):
-            finetune.read_jobs(typed, run.about)
+            for job in finetune.read_jobs(typed, run.about):
+                if 0 < len(job.seen.get("dev", ())) == sum(one.label is not None for one in job.examples["dev"]):
+                    raise UserError(f"every text of {job.paths['dev'][0]} is in training, so it can rank no model")
         elif "data" in typed:
             data_path(typed["data"])
     for name in settings.baseline:

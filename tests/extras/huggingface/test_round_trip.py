@@ -30,8 +30,6 @@ LABELS["tags"] = [["O", "B-X", "I-X", "O"], ["B-Y", "O", "O", "O"], ["O", "O", "
 FLAGS = "--seeds 1 --epochs 1 --lr 1e-3 --precision fp32 --save-best"
 AUTO = {"tags": "TokenClassification", "squad": "QuestionAnswering"}
 
-pytestmark = pytest.mark.usefixtures("train_may_be_scored")
-
 
 def write_task(kind):
     Path(kind).mkdir()

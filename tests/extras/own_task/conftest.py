@@ -8,7 +8,7 @@ from support import checkpoint, cli
 
 
 @pytest.fixture
-def read(checkpoints, train_may_be_scored):
+def read(checkpoints):
     """The job that some files make. With `name`, the `content` is both train and dev."""
 
     def read(content=None, flags="", name="train.csv", data="."):

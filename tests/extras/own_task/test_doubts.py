@@ -64,18 +64,16 @@ BY_WORD = lines(lambda n: f"{n},cat{n},B-PET\n{n},saw,O")
         ("a.conll", conll(words, lambda n: "B I O" if n else "B I 0"), "", "line 3: 'owl' has the tag '0'"),
         ("a.conll", conll(words, lambda n: "B-NP B-VP B-NP", lambda n: f"B-X O {'O' if n else 'X'}"), "", "line 3"),
         ("a.tsv", labelled("(0, 1, 0)", "(1, 1, 0)", "(1, 0)"), "", "line 4: .* other rows have 3 zeros and ones"),
-        ("a.tsv", labelled("a,b", "b;a", "a", "b"), "--kind labels", "line 2: 'a,b' has another sign"),
         ("a.csv", TICKS + "last,2,0\n", "--label-column late rude", "line 32: the column 'late' holds '2'"),
         ("a.csv", "text,label,split\na,x,train\nb,y,dev\nc,x,tset\n", "", "line 4: the split 'tset'"),
         # A row is no example.
-        ("a.csv", RATED + "Total,75\n", "--kind score", "line 32 looks like a total"),
-        ("a.csv", RATED + "Summe,75\n", "--kind score", "line 32 looks like a total"),
-        ("a.csv", RATED + "Average:,2.5\n", "--kind score", "line 32 looks like a total"),
-        ("a.csv", RATED + ",2.5\n", "--kind score", "line 32 looks like a total"),
-        ("a.csv", "Moods,\nMay,\na,x|y\nb,y\n", "--kind labels --text-column 1 --label-column 2", "line 1 .* title"),
-        ("a.csv", "Moods,\nx,a\ny,b\n", "--text-column 2 --label-column 1", "line 1 .* title"),
+        ("a.csv", RATED + "Total,75\n", "--kind score", "line 32: its label is the sum of all"),
+        ("a.csv", RATED + ",75\n", "--kind score", "line 32: its label is the sum of all"),
+        ("a.csv", "Moods,\n" + "x,a\ny,b\n" * 3, "--text-column 2 --label-column 1", "line 1: no other row .* title"),
+        ("a.tsv", labelled(*"ab" * 3).replace("\n", "\n\tkg\n", 1), "", "line 2: no other row .* row of units"),
         # There is nothing to learn.
-        ("a.tsv", labelled("a|b", "b", "", "", ""), "--kind labels", r"line 4: 3 of 5 .* empty. Write NA .* \[\]"),
+        ("a.tsv", labelled("a|b", "b", "", "", ""), "--kind labels", "line 4: 3 of 5 .* --missing-label ''"),
+        ("a.txt", "Ann met Bo.\nThey left for Rome.\n", "--kind tags", "lines of text, and no tags"),
         ("a.conll", conll(lambda n: "1 2 3", words), "", "has no column 'tags'"),
         ("a.csv", TICKS, "--kind class --label-column late rude", "goes with --kind labels"),
         ("a.csv", BY_WORD, "--kind class --group-column 1", "goes with --kind tags"),
@@ -85,6 +83,13 @@ def test_a_doubtful_file_stops_the_reader_at_its_line(read, name, content, flags
     Path(name).write_text(content)
     with pytest.raises(UserError, match=message):
         read(data=name, flags=flags)
+
+
+def test_a_column_that_only_resembles_splits_can_be_overruled(read):
+    Path("a.csv").write_text(lines(lambda n: f"row {n},{n % 2},{'train' if n % 3 else 'bus'}", "text,label,vehicle\n"))
+    with pytest.raises(UserError, match="line 2: the split 'bus' .* add --split-column ''"):
+        read(data="a.csv")
+    assert sum(map(len, read(data="a.csv", flags="--split-column=").examples.values())) == 30
 
 
 def test_a_split_may_not_be_given_twice(read):
@@ -106,9 +111,19 @@ def test_the_documented_column_of_conll_stays(read, content, column):
     assert read(content, name="train.conll").examples["train"][0].label[0] == column
 
 
-def test_an_example_that_only_resembles_a_total_stays(read):
-    for cells in [RATED + "Total rubbish,0.5\n", RATED + "Average,2.5\nfine,3\nAverage,2.5\n"]:
-        assert len(read(cells, "--kind score").examples["train"]) == cells.count("\n") - 1
+@pytest.mark.parametrize("text", ["Average.", ":)", "Total", "", "text", "(none)"])
+def test_no_row_is_refused_for_its_words(read, text):
+    header, rest = RATED.split("\n", 1)
+    for flags in ("--kind score", ""):
+        for content in (f"{RATED}{text},2.5\n", f"{header}\n{text},2.5\n{rest}"):
+            assert len(read(content, flags).examples["train"]) == 31
+    assert len(read(f"{text},2.5\n{rest}", "--text-column 1 --label-column 2").examples["train"]) == 31
+
+
+def test_two_signs_between_labels_are_pointed_out(read, capsys):
+    assert read(labelled("a,b", "b;a", "a", "b"), "--kind labels").task.classes == ("a", "a,b", "b")
+    printed = capsys.readouterr()
+    assert "labels are divided by ';'" in printed.out and "'a,b' is read as one label" in printed.err
 
 
 NESTED = conll(lambda n: "1 2 3", words, entities, lambda n: "O O B-PET" if n < 9 else "O O O")
@@ -144,6 +159,17 @@ LATE_LIST = "".join(f"__label__{'ab'[n % 2]} row {n}\n" for n in range(1001)) + 
         ("a.tsv", labelled(*[2, 5, 3, "2,5"] * 8), "", "--kind score", "spearman"),
         ("a.tsv", labelled(*["science", "fiction", "science fiction"] * 8), "", "--kind class", "accuracy"),
         ("a.csv", ANSWERED, "", "--label-column answer", "accuracy"),
+        ("a.csv", ANSWERED, "", "--label-column label", "accuracy"),
+        ("a.csv", RATED + "the best,75\n", "--kind score", "--label-column label", "spearman"),
+        (
+            "a.csv",
+            "one,rare\n" + RATED.partition("\n")[2],
+            "--text-column 1 --label-column 2",
+            "--kind class",
+            "accuracy",
+        ),
+        ("a.tsv", labelled(*["low", "high", "(5, 9)"] * 10), "", "--kind class", "accuracy"),
+        ("a.conll", conll(words, lambda n: "B-PET 0 I-PET"), "", "--kind tags", "entity_f1"),
         ("a.txt", LATE_LIST, "--max-train 32", "--kind labels", "micro_f1"),
         ("a.jsonl", NUMBERED_TAGS, "", "--kind tags", "accuracy"),
         ("a.csv", lines(lambda n: f"cat{n} saw,B-PET O\nsaw {n},O O", "text,label\n"), "", "--kind tags", "entity_f1"),

@@ -131,7 +131,9 @@ def test_a_folder_for_each_class(read, capsys, splits):
         write({f"task/{split}/{name}/{n}": f"{split} {name}\n{n}" for name in ("neg", "pos") for n in range(10, 20)})
     root = Path("task", splits[0])
     write({root / "urls.txt": "a", root / "pos/.DS_Store": "a", root / "pos/a.db": "\0", root / "unsup/1.txt": "a"})
-    job = read(data="task")
+    with pytest.raises(UserError, match="--missing-label unsup. .* --kind class"):
+        read(data="task")
+    job = read(data="task", flags="--missing-label unsup")
     everything = sorted(rows(job) + rows(job, "dev"))
     assert everything == [(f"{splits[0]} {name}\n{n}".strip(), name) for name in ("neg", "pos") for n in range(10, 20)]
     assert len(job.examples.get("test", [])) == 20 * (len(splits) - 1)
@@ -192,8 +194,14 @@ def test_fasttexts_lines(read, content, expected):
     ("content", "flags"),
     [
         ("text,late,rude\na,1,1\nb,0,1\nc,0,0\nd,,\n", "--kind labels --label-column late rude"),
-        ("Rude;Text;Late\n1.0;a;1.0\n1;b;0\n0;c;0\n-1;d;-1\n", "--label-column late --label-column rude"),
-        ("text\tlate\trude\na\tTRUE\tyes\nb\tFALSE\tYes\nc\tfalse\tno\nd\tNA\tNA\n", "--label-column late rude"),
+        (
+            "Rude;Text;Late\n1.0;a;1.0\n1;b;0\n0;c;0\n-1;d;-1\n",
+            "--label-column late --label-column rude --missing-label -1",
+        ),
+        (
+            "text\tlate\trude\na\tTRUE\tyes\nb\tFALSE\tYes\nc\tfalse\tno\nd\tNA\tNA\n",
+            "--label-column late rude --missing-label NA",
+        ),
     ],
 )
 def test_a_column_for_each_label(read, content, flags):
@@ -237,9 +245,14 @@ def test_names_with_brackets_stay_names(read):
     assert labels(job) == [["sci-fi (old)", "war"], ["(none)"]]
 
 
-def test_na_is_no_label_and_empty_cells_are_counted(read, capsys):
-    assert labels(read(labelled("a|b", "NA", "", "b", "[]"), "--kind labels")) == [["a", "b"], None, [], ["b"], []]
-    assert "line 4: 1 of 5 label cells are empty, and count as having none" in capsys.readouterr().err
+def test_among_several_labels_na_and_empty_cells_mean_what_the_flag_says(read, capsys):
+    content = labelled("a|b", "NA", "", "b", "[]")
+    with pytest.raises(UserError, match="line 3: 'NA' may be a label.* --missing-label NA.* with no value"):
+        read(content, "--kind labels")
+    assert labels(read(content, "--kind labels --missing-label NA")) == [["a", "b"], None, [], ["b"], []]
+    assert "line 4: 1 of 5 label cells are empty, which says that no label applies" in capsys.readouterr().err
+    assert labels(read(content, "--kind labels --missing-label")) == [["a", "b"], ["NA"], [], ["b"], []]
+    assert labels(read(content, "--kind labels --missing-label=")) == [["a", "b"], ["NA"], None, ["b"], []]
     assert labels(read(labelled("EU|NA", "NA"), "--kind labels")) == [["EU", "NA"], ["NA"]]
 
 
@@ -293,7 +306,7 @@ def test_a_word_a_row(read, name, content, flags):
     assert rows(job) == rows(job, "dev") == TAGGED and job.task.metric.name == "entity_f1"
 
 
-def test_a_word_a_row_comes_back_a_word_a_row(tune, train_may_be_scored):
+def test_a_word_a_row_comes_back_a_word_a_row(tune):
     write({f"task/{split}.csv": "sentence_id,words,labels\n" + BY_WORD for split in ("train", "dev")})
     tune("--task custom --data task --predictions new.csv")
     _, *found = csv.reader(Path("new.csv").read_text().splitlines())

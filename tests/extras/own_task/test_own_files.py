@@ -60,10 +60,10 @@ def test_a_table_may_be_compressed(read):
         ("train.csv", "text,label\na, b,c\n", "", "line 2: 3 fields"),
         ("train.csv", "text,label,note\na,x,\nb, c,y,\n", "", "line 3: 4 fields"),
         ("train.csv", 'text,label\n"a,b\nc,d\n', "", "line 2: unbalanced quotes"),
-        ("train.csv", "text,label\na,Good\nb,good.\nc,\uff27ood\n", "", "at least two different labels"),
+        ("train.csv", "text,label\na,1\nb,1.0\n", "", "at least two different labels"),
         ("train.csv", "text,label\ncaf\u00e9,x\n".encode("cp1252"), "", "line 2.*--encoding"),
         ("train.csv", "text,label\n,x\n,y\n", "", "'text' is empty in every row"),
-        ("train.csv", "text,label\na,x\nb,y\n", "--text-column 1 --label-column 2", "has a header"),
+        ("train.csv", "text,label\na,x\nb,y\n", "--text-column 1 --label-column 2", "line 1: .* is a header"),
         ("train.csv", "a,x\nb,y\n", "--text-column 1 --label-column 3", "no column 3"),
         ("train.csv", "a,x\nb,y\n", "--text-column 1 --label-column 1", "different columns"),
         ("train.csv", "text,label\na,x\nb,y\n", "--text-column text other", "no column 'other'"),
@@ -72,10 +72,10 @@ def test_a_table_may_be_compressed(read):
         ("train.csv", 'text,label\na,1\nb,"1,500"\n', "--kind score", "decimals or thousands"),
         ("train.xlsx", b"PK\x03\x04", "", "cannot be read as a workbook"),
         ("train.jsonl", '{"text": null, "label": 1}', "", "line 1: expected text"),
-        ("train.jsonl", '{"text": "a", "label": [1]}', "--kind class", "line 1: a row has one class.*--kind"),
+        ("train.jsonl", '{"text": "a", "label": [1]}', "--kind class", "line 1: .* is a list.*--kind labels$"),
         ("train.jsonl", '{"tokens": ["a", "b"], "tags": ["O"]}', "", r"line 1: 2 word\(s\) but 1 tag"),
         ("train.conll", "a O\nb O\nc\nd B-X\n", "", "line 3: 1 fields"),
-        ("train-00000-of-00002.jsonl", "", "", "expected 2 dev file"),
+        ("train-00000-of-00002.jsonl", "", "", "expected 2 train file"),
     ],
 )
 def test_bad_files_are_named(read, name, content, flags, message):
@@ -124,12 +124,6 @@ def test_different_labels_stay_different(read):
     assert labels(read(labelled(*cells), name="train.tsv")) == cells
 
 
-def test_rs_bare_na_is_no_label_but_a_quoted_one_is(read):
-    job = read('"","text","label"\n"1","a","EU"\n"2","b",NA\n"3","c","NA"\n')
-    assert labels(job) == ["EU", None, "NA"] and len(rows(job)) == 2
-    assert labels(read(labelled(0, "NA", 1))) == ["0", None, "1"]
-
-
 @pytest.mark.parametrize(
     ("cells", "flags", "advice"),
     [
@@ -154,12 +148,18 @@ def test_a_doubtful_kind_of_label_is_noted(read, capsys, cells, flags, advice):
     [["1200.5", "-1", "NA"], ["1200,5", "\u22121", ""], ["1,200.5", "-1.0", "nan"], ["1.200,5", "-1E+00", "#N/A"]],
 )
 def test_scores_as_they_are_written(read, cells):
-    assert labels(read(labelled(*cells), "--kind score")) == [1200.5, -1, None]
+    assert labels(read(labelled(*cells), "--kind score --missing-label NA nan #N/A")) == [1200.5, -1, None]
 
 
 @pytest.mark.parametrize(
     "cells",
-    [["a|b", "b", ""], ["a, b", "B", ""], ["a;b;a", "b;", ""], ["['a', 'b']", '["b"]', "[]"], ["['a' 'b']", "b", "[]"]],
+    [
+        ["a|b", "b", ""],
+        ["a, b", " b", ""],
+        ["a;b;a", "b;", ""],
+        ["['a', 'b']", '["b"]', "[]"],
+        ["['a' 'b']", "b", "[]"],
+    ],
 )
 def test_several_labels_as_they_are_written(read, cells):
     assert labels(read(labelled(*cells), "--kind labels")) == [["a", "b"], ["b"], []]
@@ -181,7 +181,6 @@ CONLL = 'Ann\tB-PER\n#\tO\nran\tO\n\n"\tO\nRome\tB-LOC\n'
     [
         ("train.conll", CONLL),
         ("train.conll", CONLL.replace("\n\n", "\n\t\n\n").replace("\n", "\r\n").encode("utf-16")),
-        ("train.conll", CONLL.replace("B-LOC", "b-LOC")),
         ("train.tsv", "Word\tTag\n" + CONLL),
         ("train.txt", "-DOCSTART- -X- -X- O\n\n" + CONLL.replace("\t", " NN I-NP ")),
         (

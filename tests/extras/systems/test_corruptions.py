@@ -92,7 +92,8 @@ def test_each_kind_of_tokenizer_gives_the_same_words(kind):
         Path("tokenizer_config.json").write_text('{"do_lower_case": false}')
         tokenizer = tokenizers.load("vocab.txt")
     else:
-        tokenizer = tokenizers.trainer(kind)(["le chat dort, finement et sans doute."] * 9, 300)
+        train_it = tokenizers.train if kind == "train" else other_tokenizers.train_unigram
+        tokenizer = train_it(["le chat dort, finement et sans doute."] * 9, 300)
     found, tokens = words_of(tokenizer, "l'été (1857), infiniment doux.")
     assert found == "l ' été ( 1857 ) , infiniment doux .".split() and tokens > len(found) + 3
 
