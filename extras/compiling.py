@@ -20,7 +20,7 @@ from model import Packing
 from objectives import IGNORE
 from support import cli, feed
 from support.runtime import Runtime, is_close
-from train import Inputs, Scored, Step
+from train import MicroBatch, Scored, Step
 
 Build = Callable[[int, float], Step]  # from a step and the share of the budget that is spent
 
@@ -34,13 +34,13 @@ SMALLEST_GAIN = 0.04  # a shape must be this much smaller than the next to repay
 class Static(NamedTuple):
     """A micro-batch that was filled up to a shape that is compiled."""
 
-    inputs: Inputs
+    micro: MicroBatch
 
 
 class Shape(NamedTuple):
     sequences: int
     width: int
-    tokens: dict[str, int]  # of each Packing among the inputs, by its field's name
+    tokens: dict[str, int]  # of each Packing in a micro-batch, by its field's name
     scored: dict[str, int]  # and of each Scored
 
     def holds(self, other: "Shape") -> bool:
@@ -62,11 +62,11 @@ class Compiled(nn.Module):
         mode = "reduce-overhead" if graphs else None
         self.static = torch.compile(plain.forward, fullgraph=True, dynamic=False, mode=mode)
 
-    def forward(self, inputs: Inputs | Static) -> Tensor:
+    def forward(self, micro: MicroBatch | Static) -> Tensor:
         if self.graphs:
             self.rescue_gradients()
             torch.compiler.cudagraph_mark_step_begin()
-        return self.static(inputs.inputs) if isinstance(inputs, Static) else self.plain(inputs)
+        return self.static(micro.micro) if isinstance(micro, Static) else self.plain(micro)
 
     def rescue_gradients(self) -> None:
         """A step's first backward pass leaves them in a graph's own memory, which the next replay writes over."""
@@ -82,9 +82,9 @@ class Compiled(nn.Module):
 def compile_step(plain: nn.Module, build: Build, runtime: Runtime) -> tuple[nn.Module, Build]:
     """What to use in place of `plain` and `build`: themselves, with a note, if compiling fails."""
     steps = [build(number, number / SAMPLE_STEPS) for number in range(SAMPLE_STEPS)]
-    sample = [inputs for step in steps for inputs in step.micro_batches]
+    sample = [micro for step in steps for micro in step.micro_batches]
     shapes = choose_shapes(sample)
-    examples = [(shape, next(inputs for inputs in sample if shape.holds(shape_of(inputs)))) for shape in shapes]
+    examples = [(shape, next(micro for micro in sample if shape.holds(shape_of(micro)))) for shape in shapes]
 
     start = time.monotonic()
     cli.note(f"compiling {len(shapes)} shape(s), which may take minutes and is not counted as training")
@@ -92,7 +92,7 @@ def compile_step(plain: nn.Module, build: Build, runtime: Runtime) -> tuple[nn.M
     torch._dynamo.config.optimize_ddp = False  # it would compile anew, and in pieces, once DDP is around it
     compiled = Compiled(plain, graphs=runtime.device.type == "cuda")
     try:
-        fault = find_fault(compiled, examples, steps[0].counts, runtime)
+        fault = find_fault(compiled, examples, steps[0].n_scored, runtime)
     except Exception as error:  # compilers fail in many ways, as when the machine has none
         fault = cli.first_line(error)
     plain.train()
@@ -105,48 +105,48 @@ def compile_step(plain: nn.Module, build: Build, runtime: Runtime) -> tuple[nn.M
 
     def build_static(number: int, progress: float) -> Step:
         step = build(number, progress)
-        filled_up: list[Any] = [as_static(inputs, shapes) for inputs in step.micro_batches]
+        filled_up: list[Any] = [as_static(micro, shapes) for micro in step.micro_batches]
         return step._replace(micro_batches=filled_up)
 
     return compiled, build_static
 
 
-def as_static(inputs: Inputs, shapes: Sequence[Shape]) -> Inputs | Static:
+def as_static(micro: MicroBatch, shapes: Sequence[Shape]) -> MicroBatch | Static:
     for shape in shapes:
-        if shape.holds(shape_of(inputs)):
-            return Static(filled(inputs, shape))
-    return inputs
+        if shape.holds(shape_of(micro)):
+            return Static(filled(micro, shape))
+    return micro
 
 
 def find_fault(
-    compiled: Compiled, examples: Sequence[tuple[Shape, Inputs]], counts: Tensor, runtime: Runtime
+    compiled: Compiled, examples: Sequence[tuple[Shape, MicroBatch]], counts: Tensor, runtime: Runtime
 ) -> str | None:
     """Run every shape. Compiled dropout draws other numbers, so with dropout one shape is compared without it."""
     has_dropout = any(isinstance(module, nn.Dropout) and module.p for module in compiled.modules())
     compiled.train(not has_dropout)
-    for shape, inputs in examples[:1] if has_dropout else examples:
-        expected = loss_and_gradient(compiled.plain, inputs, counts, runtime)
-        found = loss_and_gradient(compiled, as_static(inputs, [shape]), counts, runtime)
+    for shape, micro in examples[:1] if has_dropout else examples:
+        expected = loss_and_gradient(compiled.plain, micro, counts, runtime)
+        found = loss_and_gradient(compiled, as_static(micro, [shape]), counts, runtime)
         for name, ours, plain in zip(("loss", "gradient"), found, expected, strict=True):
             if not is_close(ours, plain, TOLERANCE[runtime.precision]):
                 return f"its {name} differs from the plain step's"
     compiled.train()
-    for shape, inputs in examples if has_dropout else []:
-        _, gradient = loss_and_gradient(compiled, as_static(inputs, [shape]), counts, runtime)
+    for shape, micro in examples if has_dropout else []:
+        _, gradient = loss_and_gradient(compiled, as_static(micro, [shape]), counts, runtime)
         if not gradient.isfinite().all():
             return "its gradient is not finite"
     return None
 
 
 def loss_and_gradient(
-    loss_of: nn.Module, inputs: Inputs | Static, counts: Tensor, runtime: Runtime
+    loss_of: nn.Module, micro: MicroBatch | Static, counts: Tensor, runtime: Runtime
 ) -> tuple[Tensor, Tensor]:
     """On a GPU, summed over three passes: a CUDA graph is warmed up, then recorded, and then replayed."""
     loss_of.zero_grad()
     total = torch.zeros((), device=runtime.device)
     for _ in range(3 if runtime.device.type == "cuda" else 1):
         with runtime.autocast():
-            loss = (loss_of(feed.deliver(inputs, runtime)) / runtime.send(counts)).sum()
+            loss = (loss_of(feed.deliver(micro, runtime)) / runtime.send(counts)).sum()
         (LOSS_SCALE * loss).backward()
         total += loss.detach()
     gradients = [parameter.grad.flatten() for parameter in loss_of.parameters() if parameter.grad is not None]
@@ -156,8 +156,8 @@ def loss_and_gradient(
 # The shapes.
 
 
-def shape_of(inputs: Inputs) -> Shape:
-    fields = inputs._asdict()
+def shape_of(micro: MicroBatch) -> Shape:
+    fields = micro._asdict()
     packings = {name: field for name, field in fields.items() if isinstance(field, Packing)}
     sequences, width = next(iter(packings.values())).mask.shape
     tokens = {name: len(packing.real) for name, packing in packings.items()}
@@ -168,9 +168,9 @@ def shape_of(inputs: Inputs) -> Shape:
     return Shape(sequences, width, tokens, scored)
 
 
-def choose_shapes(sample: Sequence[Inputs]) -> list[Shape]:
-    """Shapes that hold the sample's inputs, from the smallest up and evenly spaced in their number of tokens."""
-    seen = [shape_of(inputs) for inputs in sample]
+def choose_shapes(sample: Sequence[MicroBatch]) -> list[Shape]:
+    """Shapes that hold the sample's micro-batches, from the smallest up and evenly spaced in their number of tokens."""
+    seen = [shape_of(micro) for micro in sample]
     totals = [next(iter(shape.tokens.values())) for shape in seen]
     spacing = max((max(totals) - min(totals) + 1) / MOST_SHAPES, SMALLEST_GAIN * max(totals))
     bands: dict[int, list[Shape]] = {}
@@ -201,12 +201,12 @@ def with_room(count: int) -> int:
     return 16 * math.ceil((1.01 * count + 1) / 16)
 
 
-def filled(inputs: Inputs, shape: Shape) -> Inputs:
-    own = shape_of(inputs)
+def filled(micro: MicroBatch, shape: Shape) -> MicroBatch:
+    own = shape_of(micro)
     fillers = shape.sequences - own.sequences
     margins = (0, shape.width - own.width, 0, fillers)
     fields: dict[str, Any] = {}
-    for name, field in inputs._asdict().items():
+    for name, field in micro._asdict().items():
         if isinstance(field, Packing):
             spare = shape.tokens[name] - own.tokens[name]
             lengths = (spare + torch.arange(fillers)) // fillers  # as even as can be, and summing to `spare`
@@ -220,7 +220,7 @@ def filled(inputs: Inputs, shape: Shape) -> Inputs:
             fields[name] = [lengthened(one, shape.scored[f"{name} {number}"], 0) for number, one in enumerate(field)]
         else:
             fields[name] = F.pad(field, margins)
-    return type(inputs)(**fields)
+    return type(micro)(**fields)
 
 
 def lengthened(scored: Scored, count: int, token: int) -> Scored:

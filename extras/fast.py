@@ -1,6 +1,6 @@
 """--recipe fast: its defaults and its optimizer.
 
-Its first weights are in first_weights.py, and the defaults for what follows its checkpoints in support/defaults.py.
+Its first weights are in first_weights.py.
 
 The optimizer is Muon (Jordan et al. 2024) for the hidden matrices, and AdamW for all else. Muon steps along the
 momentum with its singular values all set to about 1, so rare directions learn as fast as common ones.
@@ -16,11 +16,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from extras.pretraining.settings import Settings
 from model import Config
 from support.cli import Flags
-from support.defaults import by_width
+from support.defaults import Defaults
 from support.optimizer import Optimizer
-from train import Settings
 
 ARCH = "modern"
 LONG = {"seq_len": 256, "batch_size": 16}  # for it at size tiny. Fine-tuning cuts its texts at this length too
@@ -42,25 +42,47 @@ BOLD = Tuning(momentum=0.85, betas=(0.6, 0.99), adam_factor=2.0, decay_share=0.4
 CAUTIOUS = Tuning(momentum=0.95, betas=(0.9, 0.999), adam_factor=1.0, decay_share=1.0, in_heads=False)
 BOLD_LR = 1e-2  # both at a hidden size of 128
 CAUTIOUS_LR = 5e-3
+INIT_SHARE = 0.2  # of a run's learning rate, for going on from its weights
+FINE_TUNING_SHARE = 0.3  # and for fine-tuning them: they are large, and a low rate would hardly move them
+FINE_TUNING_LR = 1.5e-3  # at most, at a hidden size of 128
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Jordan's polynomial
 ROUNDS = 5
 ADAM_SIZE = 0.2  # a typical Adam update's root mean square; matching it lets both share one learning rate
 
 
-def defaults(asked: Settings, given: Flags, is_fresh: bool) -> Flags:
+def by_width(lr: float, hidden: int) -> float:
+    """A learning rate that suits a hidden size of 128 falls in proportion as that grows."""
+    return lr * 128 / max(128, hidden)
+
+
+def defaults(settings: Settings, flags: Flags, is_fresh: bool) -> Flags:
     """Trained first weights bring their own learning rate, and keep the paper's batches."""
     found: Flags = {"arch": ARCH, "dropout": 0.0}
     if not is_fresh:
         return found
-    arch = given.get("arch", ARCH)
-    hidden = Config.of_size(asked.size, 1).hidden
+    arch = flags.get("arch", ARCH)
+    hidden = Config.of_size(settings.size, 1).hidden
     found["lr"] = by_width(BOLD_LR if arch == ARCH else CAUTIOUS_LR, hidden)
-    if asked.size == "tiny" and asked.data != "sample":
-        if arch == ARCH and given.get("seq_len") in (None, LONG["seq_len"]):
+    if settings.size == "tiny" and settings.data != "sample":
+        if arch == ARCH and flags.get("seq_len") in (None, LONG["seq_len"]):
             found |= LONG
         elif arch == "modernbert":
             found |= SHORT
+    return found
+
+
+def defaults_after(found: Defaults, settings: Settings, config: Config, is_fresh: bool) -> Defaults:
+    """What a run changes in the defaults that its checkpoints hand on."""
+    if is_fresh:
+        found = found._replace(is_papers=False, pooling="mean")
+    fine_tuning_lr = min(FINE_TUNING_SHARE * settings.lr, by_width(FINE_TUNING_LR, config.hidden))
+    if fine_tuning_lr > found.lr:
+        found = found._replace(is_papers=False, lr=fine_tuning_lr)
+    if "repeated" in settings.objective.split("+"):  # it has learnt to match equal tokens, which dropout makes unequal
+        found = found._replace(dropout=0.0)
+    if not found.init_fast_lr:  # lowered only once
+        found = found._replace(init_fast_lr=INIT_SHARE * settings.lr if is_fresh else settings.lr)
     return found
 
 
@@ -126,7 +148,6 @@ class Muon(Optimizer):
 
     def arrange(self, tuning: Tuning) -> None:
         self.tuning = tuning
-        self.decay_share = tuning.decay_share
         self.matrices: list[Tensor] = [
             weight
             for name, weight in self.network.named_parameters()
@@ -146,14 +167,14 @@ class Muon(Optimizer):
 
     @torch.no_grad()
     def update(self, lr: float, divisor: Tensor, finite: Tensor) -> None:
-        rate = lr * finite
-        torch._foreach_mul_(self.matrices, 1 - self.weight_decay * rate)
+        step_size = lr * finite
+        torch._foreach_mul_(self.matrices, 1 - self.weight_decay * step_size)
         for group, momenta in self.groups:
             gradients = torch.stack([matrix.grad for matrix in group if matrix.grad is not None]).div_(divisor)
             gradients = torch.where(finite, gradients, momenta)  # a bad step leaves the momenta as they are
             momenta.lerp_(gradients, 1 - self.tuning.momentum)
             look_ahead = gradients.lerp_(momenta, self.tuning.momentum)  # Nesterov's
-            steps = orthogonalise_together(look_ahead, self.dtype).to(momenta.dtype).contiguous().mul_(rate)
+            steps = orthogonalise_together(look_ahead, self.dtype).to(momenta.dtype).contiguous().mul_(step_size)
             torch._foreach_add_(group, list(steps), alpha=-ADAM_SIZE * max(group[0].shape) ** 0.5)
         super().update(lr * self.tuning.adam_factor, divisor, finite)
 

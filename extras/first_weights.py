@@ -43,7 +43,7 @@ def spelling_vectors(texts: Sequence[str | None], hidden: int) -> Tensor:
     for number, text in enumerate(texts):
         if text:
             word = text.strip()
-            kind = (text.startswith(" "), word.isalpha(), word.isdigit(), word[:1].isupper())
-            features = [kind, ("start", text[:5].lower()), *((length, word[-length:]) for length in (1, 2, 3))]
+            form = (text.startswith(" "), word.isalpha(), word.isdigit(), word[:1].isupper())
+            features = [form, ("start", text[:5].lower()), *((length, word[-length:]) for length in (1, 2, 3))]
             vectors[number] = torch.stack([vector_of[one] for one in features]).sum(0) / len(features) ** 0.5
     return vectors

@@ -1,7 +1,6 @@
 """How far a run has got, and how far it may go. It has a step limit and a time limit; the one further along counts."""
 
 import contextlib
-import itertools
 import os
 import signal
 import time
@@ -35,10 +34,6 @@ class Budget:
 
     def share(self, step: int, seconds: float) -> float:
         return min(1.0, max(step / self.steps, seconds / self.seconds))
-
-    def steps_from(self, done: Progress, clock: "Clock") -> Iterator[tuple[int, float]]:
-        """Each step to come, with the share spent by the time that it is asked for, which all ranks agree on."""
-        return ((step, self.share(step, clock.seconds)) for step in itertools.count(done.step))
 
     def days_done(self, done: Progress) -> int:
         if done.seconds >= self.seconds:

@@ -1,8 +1,11 @@
 """Batches, built ahead of the step in other processes, and sent to the device as one pinned buffer each.
 
 Processes and not threads: building a batch is partly Python, and the thread that launches kernels would wait for the
-interpreter's lock. They are forked, so they share the corpus and the task. Only Linux forks safely; elsewhere each
+interpreter's lock. They are forked, so they share the corpus and the objective. Only Linux forks safely; elsewhere each
 batch is built when it is asked for.
+
+A debugger cannot stop in a worker. So under a debugger there are no workers, and once a worker meets a
+breakpoint(), that batch and all later ones are built in the process that trains.
 """
 
 import contextlib
@@ -13,7 +16,8 @@ import os
 import pickle
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -47,14 +51,14 @@ class FlatBatch(NamedTuple):
     data: bytearray
 
 
-def replaced(item: object, kind: type[Item], replace: Callable[[Item], object]) -> object:
-    """`item`, with each `kind` in it put through `replace`."""
-    if isinstance(item, kind):
+def replaced(item: object, wanted: type[Item], replace: Callable[[Item], object]) -> object:
+    """`item`, with each `wanted` in it put through `replace`."""
+    if isinstance(item, wanted):
         return replace(item)
     if isinstance(item, list):
-        return [replaced(part, kind, replace) for part in item]
+        return [replaced(part, wanted, replace) for part in item]
     if isinstance(item, tuple):
-        parts: list[Any] = [replaced(part, kind, replace) for part in item]
+        parts: list[Any] = [replaced(part, wanted, replace) for part in item]
         return type(item)(*parts)
     return item
 
@@ -99,7 +103,19 @@ def worker_count(runtime: Runtime) -> int:
 
 def ahead(stream: Iterator[Item], runtime: Runtime) -> contextlib.AbstractContextManager[Iterator[Item]]:
     """The items of an endless `stream`."""
-    return steps(stream.__next__, itertools.repeat(()), runtime, workers=1)
+    numbered = enumerate(stream)
+
+    def item_at(number: int) -> Item:
+        """After a breakpoint, this process's copy of the stream has to catch up with the worker's."""
+        return next(item for at, item in numbered if at == number)
+
+    return steps(item_at, zip(itertools.count()), runtime, workers=1)
+
+
+def is_debugged() -> bool:
+    """Debuggers set a trace function, or from Python 3.12 on they may register with sys.monitoring."""
+    monitoring = getattr(sys, "monitoring", None)
+    return bool(sys.gettrace() or (monitoring and monitoring.get_tool(monitoring.DEBUGGER_ID)))
 
 
 @contextlib.contextmanager
@@ -107,8 +123,9 @@ def steps(
     build: Callable[..., Item], step_arguments: Iterator[tuple[Any, ...]], runtime: Runtime, workers: int = 0
 ) -> Iterator[Iterator[Item]]:
     """build(*arguments) for each of the endless `step_arguments`. An error is raised when its item is asked for."""
-    if sys.platform != "linux" or multiprocessing.current_process().daemon:  # as in a Pool, which may not fork again
-        yield (deliver(build(*arguments), runtime) for arguments in step_arguments)
+    may_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon  # a Pool's worker may not
+    if not may_fork or is_debugged():
+        yield built_here(build, step_arguments, runtime)
         return
     context = multiprocessing.get_context("fork")
     pipes: list[Connection] = []
@@ -121,11 +138,21 @@ def steps(
                 worker.start()
             closing.callback(worker.join)
             closing.callback(worker.kill)
-        yield received(step_arguments, pipes, runtime)
+        yield received(build, step_arguments, pipes, runtime)
 
 
-def received(step_arguments: Iterator[tuple[Any, ...]], pipes: Sequence[Connection], runtime: Runtime) -> Iterator[Any]:
+def built_here(
+    build: Callable[..., Item], step_arguments: Iterable[tuple[Any, ...]], runtime: Runtime
+) -> Iterator[Item]:
+    return (deliver(build(*arguments), runtime) for arguments in step_arguments)
+
+
+def received(
+    build: Callable[..., Item], step_arguments: Iterator[tuple[Any, ...]], pipes: Sequence[Connection], runtime: Runtime
+) -> Iterator[Item]:
+    awaited: deque[tuple[Any, ...]] = deque(maxlen=STEPS_AHEAD + 1)
     for number, arguments in enumerate(step_arguments):
+        awaited.append(arguments)
         with contextlib.suppress(ConnectionError):  # that shows when the batch is due
             pipes[number % len(pipes)].send(arguments)
         if number >= STEPS_AHEAD:
@@ -137,9 +164,21 @@ def received(step_arguments: Iterator[tuple[Any, ...]], pipes: Sequence[Connecti
                 message = pickle.loads(due.recv_bytes())
             except (EOFError, OSError):
                 raise UserError("a process that builds batches has died, perhaps for lack of memory") from None
+            if isinstance(message, Breakpoint):
+                yield from built_here(build, itertools.chain(awaited, step_arguments), runtime)
+                return
             if isinstance(message, BaseException):
                 raise message
             yield unflatten(message, runtime)
+
+
+class Breakpoint(BaseException):
+    """In place of a debugger's prompt, which a worker has no terminal for."""
+
+
+def refuse_debugger(event: str, details: object) -> None:
+    if event in ("builtins.breakpoint", "pdb.Pdb"):
+        raise Breakpoint
 
 
 def serve(build: Callable[..., Any], pipe: Connection) -> None:
@@ -147,10 +186,13 @@ def serve(build: Callable[..., Any], pipe: Connection) -> None:
     become_worker()
     gc.freeze()  # what the parent left may be on a GPU, which a forked process must not touch
     torch.set_num_threads(1)  # the parent's threads do not exist here
+    sys.addaudithook(refuse_debugger)
     while True:
         arguments = pipe.recv()
         try:
             message = pickle.dumps(flatten(build(*arguments)))
+        except Breakpoint:
+            message = pickle.dumps(Breakpoint())
         except (Exception, SystemExit) as error:
             message = pickle.dumps(portable(error))
         pipe.send_bytes(message)

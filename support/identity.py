@@ -25,7 +25,8 @@ SHIPPED = ROOT / "support/shipped.json"
 VERSIONS = {"pretraining": 1, "fast pretraining": 2, "fine-tuning": 2, "probe": 2}
 
 NETWORK = ["model.py", "extras/encoders/*.py"]
-PRETRAINING = ["objectives.py", "data.py", "train.py", "extras/systems/*.py", "support/optimizer.py"]
+PRETRAINING = ["objectives.py", "data.py", "train.py", "support/optimizer.py"]
+PRETRAINING += ["extras/pretraining/*.py", "extras/systems/*.py"]
 METHOD = {
     "pretraining": [*NETWORK, *PRETRAINING],
     "fast pretraining": [*NETWORK, *PRETRAINING, "extras/fast.py", "extras/first_weights.py"],

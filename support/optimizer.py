@@ -21,8 +21,6 @@ class Diverged(UserError):
 class Optimizer:
     """It scales fp16 losses itself: GradScaler's scale has no floor, and once that reaches 0 a good step writes NaN."""
 
-    decay_share = 1.0  # of the run, at its end, in which train.py lets the learning rate fall: all that follows warm-up
-
     def __init__(self, network: nn.Module, adam: torch.optim.AdamW, precision: str) -> None:
         self.parameters = list(network.parameters())
         self.adam = adam

@@ -7,23 +7,30 @@ import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import nn
 
-from support import checkpoint, cli, files, identity, upgrade
+from model import Network
+from objectives import OBJECTIVES, STOP_WORDS
+from support import checkpoint, cli, defaults, files, identity, upgrade
 from support.budget import Budget, Progress
-from support.checkpoint import Checkpoint, Pretraining, Resume
-from support.cli import Flags, UserError, note
+from support.checkpoint import Checkpoint, Head, Pretraining, Resume
+from support.cli import Flags, Role, UserError, note
 from support.files import Record
 from support.identity import Code, Identity
 from support.optimizer import Diverged, Optimizer
 from support.runtime import Runtime
+from support.tokenizer import Tokenizer
 
 FORMAT = 1
 CORPUS = "corpus (--data)"  # among a run's inputs
 DIVERGED_FILE = "diverged.txt"  # in the folder of a run whose last launch diverged, with the message
 TRIAL_SEQUENCES = 8  # held-out ones, on which weights are tried before they are saved
+MAX_LOSS = 1e4  # there; guessing costs about 10
+
+Settings = TypeVar("Settings")  # train.Settings, or a subclass
 
 
 # Which run a command means.
@@ -53,7 +60,7 @@ def begun_run(folder: Path) -> Record:
     return read_config(folder) if (folder / "last.pt").exists() else {}
 
 
-def folder_for(usual: str, code: Code, own_files: Sequence[Path]) -> str:
+def folder_for(usual: str, code: Code, own_files: Sequence[Path] = ()) -> str:
     """The `usual` folder, unless the method has been edited since a run began there. The edit then gets its own."""
     own = f"{usual}-{files.digest(identity.edits(code))[:6]}"
     if Path(own).exists():
@@ -71,29 +78,63 @@ def identity_of(settings: Flags, inputs: identity.Inputs, code: Code, result_fla
     return Identity(only(settings, result_flags), read, identity.edits(code))
 
 
-def goes_on(config: Record, settings: Flags, typed: Flags, result_flags: Collection[str]) -> bool:
-    """Whether a command has the flags that a stored run was typed with.
+def result_flags_of(settings: type) -> list[str]:
+    """Those beyond the paper count too, so that a run which had one never passes for a run without it."""
+    return list(dict.fromkeys([*cli.named(settings, Role.RESULT), *upgrade.ADDED_RUN_RESULTS]))
+
+
+def goes_on(config: Record, settings: Flags, flags: Collection[str], result_flags: Collection[str]) -> bool:
+    """Whether a command has the same `flags` as the one that began a stored run.
 
     Where those are not known, it is enough that each of its flags agrees with the run's settings.
     """
-    asked = only(settings, typed.keys() & result_flags)
-    agrees = asked.items() <= only(config["settings"], result_flags).items()
-    return agrees and (config["typed"] is None or config["typed"].keys() == asked.keys())
+    named = only(settings, set(flags).intersection(result_flags))
+    agrees = named.items() <= only(config["settings"], result_flags).items()
+    return agrees and (config["typed"] is None or config["typed"].keys() == named.keys())
 
 
-def kept_settings(settings: Flags, typed: Flags, result_flags: Collection[str]) -> Flags:
-    """What a command that goes on with a run takes from it, in place of today's defaults."""
-    config = begun_run(Path(settings["out"]))
-    if not config or not goes_on(config, settings, typed, result_flags):
-        return {}
+def as_begun(settings: Settings, flags: Flags) -> Settings:
+    """A command that goes on with a run takes the settings that the run began with, in place of today's defaults."""
+    today = upgrade.run_settings(vars(settings))
+    result_flags = result_flags_of(type(settings))
+    config = begun_run(Path(today["out"]))
+    if not config or not goes_on(config, today, flags, result_flags):
+        return settings
     was = only(config["settings"], result_flags)
-    kept = {name: was[name] for name in identity.changed(was, only(settings, result_flags))}
-    if ".py:" in kept.get("objective", ""):  # only a file that the command line names is ever run
-        return {}
-    if kept:
-        shown = cli.show_flags(kept)
-        note(f"{settings['out']} keeps the settings that it began with: {shown}. For today's defaults, change --out")
-    return kept
+    kept = {name: was[name] for name in identity.changed(was, only(today, result_flags))}
+    # Only the command line leads beyond the paper, or runs a user's file. Without them, the folder refuses the run.
+    is_beyond = not kept.keys() <= vars(settings).keys() or ("objective" in kept and was["objective"] not in OBJECTIVES)
+    if not kept or is_beyond:
+        return settings
+    shown = cli.show_flags(kept)
+    note(f"{today['out']} keeps the settings that it began with: {shown}. For today's defaults, change --out")
+    return type(settings)(**vars(settings) | kept)
+
+
+# What a run records beside its weights.
+
+
+def metadata_of(settings: object, network: Network, tokenizer: Tokenizer, corpus: Record, longest: int) -> Checkpoint:
+    """Its checkpoints without their weights. `corpus` is a meta.json, and `longest` its longest sequence's length."""
+    stored = upgrade.run_settings(vars(settings))
+    config = network.encoder.config
+    length = stored["seq_len"] if longest > 0.9 * stored["seq_len"] else longest  # later positions are never trained
+    return Checkpoint(
+        weights={},
+        arch=stored["arch"],
+        config=config,
+        tokenizer=tokenizer.definition(),
+        head=Head(kind=stored["objective"]),
+        defaults=defaults.of_pretrained(config, length),
+        settings=stored,
+        code=identity.pretraining_code(stored["recipe"]),
+        rehearsal=corpus["sources"] == ["sample"],
+    )
+
+
+def inputs_of(corpus: Record, tokenizer: Tokenizer, stop_words: Collection[str] = STOP_WORDS) -> identity.Inputs:
+    words = files.digest(sorted(stop_words))
+    return {CORPUS: corpus["fingerprint"], "tokenizer": tokenizer.fingerprint(), "--stop-words": words}
 
 
 # The folder.
@@ -101,21 +142,21 @@ def kept_settings(settings: Flags, typed: Flags, result_flags: Collection[str]) 
 
 @dataclass
 class RunFolder:
-    about: Checkpoint  # what its checkpoints hold beside the network's weights
+    metadata: Checkpoint  # what its checkpoints hold beside the network's weights
     result_flags: Collection[str]  # the settings that change its result
     inputs: identity.Inputs
-    own_files: Sequence[Path]  # of a user's objective
     sources: list[str]  # of its corpus
     network: nn.Module
     budget: Budget
     runtime: Runtime
     trial_loss: Callable[[], float]  # on a few held-out sequences. It needs no other rank, as one may have died
-    max_loss: float  # above which the weights have diverged
+    max_loss: float = MAX_LOSS  # above which the weights have diverged
+    own_files: Sequence[Path] = ()  # of a user's objective
     saved: Progress = Progress()
 
     @property
     def settings(self) -> Flags:
-        return self.about.settings
+        return self.metadata.settings
 
     @property
     def path(self) -> Path:
@@ -149,13 +190,13 @@ class RunFolder:
         inputs = last.pretraining.inputs
         last = replace(last, code=upgrade.code(last.code, self.own_files))
         was = identity_of(last.settings, inputs, last.code, self.result_flags)
-        now = identity_of(self.settings, self.inputs, self.about.code, self.result_flags)
+        now = identity_of(self.settings, self.inputs, self.metadata.code, self.result_flags)
         if changes := identity.differences(was, now):
             advice = f"Repeat its command to resume, or choose another --out. To extend it, use --continue-from {path}"
             raise UserError(f"{self.path} holds another run than this one, which has {', '.join(changes)}. {advice}")
         return last
 
-    def resume(self, optimizer: Optimizer, typed: Flags) -> None:
+    def resume(self, optimizer: Optimizer, flags: Flags) -> None:
         """Load what was last saved, if anything, into the network and `optimizer`."""
         if last := self.read_last():
             assert last.pretraining and last.resume
@@ -163,7 +204,7 @@ class RunFolder:
             optimizer.load_state_dict(last.resume.optimizer)
             reached = last.pretraining
             self.saved = Progress(reached.step, reached.epoch, reached.tokens, reached.seconds)
-            if last.code != self.about.code:
+            if last.code != self.metadata.code:
                 note("the steps so far were taken by another version of plainbert. To redo them, change --out")
         if self.runtime.sum(torch.tensor(self.saved.step)) != self.saved.step * self.runtime.ranks:
             raise UserError(f"the ranks see different checkpoints in {self.path}: --out must be on a shared disk")
@@ -175,20 +216,20 @@ class RunFolder:
             else:
                 self.check_nothing_lost()
             if not (last and (self.path / "config.json").exists()):
-                self.write_config(only(self.settings, typed.keys() & self.result_flags))
+                self.write_config(only(self.settings, flags.keys() & self.result_flags))
             with open(self.path / "log.jsonl", "ab") as log:  # steps after the checkpoint will be taken again
                 log.truncate(min(log.tell(), last.resume.log_bytes) if last and last.resume else 0)
 
-    def write_config(self, typed: Flags) -> None:
+    def write_config(self, flags: Flags) -> None:
         config = {
             "format": FORMAT,
             "settings": self.settings,
-            "typed": typed,
+            "typed": flags,
             "inputs": self.inputs,
             "hardware": self.runtime.hardware(),
             "corpus": self.sources,
-            "rehearsal": self.about.rehearsal,
-            "code": self.about.code,
+            "rehearsal": self.metadata.rehearsal,
+            "code": self.metadata.code,
         }
         files.write_json(self.path / "config.json", config)
 
@@ -244,7 +285,7 @@ class RunFolder:
         with files.synced(self.path / "log.jsonl", "ab") as log:
             resume = Resume(optimizer.state_dict(), log.tell(), list(days))
         reached = Pretraining(self.inputs, self.sources, self.runtime.hardware(), self.budget.days_done(done), *done)
-        last = replace(self.about.with_weights_of(self.network), pretraining=reached, resume=resume)
+        last = replace(self.metadata.with_weights_of(self.network), pretraining=reached, resume=resume)
         checkpoint.write(self.path / "last.pt", last)
         self.write_days(last)
 

@@ -1,5 +1,6 @@
 """The process: its device and precision, its place among the ranks, and whether it may use flash attention."""
 
+import contextlib
 import copy
 import ctypes
 import hashlib
@@ -7,10 +8,12 @@ import os
 import platform
 import re
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # if imported after the process group starts, it keeps the group's threads alive at exit
 from torch import Tensor
 
 from model import Config, Dropout, Packing, self_attention, send, suits_flash
@@ -39,7 +42,7 @@ class Runtime:
         self.device = choose_device(device, int(os.environ.get("LOCAL_RANK", 0)), self.local_ranks)
         if self.device.type == "cuda":
             start_gpu(self.device)
-        self.asked_precision = precision
+        self.precision_flag = precision
         self.precision = choose_precision(precision, self.device)
         self.flash = False
 
@@ -49,12 +52,23 @@ class Runtime:
 
     def tune(self, config: Config) -> None:
         """Set up for training such an encoder."""
-        if self.asked_precision == "auto" and self.device.type == "cpu" and config.hidden <= NARROW:
+        if self.precision_flag == "auto" and self.device.type == "cpu" and config.hidden <= NARROW:
             self.precision = "fp32"
         keep_freed_memory()
         # An H100 prefers cuDNN where there is a mask. It plans anew for each shape, and may round dropout coarsely.
         torch.backends.cuda.enable_cudnn_sdp(False)
         self.flash = flash_works(config, self.device, self.precision)
+
+    @contextlib.contextmanager
+    def process_group(self) -> Iterator[None]:
+        """Join the other ranks, which torchrun has started. Tensors on the CPU go through gloo, and wait for no GPU."""
+        if self.ranks > 1:
+            dist.init_process_group("cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo")
+            self.sum(torch.zeros(1))  # a barrier
+        yield
+        if self.ranks > 1:
+            self.sum(torch.zeros(1))  # rank 0 may still be saving
+            dist.destroy_process_group()
 
     def alone(self) -> "Runtime":
         """The same device, as if there were no other rank."""

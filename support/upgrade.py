@@ -9,19 +9,21 @@ from pathlib import Path
 from model import Config
 from support import files
 from support.cli import Flags, with_tuples
-from support.defaults import Defaults, after_pretraining, of_published
+from support.defaults import Defaults, of_pretrained, of_published
 from support.files import Record
 from support.identity import Code, own_hashes
 
-# Settings that came after the first release, with the values that its work had in effect.
-ADDED_TO_RUNS = {
-    "teacher": None,
+# Settings that came after the first release or are beyond the paper, with the values of work that lacks them.
+ADDED_RUN_RESULTS = {
+    "recipe": "paper",
+    "arch": "bert",
+    "final_rate": None,
+    "loss_weights": (),
     "temperature": 2.0,
     "corruptions": ("permute", "infill"),
-    "loss_weights": (),
-    "final_rate": None,
-    "continue_from": None,
 }
+ADDED_RUN_INPUTS = {"stop_words": "english", "init": None, "continue_from": None, "teacher": None}
+ADDED_TO_RUNS = ADDED_RUN_RESULTS | ADDED_RUN_INPUTS | {"compile": False, "tensorboard": False}
 ADDED_TO_JOBS = {"dropout": 0.1, "freeze_embeddings": False, "folds": None, "dev_from_train": False, "patience": 5}
 ADDED_TO_MUON = {
     "tuning": {"momentum": 0.95, "betas": (0.9, 0.999), "adam_factor": 1.0, "decay_share": 1.0, "in_heads": False}
@@ -40,7 +42,7 @@ def code(stored: Code | str | None, own_files: Sequence[Path] = ()) -> Code:
 
 
 def run_settings(stored: Flags) -> Flags:
-    return ADDED_TO_RUNS | with_tuples(stored)
+    return with_tuples(stored) | {name: value for name, value in ADDED_TO_RUNS.items() if name not in stored}
 
 
 def run_config(stored: Record) -> Record:
@@ -71,9 +73,23 @@ def defaults(stored: Record, arch: str, config: Config, pooling: str | None) -> 
     if "recipe" not in settings:  # a best.pt, which has only the settings of its fine-tuning
         return published._replace(lr=max(published.lr, settings.get("lr", 0)))
     began_published = pooling if "day" in stored else settings["init"]  # a run took only such a model's pooling over
-    run = (settings["objective"], settings["recipe"], settings["lr"], settings["seq_len"])
-    found = after_pretraining(config, arch, *run, published if began_published else None)
-    return found._replace(init_fast_lr=settings["lr"]) if settings["init"] and found.init_fast_lr else found
+    found = published if began_published else of_pretrained(config, settings["seq_len"])
+    found = found._replace(length=max(found.length, settings["seq_len"]))
+    is_fast = settings["recipe"] == "fast"
+    if not began_published and (is_fast or arch != "bert"):
+        found = found._replace(is_papers=False, pooling="mean" if is_fast else "cls")
+    return after_fast_run(found, config, settings) if is_fast else found
+
+
+def after_fast_run(found: Defaults, config: Config, settings: Flags) -> Defaults:
+    """By the fast recipe's rules as those releases had them, whatever they are today."""
+    lr = min(0.3 * settings["lr"], 1.5e-3 * 128 / max(128, config.hidden))
+    if lr > found.lr:
+        found = found._replace(is_papers=False, lr=lr)
+    if "repeated" in settings["objective"].split("+"):
+        found = found._replace(dropout=0.0)
+    has_started_trained = settings["init"] or found.init_max_lr
+    return found._replace(init_fast_lr=settings["lr"] if has_started_trained else 0.2 * settings["lr"])
 
 
 def result(stored: Record) -> Record:

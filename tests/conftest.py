@@ -127,11 +127,11 @@ def at_step(monkeypatch):
     def at_step(steps, action):
         step, taken = train.train_step, []
 
-        def hooked(loss_of, *rest):
+        def hooked(network, *rest):
             taken.append(None)
             if len(taken) in steps:
-                action(loss_of.network)
-            return step(loss_of, *rest)
+                action(network)
+            return step(network, *rest)
 
         monkeypatch.setattr(train, "train_step", hooked)
 

@@ -13,15 +13,13 @@ import train
 fault, taken, real_step, real_clock = sys.argv[1], [], train.train_step, time.monotonic
 
 
-def faulty_step(loss_of, *rest):
+def faulty_step(network, *rest):
     taken.append(None)
     if len(taken) == 5 and fault == "signal":
         os.kill(os.getpid(), signal.SIGTERM)
     if len(taken) == 5 and fault == "nan":
-        handle = loss_of.module.network.output.bias.register_hook(
-            lambda gradient: handle.remove() or gradient * math.nan
-        )
-    return real_step(loss_of, *rest)
+        handle = network.module.output.bias.register_hook(lambda gradient: handle.remove() or gradient * math.nan)
+    return real_step(network, *rest)
 
 
 if os.environ["RANK"] == "1":

@@ -16,12 +16,14 @@ import pytest
 import torch
 import warm
 
-import train
+import data
 from extras import other_tokenizers
-from extras.systems import new_task
+from extras.pretraining import command, steps
+from extras.systems import new_system
 from objectives import Vocabulary
 from support import hub
 from support.cli import UserError
+from support.runtime import Runtime
 
 ROOT = Path(__file__).parents[1]
 
@@ -112,18 +114,26 @@ def on_ranks(ranks, *arguments, script=ROOT / "train.py"):
 
 
 def resolved(given):
-    return train.resolve(given)
+    return command.resolve(given)
 
 
-def mean_loss(task, network, batch):
+def set_up(settings, corpus):
+    return command.set_up(settings, data.Corpus(corpus), Runtime("cpu"))
+
+
+def step_of(session, runtime, step, progress=0.0):
+    return steps.build_step(session.system, session.sequences, session.seen, runtime, step, progress)
+
+
+def mean_loss(system, network, batch):
     """Of a whole batch, with each head's logits and labels."""
-    sums, outputs = task.loss_sums(network, task.pack(batch))
-    return (torch.stack(sums) / torch.tensor(task.counts(batch))).sum(), outputs
+    sums, outputs = system.loss_sums(network, system.pack(batch))
+    return (torch.stack(sums) / torch.tensor(system.counts(batch))).sum(), outputs
 
 
-def task_of(settings, tokenizer):
+def system_of(settings, tokenizer):
     vocab = Vocabulary.from_texts(tokenizer.texts(), tokenizer.mask_id)
-    return new_task(settings, tokenizer, vocab)
+    return new_system(settings, tokenizer, vocab)
 
 
 def load(path):

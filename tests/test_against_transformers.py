@@ -3,12 +3,12 @@
 import pytest
 import torch
 import transformers
-from helpers import load, log_of, read_json
+from helpers import load, log_of, read_json, set_up
 from test_model import as_roberta
 
 import data
 import objectives
-import train
+from extras.pretraining.settings import Settings
 from support.runtime import seed_of
 
 STEPS = 200
@@ -77,7 +77,7 @@ def test_200_steps_on_two_ranks_equal_a_plain_transformers_loop(pretrain, corpus
     ours = torch.tensor([line["loss"] for line in log_of(folder)], dtype=torch.float64)
 
     corpus = data.Corpus(corpus)
-    fresh = train.set_up(train.Settings(**read_json(folder / "config.json")["settings"]), corpus).network.state_dict()
+    fresh = set_up(Settings(**read_json(folder / "config.json")["settings"]), corpus.folder).network.state_dict()
     network = stock_model(objective, fresh)
     theirs = torch.tensor(list(plain_loop(network, objective, corpus)), dtype=torch.float64)
     print(

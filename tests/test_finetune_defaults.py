@@ -90,7 +90,7 @@ def test_a_rare_class_is_learnt_with_no_flags(checkpoints):
 @pytest.mark.parametrize("size", ["small", "medium", "base"])
 @pytest.mark.parametrize(("task", "expected"), [("mnli", (20, 32, 128)), ("squad", (10, 16, 384))])
 def test_the_papers_models_on_the_papers_tasks_follow_table_2(checkpoints, glue, size, task, expected):
-    ours = defaults.after_pretraining(Config.of_size(size, 9), "bert", "shuffle_random", "paper", 5e-5, 512, None)
+    ours = defaults.of_pretrained(Config.of_size(size, 9), 512)
     published = as_published(checkpoints, size)
     for source in (published, replace(published, defaults=ours)):
         settings = job_for(source, f"--task {task} --data {glue}").settings

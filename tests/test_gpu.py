@@ -2,11 +2,13 @@
 
 import pytest
 import torch
-from helpers import load, log_of, read_json, run, torchrun
+from helpers import load, log_of, read_json, run, set_up, step_of, torchrun
 
-import data
 import finetune
 import train
+from extras.pretraining.command import optimizer_for
+from extras.pretraining.settings import Settings
+from extras.pretraining.steps import Loss, Terms
 from extras.systems import SYSTEMS
 from model import Config
 from support import feed, runtime
@@ -87,15 +89,15 @@ def test_a_run_moves_between_gpu_and_cpu(corpus):
 )
 def test_a_step_never_waits_for_the_gpu(corpus, checkpoints, name, arch, recipe):
     gpu, teacher = Runtime("cuda"), str(checkpoints["mlm"]) if name == "distill" else None
-    settings = train.Settings(name, "tiny", batch_size=4, seq_len=32, arch=arch, recipe=recipe, teacher=teacher)
-    session = train.set_up(settings, data.Corpus(corpus))
+    settings = Settings(name, "tiny", batch_size=4, seq_len=32, arch=arch, recipe=recipe, teacher=teacher)
+    session = set_up(settings, corpus)
     gpu.tune(session.network.encoder.config)
-    loss_of = train.Loss(session.network.to(gpu.device), session.task)
-    optimizer = train.optimizer_for(session.network, session.settings, gpu)
+    loss_of = Loss(session.network.to(gpu.device), session.system)
+    optimizer = optimizer_for(session.network, session.settings, gpu)
     try:
         for step in range(2):
-            delivered = feed.deliver(train.build_step(session, gpu, step), gpu)
-            loss, _ = train.train_step(loss_of, optimizer, delivered, 1e-4, gpu)
+            delivered = feed.deliver(step_of(session, gpu, step), gpu)
+            loss, _ = train.train_step(loss_of, optimizer, delivered, 1e-4, gpu, Terms())
             torch.cuda.set_sync_debug_mode("error")
     finally:
         torch.cuda.set_sync_debug_mode("default")
@@ -104,7 +106,7 @@ def test_a_step_never_waits_for_the_gpu(corpus, checkpoints, name, arch, recipe)
 
 def test_a_run_of_bad_gradients_is_seen_within_a_few_steps():
     network = torch.nn.Linear(1, 1, device="cuda")
-    optimizer = train.optimizer_for(network, train.Settings(), Runtime("cuda", "fp32"))
+    optimizer = optimizer_for(network, Settings(), Runtime("cuda", "fp32"))
     with pytest.raises(UserError, match="steps in a row"):
         for _ in range(MAX_BAD_STEPS + GPU_LAG):
             optimizer.backward(network(torch.full((1,), torch.inf, device="cuda")).sum())

@@ -108,3 +108,11 @@ def test_the_sample_and_the_hubs_text_and_tasks_are_read_alone(run_alone, checkp
     tuning = f"finetune --task rte --ckpt {checkpoints['mlm']} --seeds 1 --epochs 1 --out out"
     run_alone(tuning, HF_HUB_CACHE=os.path.abspath("cache"), **server.environment)  # the Hub is down: the cache serves
     assert read_json("out/results.json")["tasks"]["rte"]["dev_rows"] == 2
+
+
+def test_the_rehearsal_runs_alone_and_a_mistake_is_named(alone, run_alone):
+    run_alone("train --size L1-H16-A2 --day-length 0.1s --data sample")
+    assert only("runs/*-sample-seed1/day5.pt")
+    for flags, message in {"--recipe fast": "unrecognized", "--objective electra": "invalid choice"}.items():
+        done = script(alone.with_name("driver.py"), alone, "train", flags)
+        assert done.returncode == 1 and message in done.stderr and len(done.stderr.splitlines()) == 1

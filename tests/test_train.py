@@ -20,12 +20,15 @@ from helpers import (
     resolved,
     run,
     script,
+    set_up,
     untimed,
 )
 
 import data
 import train
 from extras.encoders import ENCODERS
+from extras.pretraining.settings import Settings
+from extras.pretraining.steps import Loss, evaluate, micro_batches
 from extras.systems import SYSTEMS
 from objectives import IGNORE, OBJECTIVES
 from support.budget import Progress
@@ -72,9 +75,9 @@ def test_every_objective_learns_to_use_context(pretrain, cycles, name):
     folder = pretrain("run", flags + f" --log-every 900 --eval-every 900 --data {cycles}")
 
     # The floor for any model that sees a token and its position but not its neighbours, measured on many corruptions.
-    settings = train.Settings(**read_json(folder / "config.json")["settings"])
-    session = train.set_up(settings, data.Corpus(cycles))
-    batch = session.task.batch(session.sequences, session.sequences.for_step(0, 4000, seed=0), torch.Generator())
+    settings = Settings(**read_json(folder / "config.json")["settings"])
+    session = set_up(settings, cycles)
+    batch = session.system.batch(session.sequences, session.sequences.for_step(0, 4000, seed=0), torch.Generator())
     scored = batch.labels != IGNORE
 
     def entropy(values):
@@ -83,7 +86,7 @@ def test_every_objective_learns_to_use_context(pretrain, cycles, name):
     seen = (100 * batch.ids + torch.arange(batch.ids.size(1)))[scored]
     floor = entropy(10_000 * seen + batch.labels[scored]) - entropy(seen)
     session.network.load_state_dict(load(folder / "day5.pt")["model"])
-    assert train.evaluate(session, Runtime("cpu", "fp32"), batch)["val_loss"] < 0.7 * floor
+    assert train.evaluate(settings, session.network, batch, Runtime("cpu", "fp32"))["val_loss"] < 0.7 * floor
 
 
 # Ranks and micro-batches.
@@ -126,10 +129,10 @@ def test_seven_rows_on_two_ranks_and_steps_with_nothing_to_score(pretrain, corpu
 )
 def test_every_parameter_gets_a_gradient(corpus, checkpoints, name, arch, rate):
     teacher = str(checkpoints["mlm"]) if name == "distill" else None
-    settings = train.Settings(name, "L2-H32-A2", batch_size=4, seq_len=32, rate=rate, arch=arch, teacher=teacher)
-    session = train.set_up(settings, data.Corpus(corpus))
-    inputs = train.micro_batches(session, session.held_out, Runtime("cpu"))[0]
-    train.Loss(session.network, session.task)(inputs).sum().backward()
+    settings = Settings(name, "L2-H32-A2", batch_size=4, seq_len=32, rate=rate, arch=arch, teacher=teacher)
+    session = set_up(settings, corpus)
+    inputs = micro_batches(session.system, session.held_out, Runtime("cpu"))[0]
+    Loss(session.network, session.system)(inputs).sum().backward()
     assert all(p.grad is not None and p.grad.isfinite().all() for p in session.network.parameters())
 
 
@@ -209,16 +212,17 @@ def test_the_precision_reaches_the_network(pretrain):
 
 def test_own_stop_words_give_the_labels(corpus):
     Path("stop.txt").write_text("kittens\n")
-    settings = train.Settings("stop_word", "L1-H8-A1", batch_size=4, seq_len=32, rate=1.0, stop_words="stop.txt")
-    session = train.set_up(settings, data.Corpus(corpus))
-    ids = torch.tensor(session.task.tokenizer.encode([" the kittens"]))
-    assert session.task.corrupt(ids, torch.Generator())[1].tolist() == [[0, 1]]
+    settings = Settings("stop_word", "L1-H8-A1", batch_size=4, seq_len=32, rate=1.0, stop_words="stop.txt")
+    session = set_up(settings, corpus)
+    ids = torch.tensor(session.system.tokenizer.encode([" the kittens"]))
+    assert session.system.corrupt(ids, torch.Generator())[1].tolist() == [[0, 1]]
 
 
 def test_held_out_figures_are_those_of_the_network_without_dropout(corpus):
-    settings = train.Settings("shuffle_random", "L1-H32-A2", batch_size=4, seq_len=32, micro_batch_size=3, dropout=0.5)
-    session = train.set_up(settings, data.Corpus(corpus))
-    figures = train.evaluate(session, Runtime("cpu", "fp32"), session.held_out)
+    settings = Settings("shuffle_random", "L1-H32-A2", batch_size=4, seq_len=32, micro_batch_size=3, dropout=0.5)
+    session = set_up(settings, corpus)
+    figures = train.evaluate(settings, session.network, session.held_out, Runtime("cpu", "fp32"))
+    assert figures == evaluate(session.system, session.network, session.held_out, Runtime("cpu", "fp32"))
     assert session.network.training
 
     ids, mask, labels = session.held_out
@@ -239,6 +243,6 @@ def test_held_out_figures_are_those_of_the_network_without_dropout(corpus):
 
 
 def test_a_second_head_reports_its_own_loss(corpus):
-    session = train.set_up(train.Settings("mlm_sop", "L1-H32-A2", batch_size=4, seq_len=32), data.Corpus(corpus))
-    figures = train.evaluate(session, Runtime("cpu", "fp32"), session.held_out)
+    session = set_up(Settings("mlm_sop", "L1-H32-A2", batch_size=4, seq_len=32), corpus)
+    figures = evaluate(session.system, session.network, session.held_out, Runtime("cpu", "fp32"))
     assert figures["val_pair_loss"] == pytest.approx(math.log(2), abs=0.02)  # an untrained head guesses

@@ -1,6 +1,7 @@
 """A run's defaults, and which settings it has when its command is repeated."""
 
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,10 @@ from helpers import load, read_json, refused, run
 
 import train
 from extras import fast
+from extras.pretraining.command import with_defaults
+from extras.pretraining.settings import Settings
 from support import cli
+from support.budget import Budget
 
 FLAGS = "--size L1-H16-A2 --seq-len 32 --batch-size 4 --steps 4 --out run --data"
 
@@ -49,6 +53,23 @@ def test_a_run_with_no_record_never_runs_a_file_that_the_command_does_not_name(c
     assert "(was my.py:MINE)" in refused(train.main, FLAGS, corpus) and not Path("ran").exists()
 
 
+@pytest.mark.parametrize("corpus_name", ["mine", "sample"])
+@pytest.mark.parametrize("door", [{}, {"recipe": "fast"}])
+def test_steps_have_no_time_limit_unless_a_day_length_is_typed(corpus_name, door):
+    flags = {"data": corpus_name, "steps": 100_000, "days": 1} | door
+    assert train.budget_of(with_defaults(flags), 64) == Budget(100_000, math.inf, 1)
+    assert train.budget_of(with_defaults(flags | {"days": 2, "day_length": 30.0}), 64) == Budget(100_000, 60.0, 2)
+
+
+def test_a_run_of_steps_that_began_with_a_time_limit_keeps_it(corpus, capsys):
+    run(train.main, FLAGS, corpus, "--days 1 --day-length 24h --exit-after 0.001s")
+    config = read_json("run/config.json")
+    del config["typed"]["day_length"]
+    Path("run/config.json").write_text(json.dumps(config))
+    run(train.main, FLAGS, corpus, "--days 1")
+    assert load("run/day1.pt")["settings"]["day_length"] == 86400 and "found step 1" in capsys.readouterr().out
+
+
 def test_trained_weights_get_a_lower_rate_once(corpus):
     def rate(out, *flags):
         run(train.main, FLAGS, corpus, "--recipe fast --out", out, *flags)
@@ -75,5 +96,5 @@ def test_trained_weights_get_a_lower_rate_once(corpus):
     ],
 )
 def test_the_fast_recipe_has_its_own_batches_at_tiny(flags, length, batch_size):
-    settings = train.with_defaults(cli.parse(train.Settings, None, f"--data mine --size tiny {flags}".split()))
+    settings = with_defaults(cli.parse(Settings, None, f"--data mine --size tiny {flags}".split()))
     assert (settings.seq_len, settings.batch_size) == (length, batch_size)

@@ -6,13 +6,15 @@ import sys
 
 import pytest
 import torch
-from helpers import pairwise_grid, resolved
+from helpers import pairwise_grid, resolved, set_up, step_of
 from stand_ins import AsCuda, Watch
 
 import data
 import finetune
 import train
 from extras.encoders import ENCODERS
+from extras.pretraining.command import optimizer_for
+from extras.pretraining.steps import Loss, Terms
 from extras.systems import SYSTEMS
 from model import Config, Encoder, SequenceClassifier, TokenClassifier
 from objectives import OBJECTIVES
@@ -47,14 +49,18 @@ def watched_pretraining(corpus, gpu, optimizer_of, precision="bf16", **given):
         encoder = ENCODERS[settings.arch](
             Config.of_size(settings.size, data.Corpus(corpus).tokenizer.size, dropout=settings.dropout, segments=2)
         )
-    run = train.set_up(dataclasses.replace(settings, size="L1-H8-A1"), data.Corpus(corpus))
-    network = run.task.network(encoder).to("meta")
+    run = set_up(dataclasses.replace(settings, size="L1-H8-A1"), corpus)
+    network = run.system.network(encoder).to("meta")
     if settings.teacher:
-        run.task.teacher_network.to("meta")
+        run.system.teacher_network.to("meta")
     gpu.precision = precision
-    optimizer = train.optimizer_for(network, dataclasses.replace(settings, recipe=optimizer_of), gpu)
-    loss_of, flat = train.Loss(network, run.task), feed.flatten(train.build_step(run, gpu, 0))
-    return watched(lambda: train.train_step(loss_of, optimizer, feed.unflatten(flat, gpu), 1e-3, gpu), optimizer)
+    optimizer = optimizer_for(network, dataclasses.replace(settings, recipe=optimizer_of), gpu)
+    flat = feed.flatten(step_of(run, gpu, 0))
+    own_loss = None if settings.objective in OBJECTIVES else Terms()
+    network = Loss(network, run.system) if own_loss else network
+    return watched(
+        lambda: train.train_step(network, optimizer, feed.unflatten(flat, gpu), 1e-3, gpu, own_loss), optimizer
+    )
 
 
 @pytest.mark.parametrize(

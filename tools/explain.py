@@ -20,8 +20,12 @@ from torch import Tensor
 
 import data
 import train
-from extras.systems import SYSTEMS, AnyTask, choices, members, new_task, objective_name, parts
+from extras.pretraining.command import stop_words_for
+from extras.pretraining.settings import CORRUPTIONS
+from extras.pretraining.settings import Settings as RunSettings
+from extras.systems import SYSTEMS, choices, members, new_system, objective_name, parts
 from extras.systems.bart import BartBatch, BartNetwork
+from extras.systems.base import System
 from extras.systems.electra import ElectraBatch
 from extras.systems.pairs import PairBatch
 from extras.systems.sums import Sum
@@ -51,7 +55,7 @@ Lines = dict[str, list[Cell]]
 
 @dataclass
 class View:
-    task: train.Task[Any, Any]
+    system: System
     batch: Any  # of one sequence
     tokenizer: Tokenizer
     source: Checkpoint | None
@@ -61,8 +65,8 @@ class View:
         """The checkpoint's, or an untrained one."""
         torch.manual_seed(0)
         if not self.source:
-            return self.task.network(Encoder(Config.of_size("tiny", self.tokenizer.size))).eval()
-        network = self.task.network(checkpoint.encoder_of(self.source))
+            return self.system.network(Encoder(Config.of_size("tiny", self.tokenizer.size))).eval()
+        network = self.system.network(checkpoint.encoder_of(self.source))
         return checkpoint.load_weights(network, self.source.weights).eval()
 
     def token(self, index: int) -> str:
@@ -77,7 +81,7 @@ class View:
         self, head: str, labels: Tensor, logits: Tensor | None, titles: Sequence[str] = ("labels", "predicted")
     ) -> Lines:
         """With a checkpoint, also what its `logits` for the scored tokens predict."""
-        classes = [name.replace(" ", "-") for name in self.task.heads[head]]
+        classes = [name.replace(" ", "-") for name in self.system.heads[head]]
 
         def cell(label: float, colour: str | None = None) -> Cell:
             if label == IGNORE:
@@ -103,7 +107,7 @@ class View:
         if isinstance(self.batch, ElectraBatch):
             lines = self.electra(original)
         else:
-            lines = self.by_part(original) if isinstance(self.task, Sum) else self.plain(original)
+            lines = self.by_part(original) if isinstance(self.system, Sum) else self.plain(original)
         return [{name: cells[1:-1] for name, cells in lines.items()}]
 
     def corruption(self, original: Tensor, name: str = "corrupted") -> Lines:
@@ -111,7 +115,7 @@ class View:
 
     def logits(self) -> list[Tensor]:
         """Each head's, for the tokens that it scores."""
-        _, outputs = self.task.loss_sums(self.network, self.task.pack(self.batch))
+        _, outputs = self.system.loss_sums(self.network, self.system.pack(self.batch))
         return [logits for logits, _ in outputs]
 
     def plain(self, original: Tensor) -> Lines:
@@ -121,7 +125,7 @@ class View:
 
     def by_part(self, original: Tensor) -> Lines:
         lines = self.corruption(original)
-        for head, labels, logits in zip(self.task.heads, self.batch.labels[0].T, self.logits(), strict=True):
+        for head, labels, logits in zip(self.system.heads, self.batch.labels[0].T, self.logits(), strict=True):
             lines |= self.labels(head, labels, logits, [f"{head}labels", f"{head}predicted"])
         return lines
 
@@ -134,7 +138,7 @@ class View:
 
     def electra(self, original: Tensor) -> Lines:
         """Without a checkpoint, the samples are those of an untrained generator."""
-        _, (filled,), verdicts = self.network(self.task.pack(self.batch))
+        _, (filled,), verdicts = self.network(self.system.pack(self.batch))
         labels = (filled != original).long().masked_fill(~self.batch.text[0], IGNORE)
         lines = self.corruption(original, "masked") | {"corrupted": self.tokens(filled, original)}
         return lines | self.labels("discriminator_", labels, verdicts)
@@ -208,7 +212,7 @@ class Settings:
     ckpt: str | None = option(None, "also show what this pretrained model predicts", cli.path)
     tokenizer: str | None = option(None, f"used when there is no --ckpt (default: {tokenizers.ROBERTA})")
     rate: float | None = option(None, "the corruption rate (default: the checkpoint's, or the paper's)", cli.fraction)
-    corruptions: tuple[str, ...] = option((), "for bart (default: the checkpoint's)", train.CORRUPTIONS, nargs="+")
+    corruptions: tuple[str, ...] = option((), "for bart (default: the checkpoint's)", CORRUPTIONS, nargs="+")
     seed: int = option(1, "another seed corrupts other tokens", cli.at_least(0))
 
 
@@ -233,16 +237,16 @@ def sequences_of(sentence: str, tokenizer: Tokenizer, folder: Path) -> data.Rows
     return data.Rows(corpus, np.array([[start, middle], [middle, stop]]))
 
 
-def visible_corruption(task: AnyTask, rows: data.Rows, seed: int) -> AnyBatch:
+def visible_corruption(system: System, rows: data.Rows, seed: int) -> AnyBatch:
     """A short sentence often comes out unchanged, so take the first draw that shows the objective at work."""
-    draws = [task.batch(rows, [0], torch.Generator().manual_seed(100 * seed + attempt)) for attempt in range(100)]
+    draws = [system.batch(rows, [0], torch.Generator().manual_seed(100 * seed + attempt)) for attempt in range(100)]
 
     def variety(batch: AnyBatch) -> tuple[bool, int]:
         """Whether it has a mask, and how many classes occur."""
         by_head = batch.labels.view(batch.labels.size(1), -1).T  # a sum has labels for each head
-        pairs = zip(by_head, task.heads.values(), strict=False)
+        pairs = zip(by_head, system.heads.values(), strict=False)
         occurring = [len(labels[labels != IGNORE].unique()) for labels, classes in pairs if classes]
-        return bool((batch.ids == task.vocab.mask_id).any()), sum(occurring)
+        return bool((batch.ids == system.vocab.mask_id).any()), sum(occurring)
 
     return max(draws, key=variety)
 
@@ -259,30 +263,30 @@ def objectives_to_show(settings: Settings, source: Checkpoint | None) -> list[st
     return [name]
 
 
-def described(name: str, task: AnyTask) -> str:
+def described(name: str, system: System) -> str:
     """The first line of its docstring."""
     first, *others = members(name)
-    about = first.corrupt.__doc__ if name not in SYSTEMS and not others else task.__doc__
-    return (about or "").strip().partition("\n")[0]
+    docstring = first.corrupt.__doc__ if name not in SYSTEMS and not others else system.__doc__
+    return (docstring or "").strip().partition("\n")[0]
 
 
-def tasks_to_show(
+def systems_to_show(
     names: list[str], settings: Settings, source: Checkpoint | None, tokenizer: Tokenizer
-) -> list[AnyTask]:
+) -> list[System]:
     """As the checkpoint was trained, where no flag says otherwise."""
-    trained = train.Settings(**source.settings) if source else train.Settings()
+    trained = RunSettings(**source.settings) if source else RunSettings()
     length = source.config.max_length if source else trained.seq_len
     uses_stop_words = any(part.file or part.name in ("token_type", "stop_word") for part in parts.split(names[0]))
-    stop_words = train.stop_words_for(trained) if uses_stop_words else STOP_WORDS  # their file may be gone
+    stop_words = stop_words_for(trained) if uses_stop_words else STOP_WORDS  # their file may be gone
     vocab = Vocabulary.from_texts(tokenizer.texts(), tokenizer.mask_id, stop_words)
-    tasks = []
+    systems = []
     for name in names:
         rate = settings.rate or trained.rate
         if rate:
             rate = min(rate, *(member.max_rate for member in members(name)))
-        own = train.Settings(name, seq_len=length, rate=rate, corruptions=settings.corruptions or trained.corruptions)
-        tasks.append(new_task(own, tokenizer, vocab))
-    return tasks
+        own = RunSettings(name, seq_len=length, rate=rate, corruptions=settings.corruptions or trained.corruptions)
+        systems.append(new_system(own, tokenizer, vocab))
+    return systems
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -303,20 +307,20 @@ def main(argv: Sequence[str] | None = None) -> None:
         tokenizer = Tokenizer(source.tokenizer)
     else:
         tokenizer = tokenizers.load(settings.tokenizer) if settings.tokenizer else default_tokenizer()
-    tasks = tasks_to_show(names, settings, source, tokenizer)
+    systems = systems_to_show(names, settings, source, tokenizer)
 
     with tempfile.TemporaryDirectory() as folder:
         rows = sequences_of(settings.sentence, tokenizer, Path(folder))
-        if (count := int(rows.index[0, 1])) > (most := tasks[0].settings.seq_len - 4):
+        if (count := int(rows.index[0, 1])) > (most := systems[0].settings.seq_len - 4):
             raise UserError(f"the sentence has {count} tokens; give one of at most {most}")
-        for name, task in zip(names, tasks, strict=True):
-            task.vocab = replace(task.vocab, counts=torch.tensor(rows.corpus.counts()))
+        for name, system in zip(names, systems, strict=True):
+            system.vocab = replace(system.vocab, counts=torch.tensor(rows.corpus.counts()))
             if any(b".counts" in path.read_bytes() for path in parts.files(name)):
                 cli.note("here vocab.counts are those of the sentence itself; in training they are the corpus's")
-            if isinstance(task, Sum):
-                task.check_rules(torch.from_numpy(rows.batch([0, 1])))
-            print(f"{name}: {described(name, task)}")
-            view = View(task, visible_corruption(task, rows, settings.seed), tokenizer, source)
+            if isinstance(system, Sum):
+                system.check_rules(torch.from_numpy(rows.batch([0, 1])))
+            print(f"{name}: {described(name, system)}")
+            view = View(system, visible_corruption(system, rows, settings.seed), tokenizer, source)
             print(*map(render, view.blocks(torch.from_numpy(rows.row(0)))), sep="\n", end="\n\n")
     print("Another --seed corrupts other tokens. Where a label is shown as a dot, the token is not scored.")
 

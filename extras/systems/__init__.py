@@ -1,21 +1,19 @@
-"""What --objective can name beside objectives.OBJECTIVES, and the flags that go with those. Each is a train.Task."""
+"""What --objective can name beside objectives.OBJECTIVES, and the flags that go with those. Each is a base.System."""
 
 from argparse import ArgumentTypeError
-from collections.abc import Collection
 from dataclasses import replace
 
 from data import Corpus
+from extras.pretraining.settings import Settings
 from extras.systems import bart, distill, electra, pairs, parts, sums, words
-from extras.systems.base import OneHead
+from extras.systems.base import System
 from objectives import OBJECTIVES, Objective, Vocabulary
-from support import checkpoint, identity
+from support import checkpoint, cli, identity
 from support.checkpoint import Checkpoint
-from support.cli import UserError, flag, note
+from support.cli import Flags, UserError, flag, note
 from support.tokenizer import Tokenizer
-from train import Settings
 
-AnyTask = OneHead | pairs.SentenceOrder | electra.Electra | bart.Bart | sums.Sum
-SYSTEMS: dict[str, type[AnyTask]] = {
+SYSTEMS: dict[str, type[System]] = {
     "mlm_nsp": pairs.NextSentence,
     "mlm_sop": pairs.SentenceOrder,
     "mlm_whole_word": words.WholeWordMasking,
@@ -56,45 +54,50 @@ def members(objective: str) -> list[Objective]:
     return [parts.load(part) for part in parts.split(objective)]
 
 
-def objective_for(asked: Settings, typed: Collection[str]) -> Objective:
-    """With the lowest learning rates and the lowest `max_rate` of its parts. It checks the flags that were `typed`."""
+def objective_for(settings: Settings, flags: Flags) -> Objective:
+    """With the lowest learning rates and the lowest `max_rate` of its parts. It checks the command line's `flags`."""
     try:
-        name = objective_name(asked.objective)
+        name = objective_name(settings.objective)
     except ArgumentTypeError as error:
         raise UserError(f"--objective: {error}") from None
     found = members(name)
     for key in ("final_rate", "rate"):
-        if key in typed and not any(map(parts.takes_rate, found)):
+        if key in flags and not any(map(parts.takes_rate, found)):
             raise UserError(f"{flag(key)} does not go with {name}, which takes no rate")
-    if asked.final_rate and not asked.rate:
+    if settings.final_rate and not settings.rate:
         if any(parts.takes_rate(part) and parts.default_rate(part) is None for part in found):
             raise UserError(f"--final-rate needs --rate to start from, since {name} has no default rate")
-    if asked.loss_weights and len(asked.loss_weights) != len(found):
+    if settings.loss_weights and len(settings.loss_weights) != len(found):
         raise UserError(f"--loss-weights takes a number for each part of a sum, and {name} has {len(found)}")
-    if asked.loss_weights and len(found) == 1:
+    if settings.loss_weights and len(found) == 1:
         raise UserError("--loss-weights goes with a sum, such as --objective mlm+repeated")
     lowest = {key: min(getattr(part, key) for part in found) for key in ("lr_base", "lr", "max_rate")}
+    cli.refuse_stray(Settings, flags, "--objective", [name])
+    if flags.get("final_rate", 0) > lowest["max_rate"]:
+        raise UserError(f"--final-rate is at most {lowest['max_rate']} for {name}")
     return replace(found[0], **lowest)
 
 
-def new_task(settings: Settings, tokenizer: Tokenizer, vocab: Vocabulary, teacher: Checkpoint | None = None) -> AnyTask:
+def new_system(
+    settings: Settings, tokenizer: Tokenizer, vocab: Vocabulary, teacher: Checkpoint | None = None
+) -> System:
     """For any --objective. One of objectives.py keeps the network that it has in train.py."""
     objective = OBJECTIVES.get(settings.objective)
     if objective is None or len(objective.classes) == 1:
         return SYSTEMS.get(settings.objective, sums.Sum)(settings, tokenizer, vocab, teacher)
-    task = OneHead(settings, tokenizer, vocab)
-    task.objective = objective
-    task.default_rate = parts.default_rate(objective) or 0
-    return task
+    system = System(settings, tokenizer, vocab)
+    system.objective = objective
+    system.default_rate = parts.default_rate(objective) or 0
+    return system
 
 
-def task_for(settings: Settings, corpus: Corpus, vocab: Vocabulary) -> tuple[AnyTask, identity.Inputs]:
+def system_for(settings: Settings, corpus: Corpus, vocab: Vocabulary) -> tuple[System, identity.Inputs]:
     teacher = checkpoint.load(settings.teacher) if settings.teacher else None
-    task = new_task(settings, corpus.tokenizer, vocab, teacher)
-    if task.length < 4:
-        raise UserError(f"--seq-len is at least {4 + settings.seq_len - task.length} for {settings.objective}")
-    task.check(corpus.rows(task.length, settings.rows))
-    return task, {"--teacher": teacher.hash} if teacher else {}
+    system = new_system(settings, corpus.tokenizer, vocab, teacher)
+    if system.length < 4:
+        raise UserError(f"--seq-len is at least {4 + settings.seq_len - system.length} for {settings.objective}")
+    system.check(corpus.rows(system.length, settings.rows))
+    return system, {"--teacher": teacher.hash} if teacher else {}
 
 
 def note_what_is_fine_tuned(objective: str) -> None:

@@ -12,13 +12,12 @@ import torch.nn.functional as F
 from torch import Generator, Tensor, nn
 
 from data import Rows
-from extras.systems.base import BaseTask
+from extras.systems.base import Outputs, System
 from extras.systems.words import place_spans
 from model import Config, Dropout, Encoder, Network, Packing, initialise, vocabulary_logits
 from objectives import IGNORE, Vocabulary, choose, loss_sum, uniform
 from support.cli import UserError
-from support.monitor import Outputs
-from train import Scored, count_scored
+from train import Scored
 
 POISSON_MEAN = 3.0
 
@@ -30,7 +29,7 @@ class BartBatch(NamedTuple):
     original: Tensor
 
 
-class BartInputs(NamedTuple):
+class BartMicroBatch(NamedTuple):
     ids: Tensor
     source: Packing
     written: Tensor  # the original, of which the decoder sees all that has a next token
@@ -49,12 +48,12 @@ class BartNetwork(Network):
         self.dropout = Dropout(config.dropout)
         self.layers = nn.ModuleList(initialise(DecoderLayer(config)) for _ in range(config.layers))
 
-    def forward(self, inputs: BartInputs) -> Tensor:
+    def forward(self, micro: BartMicroBatch) -> Tensor:
         """Logits of the token after each written one."""
-        memory = inputs.source.pack(self.encoder(inputs.ids, inputs.source))
-        x = self.decode(memory, inputs.source, inputs.written, inputs.packing)
+        memory = micro.source.pack(self.encoder(micro.ids, micro.source))
+        x = self.decode(memory, micro.source, micro.written, micro.packing)
         table = self.encoder.tokens.weight
-        return vocabulary_logits(x.index_select(0, inputs.following.tokens), table, table.new_zeros(len(table)))
+        return vocabulary_logits(x.index_select(0, micro.following.tokens), table, table.new_zeros(len(table)))
 
     def decode(self, memory: Tensor, source: Packing, written: Tensor, packing: Packing) -> Tensor:
         x = self.encoder.tokens(packing.pack(written)) + self.positions(packing.positions)
@@ -112,10 +111,10 @@ class Attention(nn.Module):
         return self.norm(x + self.dropout(self.out(packing.pack(context.transpose(1, 2).flatten(2)))))
 
 
-class Bart(BaseTask):
+class Bart(System):
     """Rebuilding corrupted text (BART, Lewis et al. 2020)."""
 
-    objective = dataclasses.replace(BaseTask.objective, max_rate=0.5)
+    objective = dataclasses.replace(System.objective, max_rate=0.5)
     default_rate = 0.3
 
     def network(self, encoder: Encoder) -> Network:
@@ -128,16 +127,16 @@ class Bart(BaseTask):
         vocab = self.vocab
         pad_id = self.tokenizer.pad_id
         rate = self.rate(progress)
-        asked = self.settings.corruptions
-        if "permute" in asked:
+        corruptions = self.settings.corruptions
+        if "permute" in corruptions:
             ids = permute_sentences(ids, self.sentence_marks(rows, numbers, ids), vocab, rng)
-        if "rotate" in asked:
+        if "rotate" in corruptions:
             ids = rotate(ids, vocab, rng)
-        if "infill" in asked:
+        if "infill" in corruptions:
             ids = infill(ids, vocab, pad_id, rng, rate)
-        if "delete" in asked:
+        if "delete" in corruptions:
             ids = delete_tokens(ids, vocab, pad_id, rng, rate)
-        if "mask" in asked:
+        if "mask" in corruptions:
             ids = mask_tokens(ids, vocab, rng, rate)
         following = F.pad(original[:, 1:], (0, 1), value=pad_id)
         return BartBatch(ids, original != pad_id, following.masked_fill(following == pad_id, IGNORE), original)
@@ -149,17 +148,14 @@ class Bart(BaseTask):
             mark[stored[rows.sentence_starts(number)]] = True
         return marks
 
-    def counts(self, batch: BartBatch) -> list[int]:
-        return [count_scored(batch.labels)]
-
-    def pack(self, batch: BartBatch) -> BartInputs:
+    def pack(self, batch: BartBatch) -> BartMicroBatch:
         source = Packing.of(batch.ids != self.tokenizer.pad_id)
         written = batch.labels != IGNORE
-        return BartInputs(batch.ids, source, batch.original, Packing.of(written), Scored.of(batch.labels, written))
+        return BartMicroBatch(batch.ids, source, batch.original, Packing.of(written), Scored.of(batch.labels, written))
 
-    def loss_sums(self, network: Network, inputs: BartInputs) -> tuple[list[Tensor], Outputs]:
-        logits = network(inputs)
-        return [loss_sum(logits, inputs.following.labels)], [(logits, inputs.following.labels)]
+    def loss_sums(self, network: Network, micro: BartMicroBatch) -> tuple[list[Tensor], Outputs]:
+        logits = network(micro)
+        return [loss_sum(logits, micro.following.labels)], [(logits, micro.following.labels)]
 
 
 # BART's five corruptions (Lewis et al. 2020, section 2.2), as pure functions from padded ids to padded ids. Each keeps

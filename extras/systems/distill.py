@@ -7,14 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from data import Rows
-from extras.systems.base import OneHead
+from extras.systems.base import Outputs, System
 from model import MaskedLM, Network
 from objectives import IGNORE
 from support import checkpoint
 from support.cli import UserError
-from support.monitor import Outputs
 from support.tokenizer import Tokenizer
-from train import Inputs
+from train import MicroBatch
 
 
 def soft_losses(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
@@ -23,7 +22,7 @@ def soft_losses(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
     return temperature**2 * F.kl_div(ours, theirs, reduction="none", log_target=True).sum(-1)
 
 
-class Distillation(OneHead):
+class Distillation(System):
     """Distillation from a masked language model (Hinton et al. 2015)."""
 
     def check(self, rows: Rows) -> None:
@@ -44,8 +43,8 @@ class Distillation(OneHead):
         network = MaskedLM(checkpoint.encoder_of(self.teacher))
         return checkpoint.load_weights(network, self.teacher.weights).eval().requires_grad_(False)
 
-    def loss_sums(self, network: Network, inputs: Inputs) -> tuple[list[Tensor], Outputs]:
-        ids, packing, scored = inputs
+    def loss_sums(self, network: Network, micro: MicroBatch) -> tuple[list[Tensor], Outputs]:
+        ids, packing, scored = micro
         size = self.tokenizer.size  # both may have more logits
         if self.teacher_network.bias.device != ids.device:
             self.teacher_network.to(ids.device)

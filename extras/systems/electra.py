@@ -12,10 +12,9 @@ import torch.nn.functional as F
 from torch import Generator, Tensor, nn
 
 from data import Rows
-from extras.systems.base import BaseTask
+from extras.systems.base import Outputs, System
 from model import Encoder, Network, Packing, initialise, vocabulary_logits
 from objectives import IGNORE, choose, loss_sum, uniform
-from support.monitor import Outputs
 from train import Scored, count_scored
 
 DISCRIMINATOR_WEIGHT = 50
@@ -30,7 +29,7 @@ class ElectraBatch(NamedTuple):
     draws: Tensor  # from [0, 1), one for each sample, so that samples do not depend on ranks or micro-batches
 
 
-class ElectraInputs(NamedTuple):
+class ElectraMicroBatch(NamedTuple):
     ids: Tensor
     draws: Tensor
     packing: Packing
@@ -77,9 +76,9 @@ class ElectraNetwork(Network):
         self.output = initialise(nn.Linear(encoder.config.hidden, 1))
         self.register_buffer("text_ids", text_ids.clone(), persistent=False)
 
-    def forward(self, inputs: ElectraInputs) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, micro: ElectraMicroBatch) -> tuple[Tensor, Tensor, Tensor]:
         """The generator's logits on masked tokens, the ids with its samples, and the discriminator's on the text."""
-        ids, draws, packing, masked, text = inputs
+        ids, draws, packing, masked, text = micro
         guesses = self.generator(self.encoder, ids, packing, masked.tokens)
         places = packing.real[masked.tokens]  # in the flattened batch
         samples = sample(guesses, draws.flatten()[places], self.text_ids)
@@ -87,7 +86,7 @@ class ElectraNetwork(Network):
         return guesses, filled, self.output(F.gelu(self.dense(self.encoder(filled, packing, scored=text.tokens))))
 
 
-class Electra(BaseTask):
+class Electra(System):
     """Replaced token detection (ELECTRA, Clark et al. 2020)."""
 
     heads = {"": (), "discriminator_": ("original", "replaced")}
@@ -100,24 +99,24 @@ class Electra(BaseTask):
         return ids.masked_fill(chosen, self.vocab.mask_id), ids.masked_fill(~chosen, IGNORE)
 
     def batch(self, rows: Rows, numbers: Sequence[int], rng: Generator, progress: float = 0.0) -> ElectraBatch:
-        ids, mask, labels = self.corrupted(rows, numbers, rng, progress)
+        ids, mask, labels = super().batch(rows, numbers, rng, progress)
         masked = labels != IGNORE
         return ElectraBatch(ids, mask, labels, masked | self.vocab.is_text[ids], uniform(masked, rng))
 
     def counts(self, batch: ElectraBatch) -> list[int]:
         return [count_scored(batch.labels), max(1, int(batch.text.sum()))]
 
-    def pack(self, batch: ElectraBatch) -> ElectraInputs:
+    def pack(self, batch: ElectraBatch) -> ElectraMicroBatch:
         original = torch.where(batch.labels == IGNORE, batch.ids, batch.labels)
         text = Scored.of(original.masked_fill(~batch.text, IGNORE), batch.mask)
         masked = Scored.of(batch.labels, batch.mask)
-        return ElectraInputs(batch.ids, batch.draws, Packing.of(batch.mask), masked, text)
+        return ElectraMicroBatch(batch.ids, batch.draws, Packing.of(batch.mask), masked, text)
 
-    def loss_sums(self, network: Network, inputs: ElectraInputs) -> tuple[list[Tensor], Outputs]:
-        guesses, filled, verdicts = network(inputs)
-        hidden = inputs.masked.labels
-        original = inputs.text.labels
-        seen = inputs.packing.pack(filled)[inputs.text.tokens]
+    def loss_sums(self, network: Network, micro: ElectraMicroBatch) -> tuple[list[Tensor], Outputs]:
+        guesses, filled, verdicts = network(micro)
+        hidden = micro.masked.labels
+        original = micro.text.labels
+        seen = micro.packing.pack(filled)[micro.text.tokens]
         replaced = (seen != original).long().masked_fill(original == IGNORE, IGNORE)  # a right sample is original
         sums = [loss_sum(guesses, hidden), DISCRIMINATOR_WEIGHT * loss_sum(verdicts, replaced)]
         return sums, [(guesses, hidden), (verdicts, replaced)]

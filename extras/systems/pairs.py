@@ -12,11 +12,10 @@ import torch
 from torch import Generator, Tensor, nn
 
 from data import Rows
-from extras.systems.base import BaseTask
+from extras.systems.base import Outputs, System
 from model import Encoder, MaskedLM, Network, Packing, initialise
 from objectives import IGNORE, loss_sum
 from support.cli import UserError
-from support.monitor import Outputs
 from support.tokenizer import pad
 from train import Scored, count_scored
 
@@ -31,7 +30,7 @@ class PairBatch(NamedTuple):
     pair_labels: Tensor  # at each sequence's first token
 
 
-class PairInputs(NamedTuple):
+class PairMicroBatch(NamedTuple):
     ids: Tensor
     segments: Tensor
     packing: Packing
@@ -99,16 +98,16 @@ class PairNetwork(MaskedLM):
         self.pooler = initialise(nn.Linear(encoder.config.hidden, encoder.config.hidden))
         self.pair = initialise(nn.Linear(encoder.config.hidden, 1))
 
-    def forward(self, inputs: PairInputs) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    def forward(self, micro: PairMicroBatch) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         """Logits over the vocabulary for the masked tokens, and one for each pair."""
-        masked = inputs.masked.tokens
-        firsts = inputs.pairs.tokens
-        x = self.encoder(inputs.ids, inputs.packing, inputs.segments, torch.cat([masked, firsts]))
+        masked = micro.masked.tokens
+        firsts = micro.pairs.tokens
+        x = self.encoder(micro.ids, micro.packing, micro.segments, torch.cat([masked, firsts]))
         masked_states, first_states = x.split([len(masked), len(firsts)])
         return self.wide_head(masked_states), self.pair(self.pooler(first_states).tanh())
 
 
-class SentenceOrder(BaseTask):
+class SentenceOrder(System):
     """MLM and sentence-order prediction (ALBERT, Lan et al. 2020)."""
 
     heads = {"": (), "pair_": ("in order", "swapped")}
@@ -141,14 +140,14 @@ class SentenceOrder(BaseTask):
     def counts(self, batch: PairBatch) -> list[int]:
         return [count_scored(batch.labels), count_scored(batch.pair_labels)]
 
-    def pack(self, batch: PairBatch) -> PairInputs:
+    def pack(self, batch: PairBatch) -> PairMicroBatch:
         masked = Scored.of(batch.labels, batch.mask)
         pairs = Scored.of(batch.pair_labels, batch.mask)
-        return PairInputs(batch.ids, batch.segments, Packing.of(batch.mask), masked, pairs)
+        return PairMicroBatch(batch.ids, batch.segments, Packing.of(batch.mask), masked, pairs)
 
-    def loss_sums(self, network: Network, inputs: PairInputs) -> tuple[list[Tensor], Outputs]:
-        tokens, pairs = network(inputs)
-        outputs = [(tokens, inputs.masked.labels), (pairs, inputs.pairs.labels)]
+    def loss_sums(self, network: Network, micro: PairMicroBatch) -> tuple[list[Tensor], Outputs]:
+        tokens, pairs = network(micro)
+        outputs = [(tokens, micro.masked.labels), (pairs, micro.pairs.labels)]
         return [loss_sum(logits, labels) for logits, labels in outputs], outputs
 
 

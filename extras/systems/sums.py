@@ -9,7 +9,6 @@
 Shapes are as in model.py, with P for the parts.
 """
 
-from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -18,15 +17,14 @@ from torch import Generator, Tensor, nn
 
 from data import Rows
 from extras.systems import parts
-from extras.systems.base import BaseTask, moving_rate
+from extras.systems.base import Heads, Outputs, System, moving_rate
 from model import Encoder, MaskedLM, Network, Packing, TokenClassifier
 from objectives import IGNORE, Objective, Vocabulary, loss_sum
 from support.cli import UserError
-from support.monitor import Heads, Outputs
 from train import Batch, Scored, count_scored, with_head
 
 
-class SumInputs(NamedTuple):
+class SumMicroBatch(NamedTuple):
     ids: Tensor
     packing: Packing
     scored: Scored  # by any part; these labels mean nothing
@@ -41,7 +39,7 @@ def head_alone(encoder: Encoder, objective: Objective) -> TokenClassifier | Mask
     return head
 
 
-class Sum(BaseTask):
+class Sum(System):
     """A sum of objectives, each with a head of its own."""
 
     @cached_property
@@ -114,9 +112,6 @@ class Sum(BaseTask):
             seen = torch.where(changed, corrupted, seen)
         return seen, torch.stack([labels[name] for name in self.objectives], dim=2)
 
-    def batch(self, rows: Rows, numbers: Sequence[int], rng: Generator, progress: float = 0.0) -> Batch:
-        return self.corrupted(rows, numbers, rng, progress)
-
     # The network and the loss.
 
     @cached_property
@@ -134,20 +129,20 @@ class Sum(BaseTask):
     def counts(self, batch: Batch) -> list[int]:
         return [count_scored(labels) for labels in batch.labels.unbind(2)]
 
-    def pack(self, batch: Batch) -> SumInputs:
+    def pack(self, batch: Batch) -> SumMicroBatch:
         is_scored = batch.mask & (batch.labels != IGNORE).any(2)  # (B, T)
         scored = Scored.of(torch.where(is_scored, 0, IGNORE), batch.mask)
         by_part = []
         for objective, labels in zip(self.objectives.values(), batch.labels.unbind(2), strict=True):
             by_part.append(Scored.of(labels if len(objective.classes) == 1 else labels.long(), is_scored))
-        return SumInputs(batch.ids, Packing.of(batch.mask), scored, by_part)
+        return SumMicroBatch(batch.ids, Packing.of(batch.mask), scored, by_part)
 
-    def loss_sums(self, network: Network, inputs: SumInputs) -> tuple[list[Tensor], Outputs]:
-        hidden = network.encoder(inputs.ids, inputs.packing, scored=inputs.scored.tokens)  # (S, H)
+    def loss_sums(self, network: Network, micro: SumMicroBatch) -> tuple[list[Tensor], Outputs]:
+        hidden = network.encoder(micro.ids, micro.packing, scored=micro.scored.tokens)  # (S, H)
         heads = network.get_submodule("heads").children()
         sums = []
         outputs = []
-        for (name, objective), scored in zip(self.objectives.items(), inputs.by_part, strict=True):
+        for (name, objective), scored in zip(self.objectives.items(), micro.by_part, strict=True):
             x = hidden.index_select(0, scored.tokens)
             own = network if name == self.masked_lm else next(heads)
             assert isinstance(own, MaskedLM | TokenClassifier)

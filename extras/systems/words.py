@@ -12,7 +12,7 @@ from functools import cached_property
 import torch
 from torch import Generator, Tensor
 
-from extras.systems.base import OneHead
+from extras.systems.base import System
 from objectives import IGNORE, Vocabulary, choose, random_order, replace, round_at_random, uniform
 
 SPAN_P = 0.2  # SpanBERT's geometric distribution, whose mean is 3.8 words
@@ -100,7 +100,7 @@ def place_spans(units: Tensor, lengths: Tensor, rate: float, rng: Generator) -> 
     return inside, opening, empty
 
 
-class WholeWordMasking(OneHead):
+class WholeWordMasking(System):
     """Whole-word masking (CamemBERT, Martin et al. 2020)."""
 
     @cached_property
@@ -114,7 +114,7 @@ class WholeWordMasking(OneHead):
 class SpanMasking(WholeWordMasking):
     """Span masking (SpanBERT, Joshi et al. 2020)."""
 
-    objective = dataclasses.replace(OneHead.objective, max_rate=0.5)
+    objective = dataclasses.replace(System.objective, max_rate=0.5)
 
     def corrupt(self, ids: Tensor, rng: Generator, progress: float = 0.0) -> Corrupted:
         return span(ids, self.vocab, self.words, rng, self.rate(progress))

@@ -6,18 +6,20 @@ import time
 
 import pytest
 import torch
-from helpers import assert_same_weights, log_of, run
+from helpers import assert_same_weights, log_of, run, set_up, step_of
 from stand_ins import flash_on_the_cpu
 from torch._dynamo.backends.common import aot_autograd
 
 import data
 import train
 from extras import compiling
+from extras.pretraining.settings import Settings
+from extras.pretraining.steps import Loss
 from extras.systems import SYSTEMS
 from model import Packing
 from support import feed, runtime
 from support.runtime import Runtime
-from train import Inputs, Scored
+from train import MicroBatch, Scored
 
 SMALL = "--size L1-H16-A2 --seq-len 32 --batch-size 8 --lr 1e-3 --log-every 1 --precision fp32 --device cpu"
 CPU = Runtime("cpu", "fp32")
@@ -52,21 +54,21 @@ def backend(monkeypatch):
 
 def session_of(corpus, objective, **settings):
     settings = {"size": "L1-H16-A2", "batch_size": 8, "seq_len": 32, "dropout": 0.0, "compile": True} | settings
-    return train.set_up(train.Settings(objective, **settings), data.Corpus(corpus))
+    return set_up(Settings(objective, **settings), corpus)
 
 
 @pytest.mark.parametrize("name", ["mlm", "shuffle", "token_type", "mlm+shuffle_random+repeated", *SYSTEMS])
 @pytest.mark.parametrize("arch", ["bert", "modern", "convbert"])
 def test_filler_changes_neither_loss_nor_gradient(corpus, checkpoints, name, arch):
     session = session_of(corpus, name, arch=arch, teacher=str(checkpoints["mlm"]) if name == "distill" else None)
-    steps = [train.build_step(session, CPU, step) for step in range(10)]
+    steps = [step_of(session, CPU, step) for step in range(10)]
     parts = [step.micro_batches[0] for step in steps]
     chosen = compiling.choose_shapes(parts)
     static = [compiling.as_static(part, chosen) for part in parts]
-    assert all(isinstance(part, compiling.Static) and compiling.shape_of(part.inputs) in chosen for part in static)
-    loss_of = train.Loss(session.network, session.task)
+    assert all(isinstance(part, compiling.Static) and compiling.shape_of(part.micro) in chosen for part in static)
+    loss_of = Loss(session.network, session.system)
     found, expected = (
-        compiling.loss_and_gradient(loss_of, one, steps[0].counts, CPU) for one in (static[0].inputs, parts[0])
+        compiling.loss_and_gradient(loss_of, one, steps[0].n_scored, CPU) for one in (static[0].micro, parts[0])
     )
     assert all(runtime.is_close(ours, plain, 1e-5) for ours, plain in zip(found, expected, strict=True))
 
@@ -87,7 +89,7 @@ def test_200_steps_on_real_rows_compile_at_most_four_graphs_and_none_on_the_cloc
     run(
         train.main, SMALL, "--objective mlm --compile --seq-len 64 --steps 200 --eval-every 200 --out run --data", prose
     )
-    static = [compiling.shape_of(part.inputs) for part in seen if isinstance(part, compiling.Static)]
+    static = [compiling.shape_of(part.micro) for part in seen if isinstance(part, compiling.Static)]
     assert len(seen) == 200 and len(static) >= 190 and len(set(map(str, static))) == len(graphs) - 1 <= 3
     assert log_of("run")[-1]["seconds"] < 10_000
     assert sum(shape.tokens["packing"] for shape in static) < 1.2 * log_of("run")[-1]["tokens"]
@@ -164,7 +166,7 @@ def test_gradients_accumulate_although_a_replay_reuses_its_memory(corpus, backen
 
     backend(backward=replayed)
     session = session_of(corpus, "shuffle", micro_batch_size=3)
-    plain, parts = train.Loss(session.network, session.task), train.build_step(session, CPU, 0).micro_batches
+    plain, parts = Loss(session.network, session.system), step_of(session, CPU, 0).micro_batches
     chosen = compiling.choose_shapes(parts)
 
     def gradient(loss_of):
@@ -187,7 +189,7 @@ def test_shapes_hold_their_sample_however_odd_its_rows():
             lengths = torch.tensor([rng.randint(1, width) for _ in range(rng.randint(1, 1 + number))])
             mask = torch.arange(lengths.max()) < lengths[:, None]
             labels = torch.where(mask & (torch.rand(mask.shape) < rate), 1, -100)
-            sample.append(Inputs(mask.long(), Packing.of(mask), Scored.of(labels, mask)))
+            sample.append(MicroBatch(mask.long(), Packing.of(mask), Scored.of(labels, mask)))
         chosen = compiling.choose_shapes(sample)
         assert len(chosen) <= compiling.MOST_SHAPES
         for inputs in sample:

@@ -5,7 +5,20 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import SMALL, assert_same_weights, load, log_of, on_ranks, only, read_json, refused, resolved, run
+from helpers import (
+    SMALL,
+    assert_same_weights,
+    load,
+    log_of,
+    on_ranks,
+    only,
+    read_json,
+    refused,
+    resolved,
+    run,
+    set_up,
+    step_of,
+)
 
 import data
 import train
@@ -16,16 +29,16 @@ from tools import export
 RECORD_BATCHES = """
 import os, sys, train
 
-from extras.systems.base import OneHead
+from extras.systems.base import System
 
-def recording(task, rows, numbers, rng, progress=None, build=OneHead.batch):
-    batch = build(task, rows, numbers, rng, progress or 0.0)
+def recording(system, rows, numbers, rng, progress=None, build=System.batch):
+    batch = build(system, rows, numbers, rng, progress or 0.0)
     if progress is not None:  # or else it is no step's
         with open(f"rank{os.environ['RANK']}.txt", "a") as file:
-            file.write(f"{task.rate(progress)} {hash(tuple(batch.ids.flatten().tolist()))}\\n")
+            file.write(f"{system.rate(progress)} {hash(tuple(batch.ids.flatten().tolist()))}\\n")
     return batch
 
-OneHead.batch = recording
+System.batch = recording
 train.main(sys.argv[1:])
 """
 
@@ -168,10 +181,10 @@ def test_init_says_what_it_leaves_and_both_it_and_a_refusal_point_to_continuing(
 )
 def test_the_rate_moves_in_a_line(corpus, given, rates):
     given |= {"data": str(corpus), "size": "L1-H8-A1", "seq_len": 32, "batch_size": 400, "final_rate": 0.45}
-    session = train.set_up(resolved(given), data.Corpus(corpus))
+    session = set_up(resolved(given), corpus)
     for progress, rate in zip([0, 0.5, 1], rates, strict=True):
-        step = train.build_step(session, Runtime("cpu"), 0, progress)
-        assert step.counts[-1] / (step.tokens - 2 * 400) == pytest.approx(rate, abs=0.02)
+        step = step_of(session, Runtime("cpu"), 0, progress)
+        assert step.n_scored.view(-1)[-1] / (step.tokens - 2 * 400) == pytest.approx(rate, abs=0.02)
     held_out = session.held_out.labels.view(session.held_out.ids.numel(), -1)[:, -1]
     assert (held_out != IGNORE).sum() / session.held_out.mask.sum() == pytest.approx(rates[0], rel=0.25)
 

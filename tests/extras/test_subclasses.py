@@ -1,57 +1,49 @@
-"""A task and an encoder of one's own, by the routes of docs/objectives.md."""
+"""A system and an encoder of one's own, by the routes of docs/objectives.md."""
 
-from pathlib import Path
-
-from helpers import ROOT, assert_same_weights, read_json, run, script
+import torch
+from helpers import assert_same_weights, read_json, run
 
 import finetune
 import model
 import train
 from extras.encoders import ENCODERS
 from extras.systems import SYSTEMS
-from extras.systems.base import BaseTask
+from extras.systems.base import System
 from objectives import loss_sum
 from tools import explain
 
 SMALL = "--size L2-H32-A2 --seq-len 32 --batch-size 8 --lr 1e-3 --steps 4 --log-every 1 --precision fp32 --data"
 
 
-class WrittenOut(BaseTask):
-    """MLM, with each method of a task written out."""
+class WrittenOut(System):
+    """MLM, with each method of a system written out."""
 
     def network(self, encoder):
         return model.MaskedLM(encoder)
 
     def batch(self, rows, numbers, rng, progress=0.0):
-        return self.corrupted(rows, numbers, rng, progress)
+        ids = torch.from_numpy(rows.batch(numbers))
+        corrupted, labels = self.corrupt(ids, rng, progress)
+        return train.Batch(corrupted, ids != self.tokenizer.pad_id, labels)
 
     def counts(self, batch):
         return [train.count_scored(batch.labels)]
 
     def pack(self, batch):
-        return train.Inputs(batch.ids, model.Packing.of(batch.mask), train.Scored.of(batch.labels, batch.mask))
+        return train.MicroBatch(batch.ids, model.Packing.of(batch.mask), train.Scored.of(batch.labels, batch.mask))
 
-    def loss_sums(self, network, inputs):
-        logits = network(inputs.ids, inputs.packing, scored=inputs.scored.tokens)
-        return [loss_sum(logits, inputs.scored.labels)], [(logits, inputs.scored.labels)]
+    def loss_sums(self, network, micro):
+        logits = network(micro.ids, micro.packing, scored=micro.scored.tokens)
+        return [loss_sum(logits, micro.scored.labels)], [(logits, micro.scored.labels)]
 
 
-def test_a_task_trains_as_the_objective_that_it_repeats_and_is_explained(corpus, monkeypatch, capsys):
+def test_a_system_trains_as_the_objective_that_it_repeats_and_is_explained(corpus, monkeypatch, capsys):
     monkeypatch.setitem(SYSTEMS, "mine", WrittenOut)
     for name in ("mlm", "mine"):
         run(train.main, SMALL, corpus, f"--objective {name} --final-rate 0.4 --out {name}")
     assert_same_weights("mlm/day5.pt", "mine/day5.pt")
     run(explain.main, "cat --objective mine --tokenizer", corpus)
     assert "labels" in capsys.readouterr().out
-
-
-def test_extras_get_the_classes_of_the_running_script_and_no_twins(corpus):
-    Path("my.py").write_text(
-        "import sys\nfrom extras.systems import base\nfrom objectives import OBJECTIVES\n"
-        "assert base.Scored is sys.modules['__main__'].Scored\nMINE = OBJECTIVES['random']\n"
-    )
-    done = script(ROOT / "train.py", SMALL, corpus, "--objective my.py:MINE --out run")
-    assert done.returncode == 0, done.stderr
 
 
 class PaddingLayer(model.Layer):

@@ -158,7 +158,7 @@ def test_the_references_example_of_the_library_gives_a_loss(monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_a_page_names_only_real_flags(page):
-    settings = [importlib.import_module(name).Settings for name in COMMANDS]
+    settings = [importlib.import_module(name).Settings for name in [*COMMANDS, "extras.pretraining.settings"]]
     real = {cli.flag(field.name) for one in settings for field in dataclasses.fields(one)}
     torchruns = {"--nproc_per_node", "--nnodes", "--local_addr"}
     prose = re.sub(r"(?ms)^```bash\n.*?^```", "", PAGES[page])  # SLURM's script

@@ -3,19 +3,22 @@
 import shlex
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import big_store
 import pytest
 import torch
-from helpers import ROOT, log_of, read_json, run, table, task_of
+from helpers import ROOT, log_of, read_json, run, system_of, table
 
 import data
 import finetune
 import train
+from extras.pretraining import steps
+from extras.pretraining.settings import Settings
 from model import TokenClassifier
+from objectives import OBJECTIVES
 from support import checkpoint, results
 from support.files import digest
+from support.runtime import Runtime
 from tools import compare
 
 
@@ -46,12 +49,18 @@ def test_a_format_1_run_gives_its_outputs_and_resumes(expected, recipe):
 
 @pytest.mark.parametrize("name", read_json(ROOT / "tests/fixtures/format-1/batches.json"))
 def test_a_seed_and_a_step_give_the_releases_rows_and_corruption(expected, monkeypatch, name):
-    corpus, settings = data.Corpus("corpus"), train.Settings(name, seq_len=16, batch_size=4, seed=3)
-    task = task_of(settings, corpus.tokenizer)
-    session = SimpleNamespace(settings=settings, task=task, sequences=corpus.rows(task.length), seen=0)
-    monkeypatch.setattr(train, "micro_batches", lambda run, batch, runtime: list(batch))
-    batches = [train.build_step(session, None, step).micro_batches for step in (0, 1, 1000)]
-    assert digest([[field.tolist() for field in batch] for batch in batches]) == read_json("batches.json")[name]
+    corpus, settings = data.Corpus("corpus"), Settings(name, seq_len=16, batch_size=4, seed=3)
+    system = system_of(settings, corpus.tokenizer)
+    sequences, cpu, batches = corpus.rows(system.length), Runtime("cpu"), []
+    monkeypatch.setattr(train, "deal", lambda batch, settings, runtime: batches.append(batch) or [])
+    builders = [lambda step: steps.build_step(system, sequences, 0, cpu, step, 0.0)]
+    if name in OBJECTIVES:
+        builders.append(lambda step: train.build_step(settings, sequences, system.vocab, cpu, step))
+    for build in builders:
+        batches.clear()
+        for step in (0, 1, 1000):
+            build(step)
+        assert digest([[field.tolist() for field in batch] for batch in batches]) == read_json("batches.json")[name]
 
 
 def is_within(stored, merged):

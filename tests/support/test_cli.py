@@ -2,6 +2,7 @@ import dataclasses
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from helpers import ROOT, python, refused
@@ -10,11 +11,13 @@ import data
 import finetune
 import train
 from extras.encoders import ENCODERS
+from extras.pretraining.settings import Settings
 from extras.systems import SYSTEMS, parts
 from support import cli
 from tools import bench, compare, demo, download, explain, export, probe
 
-COMMANDS = [data, train, finetune, bench, compare, demo, download, explain, export, probe]
+TRAIN = SimpleNamespace(__name__="train", main=train.main, Settings=Settings)  # with the flags behind its door
+COMMANDS = [data, TRAIN, finetune, bench, compare, demo, download, explain, export, probe]
 MAY_BE_ZERO = {"seed", "seeds", "pretrain_seeds", "dropout"}
 NUMBERS = [
     pytest.param(command, field, id=f"{command.__name__} {field.name}")
@@ -90,7 +93,7 @@ def test_torchrun_passes_every_flag_of_train_on():
     from torch.distributed.run import get_args_parser
 
     parser = get_args_parser()
-    flags = [cli.flag(field.name) for field in dataclasses.fields(train.Settings)]
+    flags = [cli.flag(field.name) for field in dataclasses.fields(Settings)]
     assert parser.parse_args(["train.py", *flags]).training_script_args == flags
 
 
@@ -132,7 +135,6 @@ def test_a_reader_that_leaves_early_ends_the_command_quietly():
 
 def test_help_names_the_objectives_and_encoders_of_the_extras():
     words = {
-        field.name: re.findall(r"\w+", field.metadata["argument"]["help"])
-        for field in dataclasses.fields(train.Settings)
+        field.name: re.findall(r"\w+", field.metadata["argument"]["help"]) for field in dataclasses.fields(Settings)
     }
     assert {*parts.built_in(), *SYSTEMS} <= set(words["objective"]) and ENCODERS.keys() - {"bert"} <= set(words["arch"])

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import load, log_of, run
+from helpers import ROOT, assert_same_weights, load, log_of, python, run, script
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -17,7 +17,7 @@ import train
 from objectives import OBJECTIVES
 from support import feed
 from support.cli import STOP_SIGNALS, UserError
-from support.runtime import Runtime
+from support.runtime import Runtime, seed_of
 
 pytestmark = pytest.mark.workers
 CPU = Runtime("cpu", "fp32")
@@ -121,3 +121,59 @@ def test_an_objectives_error_comes_at_its_own_step(corpus, monkeypatch, error, k
         run(train.main, SMALL, corpus)
     assert "in faulty_objective" in caught.value.__notes__[0] and "\n" not in str(caught.value)
     assert len(log_of("run")) == 5 and load("run/last.pt")["step"] == 5 and not multiprocessing.active_children()
+
+
+# Debuggers.
+
+STOPS_ONCE = """
+import pdb
+from objectives import Objective, random
+
+def stopping(ids, vocab, rng):
+    if rng.initial_seed() == {seed}:
+        {stop}
+    return random(ids, vocab, rng)
+
+MINE = Objective(stopping, ("original", "random"), lr_base=5e-5, lr=5e-5)
+"""
+SHOW_SHAPE = "p ('stopped with', len(ids))\n"
+
+
+@on_linux
+@pytest.mark.parametrize("stop", ["breakpoint()", "pdb.set_trace()"])
+def test_a_breakpoint_in_an_objective_stops_at_its_step_and_changes_nothing(corpus, stop):
+    for out, statement in {"plain": "pass", "run": stop}.items():
+        Path("my.py").write_text(STOPS_ONCE.format(seed=seed_of(1, "corruption", 4), stop=statement))
+        flags = (SMALL, corpus, "--objective my.py:MINE --out", out)
+        done = (
+            script(ROOT / "train.py", *flags)
+            if out == "plain"
+            else python(ROOT / "train.py", *flags, input=SHOW_SHAPE + "c\n")
+        )
+        assert done.returncode == 0, done.stderr
+    before, after = done.stdout.split("('stopped with', 8)")
+    assert "step 4: loss" in before and "step 5: loss" in after
+    assert_same_weights("plain/day5.pt", "run/day5.pt")
+
+
+@on_linux
+def test_pdb_stops_in_an_objective_of_the_paper_at_a_training_step(corpus):
+    commands = f"import objectives\nb objectives.permute, rng.initial_seed() == {seed_of(1, 'corruption', 4)}\nc\n"
+    done = python("-m pdb", ROOT / "train.py", SMALL, corpus, input=commands + SHOW_SHAPE + "c\nq\n")
+    before, after = done.stdout.split("('stopped with', 8)")
+    assert "step 4: loss" in before and "complete after 10 steps" in after
+
+
+@on_linux
+def test_a_stream_keeps_its_order_across_a_breakpoint(monkeypatch):
+    monkeypatch.setattr(sys, "breakpointhook", lambda: None)
+
+    def item(number):
+        if number == 2:
+            breakpoint()
+        return [number, os.getpid()]
+
+    with feed.ahead(map(item, itertools.count()), CPU) as items:
+        found = list(itertools.islice(items, 7))
+    assert [number for number, _ in found] == list(range(7))
+    assert [number for number, builder in found if builder == os.getpid()] == [2, 3, 4, 5, 6]

@@ -10,7 +10,8 @@ from helpers import (
     log_of,
 )
 
-import train
+from extras.pretraining.command import optimizer_for
+from extras.pretraining.settings import Settings
 from support.cli import UserError
 from support.optimizer import Optimizer
 
@@ -40,9 +41,7 @@ def test_the_update_equals_plain_clipping_and_adamw(fused, precision):
     ours, theirs = torch.nn.Linear(4, 3), torch.nn.Linear(4, 3)
     theirs.load_state_dict(ours.state_dict())
     device = "cpu" if fused else "mps"
-    optimizer = train.optimizer_for(
-        ours, train.Settings(), SimpleNamespace(device=torch.device(device), precision=precision)
-    )
+    optimizer = optimizer_for(ours, Settings(), SimpleNamespace(device=torch.device(device), precision=precision))
     assert bool(optimizer.adam.defaults["fused"]) == fused
     plain = torch.optim.AdamW([{"params": [theirs.weight]}, {"params": [theirs.bias], "weight_decay": 0}], 0.1)
     for size in (100, 0.01, math.nan, 3):

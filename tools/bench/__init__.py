@@ -82,7 +82,7 @@ def matrix_rate(runtime: Runtime) -> float:
 
 def useful_flops(config: Config, ids: Tensor, objective: str) -> float:
     """The matrix products that the loss needs, forward and backward: none on padding or on unscored outputs."""
-    _, labels = contenders.task_for(objective).corrupt(ids, torch.Generator())
+    _, labels = contenders.system_for(objective).corrupt(ids, torch.Generator())
     scored = int((labels != IGNORE).sum())
     lengths = (ids != contenders.PAD).sum(1).double()
     hidden = config.hidden
@@ -155,7 +155,7 @@ def corruption() -> list[Record]:
     ids = contenders.random_sequences(8, 1.0)
     cpu = Runtime("cpu")
     rng = torch.Generator()
-    times = {name: seconds_of(partial(contenders.task_for(name).corrupt, ids, rng), cpu, 50) for name in OBJECTIVES}
+    times = {name: seconds_of(partial(contenders.system_for(name).corrupt, ids, rng), cpu, 50) for name in OBJECTIVES}
     return [{"contender": n, "rate": 1000 * statistics.median(t), "unit": "ms, 32 x 512"} for n, t in times.items()]
 
 

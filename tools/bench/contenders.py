@@ -11,13 +11,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import data
 import finetune
 import train
-from extras.compiling import Build, Compiled, compile_step
+from extras.compiling import Compiled, compile_step
+from extras.pretraining.settings import Settings
+from extras.pretraining.steps import Loss, Terms
+from extras.systems import new_system
+from extras.systems.base import System
 from model import Config, Encoder, SequenceClassifier, true_positions
-from objectives import IGNORE, OBJECTIVES, Vocabulary
+from objectives import IGNORE, Vocabulary
 from support import feed
 from support.cli import UserError
+from support.optimizer import Optimizer
 from support.runtime import Runtime, keep_freed_memory
 from support.tokenizer import Tokenizer
 from tools.bench.race import Steps
@@ -27,6 +33,7 @@ if TYPE_CHECKING:
 
 VOCAB_SIZE = 50_265  # RoBERTa's
 PAD = 1
+TOKENIZER = cast(Tokenizer, SimpleNamespace(pad_id=PAD))
 LENGTH = 512
 LR = 5e-5
 BATCHES = 4  # and as many lengths, so that grouping by length leaves no padding at all
@@ -47,22 +54,22 @@ class MixedSequences:
 
     def __init__(self, ids: Tensor) -> None:
         self.ids = ids
+        self.corpus = SimpleNamespace(tokenizer=TOKENIZER)
 
     def __len__(self) -> int:
         return len(self.ids)
 
-    def for_step(self, step: int, batch_size: int = 0, seed: int = 0, seen: int = 0) -> list[int]:
+    def for_step(self, step: int, batch_size: int = 0, seed: int = 0) -> list[int]:
         return list(range(step % BATCHES, len(self.ids), BATCHES))
 
     def batch(self, numbers: list[int]) -> np.ndarray:
         return self.ids[numbers].numpy()
 
 
-def task_for(objective: str) -> train.TokenTask:
+def system_for(objective: str) -> System:
     texts = [None] * 4 + ["word"] * (VOCAB_SIZE - 5) + [None]
-    tokenizer = cast(Tokenizer, SimpleNamespace(pad_id=PAD))
     vocab = Vocabulary.from_texts(texts, VOCAB_SIZE - 1)
-    return train.TokenTask(OBJECTIVES[objective], tokenizer, vocab, rate=None, length=LENGTH)
+    return new_system(Settings(objective), TOKENIZER, vocab)
 
 
 # Ours, as the commands run it.
@@ -70,23 +77,22 @@ def task_for(objective: str) -> train.TokenTask:
 
 def our_pretraining(config: Config, objective: str, ids: Tensor, compiled: bool, runtime: Runtime) -> Steps:
     runtime.tune(config)
-    task = task_for(objective)
-    network = task.network(Encoder(config)).to(runtime.device)
-    optimizer = train.optimizer_for(network, train.Settings(), runtime)
+    system = system_for(objective)
+    network = system.network(Encoder(config)).to(runtime.device)
+    optimizer = Optimizer(network, train.adamw(network, runtime), runtime.precision)
     size = len(ids) // BATCHES
     settings = train.Settings(objective, batch_size=size, micro_batch_size=size)
-    parts = SimpleNamespace(settings=settings, task=task, sequences=MixedSequences(ids), seen=0)
-    run = cast(train.Run, parts)  # as much of one as a step uses
+    build = partial(train.build_step, settings, cast(data.Rows, MixedSequences(ids)), system.vocab, runtime)
+    if not compiled:
+        with feed.steps(build, zip(itertools.count()), runtime) as steps:
+            yield from (train.train_step(network, optimizer, step, LR, runtime) for step in steps)
+        return
 
-    loss_of: nn.Module = train.Loss(network, task)
-    build: Build = partial(train.build_step, run, runtime)
-    if compiled:
-        loss_of, build = compile_step(loss_of, build, runtime)
-        if not isinstance(loss_of, Compiled):
-            raise UserError("there is no compiled step to time")
-    with feed.steps(build, zip(itertools.count(), itertools.repeat(0.0)), runtime) as steps:
-        for step in steps:
-            yield train.train_step(loss_of, optimizer, step, LR, runtime)
+    loss_of, build_static = compile_step(Loss(network, system), lambda step, progress: build(step), runtime)
+    if not isinstance(loss_of, Compiled):
+        raise UserError("there is no compiled step to time")
+    with feed.steps(build_static, zip(itertools.count(), itertools.repeat(0.0)), runtime) as steps:
+        yield from (train.train_step(loss_of, optimizer, step, LR, runtime, Terms()) for step in steps)
 
 
 def our_fine_tuning(config: Config, batches: Sequence[list[finetune.Feature]], runtime: Runtime) -> Steps:
@@ -104,21 +110,21 @@ def our_fine_tuning(config: Config, batches: Sequence[list[finetune.Feature]], r
 
 def papers_pretraining(config: Config, objective: str, ids: Tensor, compiled: bool, runtime: Runtime) -> Steps:
     """As in the paper's code: sequences padded to 512, and the head on every position."""
-    task = task_for(objective)
-    network = stock_pretrainer(config, task, runtime)
+    system = system_for(objective)
+    network = stock_pretrainer(config, system, runtime)
     step = their_step(network, partial(stock_loss, network), train.WEIGHT_DECAY, compiled, runtime)
     rng = torch.Generator()
     sequences = ids[::BATCHES]
     while True:
-        corrupted, labels = task.corrupt(sequences, rng)
+        corrupted, labels = system.corrupt(sequences, rng)
         yield step(corrupted, sequences != PAD, labels)
 
 
 def experts_pretraining(config: Config, objective: str, ids: Tensor, compiled: bool, runtime: Runtime) -> Steps:
     """Our allocator setting, batches of one length that are ready beforehand, and MLM's head on the chosen only."""
     keep_freed_memory()
-    task = task_for(objective)
-    network = stock_pretrainer(config, task, runtime)
+    system = system_for(objective)
+    network = stock_pretrainer(config, system, runtime)
 
     def loss_of(corrupted: Tensor, labels: Tensor, chosen: Tensor) -> Tensor:
         if objective != "mlm":
@@ -129,7 +135,7 @@ def experts_pretraining(config: Config, objective: str, ids: Tensor, compiled: b
     step = their_step(network, loss_of, train.WEIGHT_DECAY, compiled, runtime)
     batches = []
     for sequences in ids.chunk(BATCHES):
-        corrupted, labels = task.corrupt(sequences[:, sequences[0] != PAD], torch.Generator())
+        corrupted, labels = system.corrupt(sequences[:, sequences[0] != PAD], torch.Generator())
         batches.append((corrupted, labels, true_positions(labels != IGNORE)))
     for batch in itertools.cycle(batches):
         yield step(*batch)
@@ -150,8 +156,8 @@ def their_fine_tuning(config: Config, batches: Sequence[list[finetune.Feature]],
         yield step(ids, ids != PAD, torch.tensor([one.target for one in sequences]))
 
 
-def stock_pretrainer(config: Config, task: train.TokenTask, runtime: Runtime) -> "PreTrainedModel":
-    classes = task.objective.classes
+def stock_pretrainer(config: Config, system: System, runtime: Runtime) -> "PreTrainedModel":
+    classes = system.objective.classes
     return stock_network("TokenClassification" if classes else "MaskedLM", config, len(classes) or 2, runtime)
 
 

@@ -11,7 +11,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import data
-import train
+from extras.continuing import Start
+from extras.pretraining.command import set_up
+from extras.pretraining.settings import Settings
+from extras.pretraining.steps import Loss, build_step
 from model import Config
 from support import checkpoint
 from support.cli import UserError, note
@@ -26,7 +29,7 @@ ROUNDS = 15
 
 def flops_per_token(run: Run) -> float:
     """Of the matrix products in one small step, forward and backward. 0 if the run's inputs are gone."""
-    settings = train.Settings(**run.settings)
+    settings = Settings(**run.settings)
     size = min(settings.batch_size, max(1, COUNTED_TOKENS // settings.seq_len))
     settings = replace(settings, objective=run.named_objective or run.title, batch_size=size, compile=False)
     try:
@@ -35,14 +38,19 @@ def flops_per_token(run: Run) -> float:
         corpus = data.Corpus(run.folder / "sample" if settings.data == "sample" else settings.data)
         if corpus.meta["fingerprint"] != run.config["inputs"][CORPUS]:
             raise UserError(f"{settings.data} is another corpus now")
-        rebuilt = train.set_up(settings, corpus, train.starting_point({"init": settings.init} if settings.init else {}))
+        rebuilt = set_up(
+            settings,
+            corpus,
+            Runtime("cpu"),
+            Start.of({"init": settings.init} if settings.init else {}, checkpoint.load),
+        )
     except UserError as error:
         note(f"the FLOPs of {run.folder} cannot be counted: {error}")
         return 0
-    step = train.build_step(rebuilt, Runtime("cpu"), 0)
+    step = build_step(rebuilt.system, rebuilt.sequences, 0, Runtime("cpu"), 0, 0.0)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:  # it cannot see into a fused kernel
-        for inputs in step.micro_batches:
-            train.Loss(rebuilt.network, rebuilt.task)(inputs).sum().backward()
+        for micro in step.micro_batches:
+            Loss(rebuilt.network, rebuilt.system)(micro).sum().backward()
     return counter.get_total_flops() / step.tokens
 
 

@@ -14,6 +14,10 @@ import train
 from extras import rate_search
 from extras.continuing import Start
 from extras.own_text import is_prepared_as
+from extras.pretraining import command
+from extras.pretraining.settings import RESULT_FLAGS
+from extras.pretraining.settings import Settings as RunSettings
+from extras.pretraining.steps import Setup
 from extras.rate_search import SEARCH, Trial
 from extras.systems import parts
 from support import checkpoint, cli, files, upgrade
@@ -38,7 +42,7 @@ class Wanted(NamedTuple):
 
 class Planned(NamedTuple):
     job: Command
-    settings: train.Settings
+    settings: RunSettings
     about: checkpoint.Checkpoint | None  # its checkpoints but for their weights. None until its corpus is prepared
 
 
@@ -49,9 +53,9 @@ def preparation(settings: Settings) -> list[Command]:
     if settings.data == "sample":
         raise UserError("--prepare needs a folder for the corpus: give --data another name than sample")
     refuse_owned("--prepare", settings.prepare, ["--out", "--overwrite"])
-    asked = data.Settings(**cli.parse(data.Settings, None, settings.prepare))
+    wanted = data.Settings(**cli.parse(data.Settings, None, settings.prepare))
     meta = Path(settings.data, "meta.json")
-    if meta.exists() and not is_prepared_as(asked, meta.parent):
+    if meta.exists() and not is_prepared_as(wanted, meta.parent):
         advice = "give --data another folder, or leave --prepare out to use the corpus as it is"
         raise UserError(f"{settings.data} was prepared from other text or flags than --prepare names: {advice}")
     return [] if meta.exists() else [Command(data.__file__, [*settings.prepare, "--out", settings.data], final=meta)]
@@ -75,31 +79,31 @@ class Planner:
     def runs(self) -> list[Planned]:
         planned: dict[str, Planned] = {}
         for arm, trials in zip(self.arms, self.searches, strict=True):
-            for run in self.runs_of(arm, {rate: outcome_of(trial) for rate, trial in trials.items()}):
+            for run in self.runs_of(arm, {lr: outcome_of(trial) for lr, trial in trials.items()}):
                 objective = run.settings.objective
                 if planned.setdefault(run.settings.out, run).settings.objective != objective:
                     raise UserError(f"two objectives are called {title(objective)}: rename one of the files")
         return sorted(planned.values(), key=lambda run: run.settings.seed)  # so a slow spell falls on all arms alike
 
     def runs_of(self, arm: Wanted, trials: dict[float, Trial]) -> Iterator[Planned]:
-        """One for each seed. With --tune, they have the rate that gave the lowest held-out loss."""
+        """One for each seed. With --tune, they have the learning rate that gave the lowest held-out loss."""
         if not trials:
             yield from (self.plan(arm, seed) for seed in self.seeds)
             return
-        best = rate_search.best_rate({rate: -trial.score for rate, trial in trials.items()}, arm.flags[1])
-        for rate, seed in itertools.product(trials, self.seeds):
-            run = self.plan(with_rate(arm, rate), seed)
-            if rate == best or Path(run.settings.out, SEARCH).exists():  # as the choice of a narrower search
+        best = rate_search.best_rate({lr: -trial.score for lr, trial in trials.items()}, arm.flags[1])
+        for lr, seed in itertools.product(trials, self.seeds):
+            run = self.plan(with_lr(arm, lr), seed)
+            if lr == best or Path(run.settings.out, SEARCH).exists():  # as the choice of a narrower search
                 rate_search.write_search(Path(run.settings.out), trials, best)
-            if rate == best:
+            if lr == best:
                 yield run
 
     def trials_of(self, arm: Wanted) -> dict[float, Planned]:
-        """A whole run for each rate, on a share of the arm's budget. An arm that names its own --lr has none."""
+        """A whole run for each of --lrs, on a share of the arm's budget. An arm that names its own --lr has none."""
         if not (share := self.settings.tune):
             return {}
         full = self.plan(arm, self.seeds[0]).settings  # first, so that a mistake in any arm shows before the trials
-        if "lr" in cli.parse(train.Settings, None, arm.flags):
+        if "lr" in cli.parse(RunSettings, None, arm.flags):
             return {}
         budget = ["--days", "1", "--day-length", f"{share * full.days * (full.day_length or NO_LIMIT)}s"]
         if full.steps:
@@ -107,41 +111,38 @@ class Planner:
         if full.epochs:
             budget += ["--epochs", str(share * full.epochs)]
         trials = {}
-        for rate in self.settings.lrs:
-            run = self.plan(with_rate(arm._replace(flags=arm.flags + budget), rate), self.seeds[0], "search/runs")
-            trials[rate] = run._replace(job=run.job._replace(trial=Path(run.settings.out)))
+        for lr in self.settings.lrs:
+            run = self.plan(with_lr(arm._replace(flags=arm.flags + budget), lr), self.seeds[0], "search/runs")
+            trials[lr] = run._replace(job=run.job._replace(trial=Path(run.settings.out)))
         return trials
 
     def plan(self, arm: Wanted, seed: list[str], within: str = "runs") -> Planned:
-        flags = [*arm.flags, *seed]
-        typed = cli.parse(train.Settings, None, flags)
-        start = Start.of(typed, self.load) if typed.keys() & {"init", "continue_from"} else None
-        settings = train.with_defaults(typed, start)
+        argv = [*arm.flags, *seed]
+        flags = cli.parse(RunSettings, None, argv)
+        start = Start.of(flags, self.load)
+        settings = command.with_defaults(flags, start)
         usual = Path(self.settings.out, within, Path(settings.out).name + arm.ending)
         run = self.set_up(settings, start)
-        folder = folder_for(run, typed, usual) if run else usual
+        folder = folder_for(run, flags, usual) if run else usual
         settings = replace(settings, out=str(folder))
-        job = Command(train.__file__, [*flags, "--out", settings.out], self.settings.ranks, final_file(settings))
-        return Planned(job, settings, run.about if run else None)
+        job = Command(train.__file__, [*argv, "--out", settings.out], self.settings.ranks, final_file(settings))
+        return Planned(job, settings, run.folder.metadata if run else None)
 
-    def set_up(self, settings: train.Settings, start: Start | None) -> train.Run | None:
+    def set_up(self, settings: RunSettings, start: Start | None) -> Setup | None:
         """As train.py will. The jobs of a dry run may be meant for other machines, and for a corpus that is to come."""
-        is_to_come = self.settings.prepare or (self.settings.dry_run and settings.data == train.Settings.data)
+        is_to_come = self.settings.prepare or (self.settings.dry_run and settings.data == RunSettings.data)
         if is_to_come and not Path(settings.data, "meta.json").exists():
             return None
         if not self.settings.dry_run:
             choose_device(settings.device, 0, self.settings.ranks)
-        run = train.set_up(
-            settings, data.sample(self.scratch) if settings.data == "sample" else data.Corpus(settings.data), start
-        )
+        corpus = data.sample(self.scratch) if settings.data == "sample" else data.Corpus(settings.data)
         runtime = Runtime("cpu")
         runtime.ranks = self.settings.ranks
-        train.folder_of(run, runtime)
-        return run
+        return command.set_up(settings, corpus, runtime, start)
 
 
-def with_rate(arm: Wanted, rate: float) -> Wanted:
-    return Wanted([*arm.flags, "--lr", str(rate)], f"{arm.ending}-lr{rate:g}")
+def with_lr(arm: Wanted, lr: float) -> Wanted:
+    return Wanted([*arm.flags, "--lr", str(lr)], f"{arm.ending}-lr{lr:g}")
 
 
 def outcome_of(trial: Planned) -> Trial:
@@ -173,7 +174,7 @@ def fresh_arms(settings: Settings, shared: list[str]) -> Iterator[Wanted]:
     for size in sizes:
         for objective in settings.objectives:
             arm = Wanted(["--objective", objective, *size, *for_objective(objective, shared)])
-            yield from [with_rate(arm, rate) for rate in settings.lrs] if settings.lrs and not settings.tune else [arm]
+            yield from [with_lr(arm, lr) for lr in settings.lrs] if settings.lrs and not settings.tune else [arm]
         for objective, *own in settings.also:
             yield Wanted(["--objective", objective, *size, *for_objective(objective, shared), *own], folder_ending(own))
 
@@ -214,7 +215,7 @@ def for_objective(objective: str, words: Sequence[str]) -> list[str]:
     for word in words:
         if word.startswith("--"):
             name = word[2:].partition("=")[0]
-            is_wanted = cli.owners(train.Settings).get(name, objective) == objective
+            is_wanted = cli.owners(RunSettings).get(name, objective) == objective
             if name == "loss-weights":
                 is_wanted = len(parts.split(objective)) > 1
             elif name in ("rate", "final-rate"):
@@ -233,18 +234,18 @@ def folder_ending(flags: Sequence[str]) -> str:
     return f"-{'-'.join(words)[:60]}-{files.digest(list(flags))[:6]}" if flags else ""
 
 
-def folder_for(run: train.Run, typed: Flags, usual: Path) -> Path:
+def folder_for(run: Setup, flags: Flags, usual: Path) -> Path:
     """That in which the study has this run, under any name. Else the usual one, unless that holds another run."""
     settings = asdict(run.settings)
-    now = identity_of(settings, run.inputs, run.about.code, train.RESULT_FLAGS)
+    now = identity_of(settings, run.folder.inputs, run.folder.metadata.code, RESULT_FLAGS)
     own = usual.with_name(f"{usual.name}-{files.digest(now)[:6]}")
     for folder in [usual, own, *sorted(usual.parent.glob("*"))]:
         if config := read_config(folder):
             is_named = folder in (usual, own)
-            keeps_its_defaults = is_named and goes_on(config, settings, typed, train.RESULT_FLAGS)
-            code = upgrade.code(config["code"], train.own_files(run.settings.objective))
+            keeps_its_defaults = is_named and goes_on(config, settings, flags, RESULT_FLAGS)
+            code = upgrade.code(config["code"], run.folder.own_files)
             was = identity_of(
-                settings if keeps_its_defaults else config["settings"], config["inputs"], code, train.RESULT_FLAGS
+                settings if keeps_its_defaults else config["settings"], config["inputs"], code, RESULT_FLAGS
             )
             if was == now and (is_named or only(config["settings"], SPEED) == only(settings, SPEED)):
                 return folder
@@ -254,7 +255,7 @@ def folder_for(run: train.Run, typed: Flags, usual: Path) -> Path:
     return own
 
 
-def final_file(run: train.Settings) -> Path:
+def final_file(run: RunSettings) -> Path:
     """What shows that the run has ended: its last day's weights, or their scores if the weights have been deleted."""
     weights = Path(run.out, f"day{run.days}.pt")
     has_no_weights = not weights.exists() and not Path(run.out, "last.pt").exists()

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from extras.pretraining.settings import RESULT_FLAGS, Settings
 from extras.rate_search import SEARCH, read_search
 from extras.systems import parts
 from support import checkpoint, cli, upgrade
@@ -14,7 +15,6 @@ from support.budget import LIMITS
 from support.cli import Flags, flag, show_duration, show_value
 from support.files import Record, digest
 from support.run_folder import CORPUS, read_config, read_log, title
-from train import RESULT_FLAGS, Settings
 
 OWN_FILE = "of --objective"  # ends the name of a user's file in a run's code
 SPEED = ("micro_batch_size", "precision", "device", "compile")  # settings that change at most the rounding

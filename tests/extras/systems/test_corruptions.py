@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import refused, run, task_of
+from helpers import refused, run, system_of
 from hypothesis import given
 from hypothesis import strategies as st
 from test_objectives import MASK, PAD, SEP, TEXTS, VOCAB, distinct_rows, pad, seeds, token_rows
@@ -17,6 +17,7 @@ from test_objectives import MASK, PAD, SEP, TEXTS, VOCAB, distinct_rows, pad, se
 import data
 import train
 from extras import other_tokenizers
+from extras.pretraining.settings import Settings
 from extras.systems import bart, words
 from objectives import IGNORE, Vocabulary
 from support import tokenizer as tokenizers
@@ -182,10 +183,10 @@ def numbered(tmp_path_factory):
 
 def pairs_of(corpus, name, seed, count):
     """For each row: its words, the two segments' words and the label."""
-    task = task_of(train.Settings(name, seq_len=32), corpus.tokenizer)
-    rows = corpus.rows(task.length)
+    system = system_of(Settings(name, seq_len=32), corpus.tokenizer)
+    rows = corpus.rows(system.length)
     numbers = rows.for_step(0, count, seed)
-    batch = task.batch(rows, numbers, seeded(seed))
+    batch = system.batch(rows, numbers, seeded(seed))
     assert batch.ids.size(1) <= 32 and (batch.pair_labels[:, 1:] == IGNORE).all()
     names = {index: name for name, index in corpus.tokenizer.backend.get_vocab().items()}
     for i, ids in enumerate(torch.where(batch.labels == IGNORE, batch.ids, batch.labels)):
@@ -217,8 +218,8 @@ def test_half_the_pairs_are_changed_and_length_does_not_tell(numbered, name):
 
 @pytest.mark.parametrize("kind", ["doc", "full"])
 def test_bart_permutes_the_corpuss_own_sentences(numbered, kind):
-    task = task_of(train.Settings("bart", corruptions=("permute",)), numbered.tokenizer)
-    batch = task.batch(numbered.rows(64, kind), range(20), seeded())
+    system = system_of(Settings("bart", corruptions=("permute",)), numbered.tokenizer)
+    batch = system.batch(numbered.rows(64, kind), range(20), seeded())
     assert not torch.equal(batch.ids, batch.original)
     for pair in zip(batch.ids, batch.original, strict=True):
         after, before = (numbered.tokenizer.decode(ids[ids > 4].tolist()).split("!") for ids in pair)

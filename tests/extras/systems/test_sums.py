@@ -4,12 +4,12 @@ import math
 import pytest
 import torch
 import transformers
-from helpers import assert_same_weights, load, log_of, mean_loss, run, task_of
+from helpers import assert_same_weights, load, log_of, mean_loss, run, set_up, system_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import data
-import train
+from extras.pretraining.settings import Settings
 from extras.systems import parts
 from objectives import IGNORE, OBJECTIVES, TOKEN_TYPES
 from tools import export
@@ -23,11 +23,11 @@ def tokenizer(corpus):
     return data.Corpus(corpus).tokenizer
 
 
-def padded(rows, task):
+def padded(rows, system):
     """From indices of a few words, so that many repeat."""
-    words = task.tokenizer.encode([" the cat had 12 kittens, and slept. dog barks at"])[0]
-    framed = [torch.tensor(task.tokenizer.join([words[number] for number in row])[0]) for row in rows]
-    return torch.nn.utils.rnn.pad_sequence(framed, batch_first=True, padding_value=task.tokenizer.pad_id)
+    words = system.tokenizer.encode([" the cat had 12 kittens, and slept. dog barks at"])[0]
+    framed = [torch.tensor(system.tokenizer.join([words[number] for number in row])[0]) for row in rows]
+    return torch.nn.utils.rnn.pad_sequence(framed, batch_first=True, padding_value=system.tokenizer.pad_id)
 
 
 def is_true(name, label, place, before, seen, vocab):
@@ -48,35 +48,35 @@ def is_true(name, label, place, before, seen, vocab):
 
 @pytest.mark.parametrize("names", [*itertools.permutations(NAMES, 2), NAMES, NAMES[::-1]], ids="+".join)
 def test_every_label_is_true_of_the_row_that_the_model_sees(tokenizer, names):
-    task = task_of(train.Settings("+".join(names), rate=0.3), tokenizer)
+    system = system_of(Settings("+".join(names), rate=0.3), tokenizer)
 
     @settings(max_examples=10)
     @given(token_rows, st.integers(0, 2**32))
     def check(rows, seed):
-        ids = padded([*rows, list(range(12)) * 40], task)
-        seen, labels = task.corrupt(ids, torch.Generator().manual_seed(seed))
-        special = ~task.vocab.is_text[ids]
+        ids = padded([*rows, list(range(12)) * 40], system)
+        seen, labels = system.corrupt(ids, torch.Generator().manual_seed(seed))
+        special = ~system.vocab.is_text[ids]
         assert seen[special].equal(ids[special]) and (labels[special] == IGNORE).all()
         assert (labels != IGNORE).flatten(0, 1).any(0).all()  # no part is crowded out
         before, after = ids.tolist(), seen.tolist()
         for row, place, part in (labels != IGNORE).nonzero().tolist():
             label = int(labels[row, place, part])
-            assert is_true(names[part], label, place, before[row], after[row], task.vocab), names[part]
+            assert is_true(names[part], label, place, before[row], after[row], system.vocab), names[part]
 
     check()
 
 
 def test_a_token_that_one_part_changed_is_scored_by_no_other_that_corrupts(tokenizer):
-    task = task_of(train.Settings("shuffle+mlm+random"), tokenizer)
-    ids = padded([list(range(12)) * 20] * 20, task)
-    seen, labels = task.corrupt(ids, torch.Generator().manual_seed(0))
+    system = system_of(Settings("shuffle+mlm+random"), tokenizer)
+    ids = padded([list(range(12)) * 20] * 20, system)
+    seen, labels = system.corrupt(ids, torch.Generator().manual_seed(0))
     assert ((labels != IGNORE).sum(2)[seen != ids] == 1).all()
 
 
 def test_repeated_alone_changes_nothing(tokenizer):
-    task = task_of(train.Settings("repeated"), tokenizer)
-    ids = padded([[0, 1, 2, 0, 3], [1, 1], []], task)
-    seen, labels = task.corrupt(ids, torch.Generator())
+    system = system_of(Settings("repeated"), tokenizer)
+    ids = padded([[0, 1, 2, 0, 3], [1, 1], []], system)
+    seen, labels = system.corrupt(ids, torch.Generator())
     assert seen.equal(ids)
     assert [[label for label in row if label != IGNORE] for row in labels[..., 0].tolist()] == [
         [1, 0, 0, 1, 0],
@@ -87,7 +87,7 @@ def test_repeated_alone_changes_nothing(tokenizer):
 
 def test_the_loss_is_the_weighted_sum_of_each_parts_mean(corpus):
     given = {"batch_size": 4, "seq_len": 32, "dropout": 0.0, "loss_weights": (0.5, 2.0, 3.0)}
-    session = train.set_up(train.Settings("shuffle_random+mlm+repeated", "L1-H32-A2", **given), data.Corpus(corpus))
+    session = set_up(Settings("shuffle_random+mlm+repeated", "L1-H32-A2", **given), corpus)
     network, (ids, mask, labels) = session.network, session.held_out
     hidden = network.encoder(ids, mask)
     shuffled, masked, repeated = labels.flatten(0, 1).unbind(1)
@@ -100,7 +100,7 @@ def test_the_loss_is_the_weighted_sum_of_each_parts_mean(corpus):
             binary[repeated != IGNORE, 0], repeated[repeated != IGNORE].float()
         ),
     ]
-    loss, _ = mean_loss(session.task, network, session.held_out)
+    loss, _ = mean_loss(session.system, network, session.held_out)
     torch.testing.assert_close(loss, 0.5 * means[0] + 2 * means[1] + 3 * means[2])
 
 

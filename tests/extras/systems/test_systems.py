@@ -6,13 +6,24 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from helpers import ROOT, assert_same_weights, load, log_of, mean_loss, on_ranks, read_json, refused, run
+from helpers import (
+    ROOT,
+    assert_same_weights,
+    load,
+    log_of,
+    mean_loss,
+    on_ranks,
+    read_json,
+    refused,
+    run,
+    set_up,
+)
 
-import data
 import finetune
 import train
 from extras.encoders import ENCODERS
 from extras.encoders.convbert import ConvEncoder
+from extras.pretraining.settings import Settings
 from extras.systems import SYSTEMS, distill, electra
 from model import Config
 from objectives import IGNORE, OBJECTIVES
@@ -76,8 +87,8 @@ def stirred(network):
 
 
 def session_of(corpus, name, **settings):
-    session = train.set_up(train.Settings(name, "L2-H32-A4", batch_size=4, seq_len=32, **settings), data.Corpus(corpus))
-    return session.task, stirred(session.network), session.held_out
+    session = set_up(Settings(name, "L2-H32-A4", batch_size=4, seq_len=32, **settings), corpus)
+    return session.system, stirred(session.network), session.held_out
 
 
 def assert_close(ours, theirs):
@@ -85,7 +96,7 @@ def assert_close(ours, theirs):
 
 
 def test_mlm_nsp_equals_bert_for_pretraining(corpus):
-    task, ours, batch = session_of(corpus, "mlm_nsp")
+    system, ours, batch = session_of(corpus, "mlm_nsp")
     theirs = transformers.BertForPreTraining(transformers.BertConfig(**sizes(ours.encoder.config))).eval()
     weights = as_bert(ours.encoder, "bert.") | renamed(ours.pooler, {}, "bert.pooler.dense.")
     weights |= renamed(ours.transform, {}, "cls.predictions.transform.dense.")
@@ -96,7 +107,7 @@ def test_mlm_nsp_equals_bert_for_pretraining(corpus):
         weights[f"cls.seq_relationship.{name}"] = torch.cat([0 * weight, weight])
     theirs.load_state_dict(weights)
 
-    loss, ((tokens, _), (pairs, answers)) = mean_loss(task, ours, batch)
+    loss, ((tokens, _), (pairs, answers)) = mean_loss(system, ours, batch)
     expected = theirs(batch.ids, batch.mask, batch.segments, labels=batch.labels, next_sentence_label=answers)
     assert not batch.mask.all() and set(answers.tolist()) == {0, 1}
     assert_close(tokens, expected.prediction_logits[batch.labels != IGNORE])
@@ -104,7 +115,7 @@ def test_mlm_nsp_equals_bert_for_pretraining(corpus):
 
 
 def test_electra_equals_its_two_stock_models(corpus):
-    task, ours, batch = session_of(corpus, "electra")
+    system, ours, batch = session_of(corpus, "electra")
     small, shared = ours.generator, as_bert(ours.encoder, "electra.")
     config = transformers.ElectraConfig(**sizes(ours.encoder.config), embedding_size=32)
     discriminator = transformers.ElectraForPreTraining(config).eval()
@@ -125,12 +136,12 @@ def test_electra_equals_its_two_stock_models(corpus):
     assert config.hidden_size == 8
 
     masked = batch.labels != IGNORE
-    filled = ours(task.pack(batch))[1]
-    assert torch.equal(filled[~masked], batch.ids[~masked]) and task.vocab.is_text[filled[masked]].all()
+    filled = ours(system.pack(batch))[1]
+    assert torch.equal(filled[~masked], batch.ids[~masked]) and system.vocab.is_text[filled[masked]].all()
     replaced = masked & (filled != batch.labels)
     first, second = generator(batch.ids, batch.mask, labels=batch.labels), discriminator(filled, batch.mask)
     theirs = torch.nn.BCEWithLogitsLoss()(second.logits[batch.text], replaced[batch.text].float())
-    loss, ((guesses, _), (verdicts, labels)) = mean_loss(task, ours, batch)
+    loss, ((guesses, _), (verdicts, labels)) = mean_loss(system, ours, batch)
     assert_close((guesses, verdicts[:, 0]), (first.logits[masked], second.logits[batch.text]))
     assert_close((loss, labels), (first.loss + 50 * theirs, replaced[batch.text].long()))
 
@@ -140,10 +151,10 @@ def test_electras_samples_follow_the_softmax_and_a_right_one_is_original(corpus)
     shares = electra.sample(logits, draws, torch.tensor([1, 2, 4])).bincount() / 10_000
     assert shares.tolist() == pytest.approx([0, 0.0900, 0.2447, 0, 0.6652], abs=1e-3)
 
-    task, network, batch = session_of(corpus, "electra")
+    system, network, batch = session_of(corpus, "electra")
     commonest = batch.labels[batch.labels != IGNORE].mode().values
     network.generator.bias.data[commonest] = 1e3
-    (_, hidden), (_, replaced) = mean_loss(task, network, batch)[1]
+    (_, hidden), (_, replaced) = mean_loss(system, network, batch)[1]
     assert replaced.sum() == (hidden != commonest).sum() < len(hidden)
 
 
@@ -182,16 +193,16 @@ def stock_bart(ours):
 
 
 def test_bart_equals_bart_for_conditional_generation(corpus):
-    task, ours, batch = session_of(corpus, "bart")
-    theirs, pad_id = stock_bart(ours), task.tokenizer.pad_id
+    system, ours, batch = session_of(corpus, "bart")
+    theirs, pad_id = stock_bart(ours), system.tokenizer.pad_id
     expected = theirs(batch.ids, batch.ids != pad_id, decoder_input_ids=batch.original, labels=batch.labels)
-    loss, ((logits, labels),) = mean_loss(task, ours, batch)
+    loss, ((logits, labels),) = mean_loss(system, ours, batch)
     assert_close((loss, logits), (expected.loss, expected.logits[batch.labels != IGNORE]))
     assert labels.tolist() == [token for row in batch.original.tolist() for token in row[1:] if token != pad_id]
 
     row = batch.ids[:1, batch.ids[0] != pad_id]
     greedy = theirs.generate(row, decoder_start_token_id=0, max_length=12, num_beams=1, forced_eos_token_id=None)
-    assert torch.equal(ours.rebuild(row, task.tokenizer.sep_id, 12), greedy)
+    assert torch.equal(ours.rebuild(row, system.tokenizer.sep_id, 12), greedy)
 
 
 @pytest.mark.parametrize(("heads", "lengths"), [(4, [20, 1, 7]), (2, [110, 3]), (1, [12, 12])])

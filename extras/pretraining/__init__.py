@@ -1,0 +1,1 @@
+"""train.py beyond the paper. Its `main` hands such a command line to command.py, which calls train.py's loop."""
