@@ -31,7 +31,7 @@ from torch.nn.parallel import DistributedDataParallel
 import data
 from model import SIZES, Config, Encoder, MaskedLM, Network, Packing, TokenClassifier, true_positions
 from objectives import IGNORE, OBJECTIVES, STOP_WORDS, Objective, Vocabulary, loss_sum
-from support import cli, feed, identity, monitor, run_folder
+from support import cli, feed, monitor, run_folder
 from support.budget import LIMITS, Budget, Progress, running_clock
 from support.cli import Flags, Role, UserError
 from support.files import Record
@@ -56,7 +56,8 @@ HELD_OUT_TOKENS = 2**17  # ours: at most so many are evaluated
 # The flags and their defaults.
 
 size_name = cli.checked(str, lambda size: Config.of_size(size, 1), f"{', '.join(SIZES)} or L4-H256-A4 (A dividing H)")
-CLASSIFYING = [name for name, objective in OBJECTIVES.items() if len(objective.classes) != 1]  # as all the paper's are
+# An objective with one name in its classes predicts a number, as none of the paper's does. extras/ trains those.
+OBJECTIVE_NAMES = [name for name, objective in OBJECTIVES.items() if len(objective.classes) != 1]
 
 paper = partial(cli.option, group="the paper's settings")
 shorter = partial(cli.option, group="a shorter or another run")
@@ -68,7 +69,7 @@ output = partial(cli.option, group="output", role=Role.OTHER)
 class Settings:
     """The defaults are those of the paper's small shuffle_random model. `with_defaults` fits them to any other."""
 
-    objective: str = paper("shuffle_random", "what the model learns to predict", CLASSIFYING)
+    objective: str = paper("shuffle_random", "what the model learns to predict", OBJECTIVE_NAMES)
     size: str = paper("small", f"{', '.join(SIZES)}, or layers, width and heads as in L4-H256-A4", size_name)
     data: str = paper("corpora/wikibooks", "a corpus from data.py, or sample for a short trial", cli.path, Role.INPUT)
     days: int = paper(5, "the run has this many equal parts, each ending in a dayN.pt", cli.count)
@@ -282,17 +283,19 @@ def budget_of(settings: Settings, sequences: int) -> Budget:
 
 
 def pretrain(settings: Settings, flags: Flags) -> None:
+    """Set up the text, the network and the run's folder, and then train. Each rank is a process that runs this."""
     runtime = Runtime(settings.device, settings.precision)
     objective = OBJECTIVES[settings.objective]
     corpus = open_corpus(settings)
     vocab = vocabulary_of(corpus)
     sequences = training_sequences(settings, corpus, settings.seq_len)
     batch_of = partial(corrupt, settings, vocab)
-    held_out = spread_batch(batch_of, corpus.rows(settings.seq_len, settings.rows, held_out=True), settings)
+    held_out = held_out_batch(batch_of, corpus.rows(settings.seq_len, settings.rows, held_out=True), settings)
 
     torch.manual_seed(seed_of(settings.seed, "weights"))
     network = with_head(Encoder(config_of(settings, corpus)), objective)
     runtime.tune(network.encoder.config)
+
     figures_of = partial(evaluate, settings, network)
     folder = folder_of(settings, network, sequences, held_out, figures_of, runtime)
     sample = batch_of(sequences, monitor.sampled(len(sequences)), Generator().manual_seed(0))
@@ -383,7 +386,7 @@ def training_sequences(settings: Settings, corpus: data.Corpus, length: int) -> 
     return sequences
 
 
-def spread_batch(batch_of: Callable[..., Batch], held_out: data.Rows, settings: Settings) -> Batch:
+def held_out_batch(batch_of: Callable[..., Batch], held_out: data.Rows, settings: Settings) -> Batch:
     """At most HELD_OUT_TOKENS, from all over the held-out text. Every run corrupts them from the same seed."""
     stride = math.ceil(len(held_out) * settings.seq_len / HELD_OUT_TOKENS)
     return batch_of(held_out, range(0, len(held_out), stride), Generator().manual_seed(0))
@@ -395,6 +398,7 @@ def config_of(settings: Settings, corpus: data.Corpus) -> Config:
 
 
 def with_head(encoder: Encoder, objective: Objective) -> TokenClassifier | MaskedLM:
+    """A `wide` head pads its logits to a width that a GPU is fast at, which leaves the loss as it is."""
     return TokenClassifier(encoder, objective.outputs) if objective.classes else MaskedLM(encoder, wide=True)
 
 
@@ -443,11 +447,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         return command.main(argv)
     flags = cli.parse(Settings, __doc__, argv)
     settings = Settings(**with_defaults(flags, OBJECTIVES[flags.get("objective", Settings.objective)]))
-    if "out" not in flags:  # after an edit to the method, the same command is a new run
-        settings = replace(
-            settings, out=run_folder.folder_for(default_folder(settings), identity.code_of("pretraining"))
-        )
-    pretrain(run_folder.as_begun(settings, flags), flags)
+    settings = replace(settings, out=flags.get("out", default_folder(settings)))
+    pretrain(run_folder.settled(settings, flags), flags)  # a run that has begun keeps the settings that it began with
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ def begun_run(folder: Path) -> Record:
     return read_config(folder) if (folder / "last.pt").exists() else {}
 
 
-def folder_for(usual: str, code: Code, own_files: Sequence[Path] = ()) -> str:
+def folder_for(usual: str, code: Code, own_files: Sequence[Path]) -> str:
     """The `usual` folder, unless the method has been edited since a run began there. The edit then gets its own."""
     own = f"{usual}-{files.digest(identity.edits(code))[:6]}"
     if Path(own).exists():
@@ -93,9 +93,15 @@ def goes_on(config: Record, settings: Flags, flags: Collection[str], result_flag
     return agrees and (config["typed"] is None or config["typed"].keys() == named.keys())
 
 
-def as_begun(settings: Settings, flags: Flags) -> Settings:
-    """A command that goes on with a run takes the settings that the run began with, in place of today's defaults."""
+def settled(settings: Settings, flags: Flags, own_files: Sequence[Path] = ()) -> Settings:
+    """The settings, given what is on the disk. After an edit to the method, the same command gets a new folder.
+
+    A command that goes on with a run takes the settings that the run began with, in place of today's defaults.
+    """
     today = upgrade.run_settings(vars(settings))
+    if "out" not in flags:
+        today["out"] = folder_for(today["out"], identity.pretraining_code(today["recipe"], own_files), own_files)
+        settings = type(settings)(**vars(settings) | {"out": today["out"]})
     result_flags = result_flags_of(type(settings))
     config = begun_run(Path(today["out"]))
     if not config or not goes_on(config, today, flags, result_flags):

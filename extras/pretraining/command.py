@@ -62,11 +62,7 @@ def default_folder(settings: Settings, flags: Flags) -> str:
 def resolve(flags: Flags, start: Start | None = None) -> Settings:
     """Today's defaults, unless the command goes on with a run that has begun."""
     settings = with_defaults(flags, start)
-    if "out" not in flags:  # after an edit to the method, the same command is a new run
-        own_files = parts.files(settings.objective)
-        code = identity.pretraining_code(settings.recipe, own_files)
-        settings = replace(settings, out=run_folder.folder_for(settings.out, code, own_files))
-    return run_folder.as_begun(settings, flags)
+    return run_folder.settled(settings, flags, parts.files(settings.objective))
 
 
 # The set-up.
@@ -77,7 +73,7 @@ def set_up(settings: Settings, corpus: data.Corpus, runtime: Runtime, start: Sta
     stop_words = stop_words_for(settings)
     system, own_inputs = systems.system_for(settings, corpus, train.vocabulary_of(corpus, stop_words))
     sequences = train.training_sequences(settings, corpus, system.length)
-    held_out = train.spread_batch(system.batch, corpus.rows(system.length, settings.rows, held_out=True), settings)
+    held_out = train.held_out_batch(system.batch, corpus.rows(system.length, settings.rows, held_out=True), settings)
 
     torch.manual_seed(seed_of(settings.seed, "weights"))
     if start:

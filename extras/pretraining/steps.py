@@ -10,11 +10,11 @@ import train
 from data import Rows
 from extras.pretraining.settings import Settings
 from extras.systems.base import System
-from extras.tensorboard import Board
 from model import Network
 from objectives import loss_sum
 from support import feed, monitor
 from support.budget import Progress
+from support.cli import UserError
 from support.files import Record
 from support.optimizer import Optimizer
 from support.run_folder import RunFolder
@@ -111,10 +111,17 @@ class Monitor(monitor.Monitor):
         settings = run.settings
         self.has_plateau &= settings.arch == "bert" and not (settings.init or settings.continue_from)
         self.terms = Terms()
-        self.done = self.start
+        self.done = self.start  # as of the latest step, for a corruption rate that moves with the clock
         parts = [] if "" in run.system.heads else list(run.system.heads)  # in a sum, every head has a prefix
         self.weights = dict(zip(parts, settings.loss_weights or [1.0 for _ in parts], strict=False))
-        self.board = Board(run.folder.path, self.start.step, run.folder.writes) if settings.tensorboard else None
+        self.board = None
+        if settings.tensorboard:
+            try:
+                from torch.utils.tensorboard import SummaryWriter
+            except ImportError:
+                raise UserError("--tensorboard needs an extra: pip install tensorboard") from None
+            if run.folder.writes:
+                self.board = SummaryWriter(str(run.folder.path / "tensorboard"), purge_step=self.start.step + 1)
 
     def step(self, done: Progress, loss: Tensor, lr: float, norm: Tensor, held_out: Record) -> None:
         super().step(done, loss, lr, norm, held_out)
@@ -131,8 +138,9 @@ class Monitor(monitor.Monitor):
 
     def write(self, done: Progress, line: Record) -> None:
         super().write(done, line)
-        if self.board:
-            self.board.add(done.step, line)
+        for name, value in line.items():
+            if self.board and isinstance(value, int | float):
+                self.board.add_scalar(name, value, done.step)
 
     def close(self, done: Progress) -> None:
         if self.board:

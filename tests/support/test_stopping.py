@@ -13,7 +13,7 @@ import warm
 from helpers import ROOT, SMALL, assert_same_weights, is_alive, load, torchrun_command, wait_until, words
 
 from extras.systems import SYSTEMS
-from extras.systems.base import OneHead
+from extras.systems.base import System
 from support import cli
 from support.optimizer import Optimizer
 
@@ -79,7 +79,7 @@ def test_a_dead_worker_of_another_rank_costs_no_step(pretrain, corpus):
 
 
 def test_a_loss_that_keeps_failing_costs_no_step(pretrain, monkeypatch):
-    class Failing(OneHead):
+    class Failing(System):
         calls = 0
 
         def loss_sums(self, *arguments):
