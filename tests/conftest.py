@@ -2,7 +2,6 @@ import gc
 import os
 import random
 import subprocess
-from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -28,7 +27,6 @@ from hypothesis import settings
 import data
 import finetune
 import train
-from extras import own_task
 from support import feed, sentences
 from tools import compare
 from tools.bench import race
@@ -127,22 +125,15 @@ def at_step(monkeypatch):
     def at_step(steps, action):
         step, taken = train.train_step, []
 
-        def hooked(loss_of, *rest):
+        def hooked(network, *rest):
             taken.append(None)
             if len(taken) in steps:
-                action(loss_of.network)
-            return step(loss_of, *rest)
+                action(network)
+            return step(network, *rest)
 
         monkeypatch.setattr(train, "train_step", hooked)
 
     return at_step
-
-
-@pytest.fixture
-def train_may_be_scored(monkeypatch):
-    """For a test that gives one file's rows as every split. The reader would take them all out of train."""
-    for module in (finetune, own_task):
-        monkeypatch.setattr(module, "leave_out_leaks", lambda splits: Counter())
 
 
 @pytest.fixture
