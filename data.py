@@ -12,7 +12,6 @@ import hashlib
 import math
 import random
 import re
-import unicodedata
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -23,8 +22,9 @@ import numpy as np
 
 from support import cli, files, sentences, store
 from support import tokenizer as tokenizers
-from support.cli import UserError, option
-from support.sources import Reader, Source, spread_sample
+from support.cli import UserError, note, option
+from support.sources import Reader, Source, lacks_spaces, spread_sample
+from support.tokenizer import Tokenizer
 
 __all__ = ["Corpus", "Rows", "Settings", "main", "prepare"]
 
@@ -62,26 +62,29 @@ class Settings:
 # From documents to a token store.
 
 
-def reader_for(settings: Settings) -> Reader:
-    options = (settings.encoding, settings.text_column, settings.split_on)
-    if is_built_in(settings):
-        return Reader(*options)
-    from extras.own_text import OwnReader
-
-    return OwnReader(*options)
-
-
-def is_built_in(settings: Settings) -> bool:
-    return set(settings.sources) <= set(Reader.built_in) and not settings.split_on
-
-
 def prepare(settings: Settings, out: Path) -> "Corpus":
-    reader = reader_for(settings)
+    """Any other text than the paper's and the sample, and any other tokenizer, goes to extras/."""
+    name = settings.tokenizer or tokenizers.ROBERTA
+    is_built_in = (
+        set(settings.sources) <= set(Reader.built_in) and not settings.split_on and settings.text_column == "text"
+    )
+    if is_built_in and (name == "train" or tokenizers.is_the_papers(name)):
+        write_corpus(settings, out, Reader(), choose_tokenizer)
+    else:
+        from extras import own_text
+
+        own_text.write_corpus(settings, out)
+    return Corpus(out)
+
+
+def write_corpus(
+    settings: Settings, out: Path, reader: Reader, choose_tokenizer: Callable[[Settings, Sequence[Source]], Tokenizer]
+) -> None:
     sources = [source for name in settings.sources for source in reader.open(name, out)]
     with store.staging(out, settings.overwrite) as folder:
         definition = choose_tokenizer(settings, sources).definition()
         files.write_text(folder / "tokenizer.json", definition)
-        tokenizer = tokenizers.Tokenizer(definition)
+        tokenizer = Tokenizer(definition)
         splitter = sentences.Splitter(sample_text(settings, sources, PUNKT_SAMPLE, whole=False))
         encoder = sentences.SentenceEncoder(tokenizer, splitter, settings.keep_newlines)
         reader.skipped.clear()  # of what the samples met
@@ -109,7 +112,6 @@ def prepare(settings: Settings, out: Path) -> "Corpus":
             "skipped_rows": dict(reader.skipped),
         }
         files.write_json(folder / "meta.json", meta)
-    return Corpus(out)
 
 
 def sample(out: Path) -> "Corpus":
@@ -119,22 +121,16 @@ def sample(out: Path) -> "Corpus":
         return Corpus(out) if (out / "meta.json").exists() else prepare(Settings(("sample",)), out)
 
 
-def choose_tokenizer(settings: Settings, sources: Sequence[Source]) -> tokenizers.Tokenizer:
+def choose_tokenizer(
+    settings: Settings, sources: Sequence[Source], load: Callable[[str], Tokenizer] = tokenizers.load
+) -> Tokenizer:
     name = settings.tokenizer or ("train" if settings.sources == ("sample",) else tokenizers.ROBERTA)
-    if name in ("train", "train-unigram", "train-uncased"):
+    if name == "train":
         texts = sample_text(settings, sources, TOKENIZER_SAMPLE, whole=True)
-        if name == "train":
-            return tokenizers.train(texts, settings.vocab_size or tokenizers.VOCAB_SIZE)
-        from extras import other_tokenizers
-
-        if name == "train-unigram":
-            return other_tokenizers.train_unigram(texts, settings.vocab_size or tokenizers.VOCAB_SIZE)
-        passages = chain.from_iterable(source.passages() for source in sources)
-        all_texts = (unicodedata.normalize("NFC", passage.text) for passage in passages)
-        return other_tokenizers.train_uncased(texts, settings.vocab_size, all_texts)
+        return tokenizers.train(texts, settings.vocab_size or tokenizers.VOCAB_SIZE)
     if settings.vocab_size:
         raise UserError("--vocab-size goes with --tokenizer train")
-    return tokenizers.load(name)
+    return load(name)
 
 
 def sample_text(settings: Settings, sources: Sequence[Source], characters: int, whole: bool) -> list[str]:
@@ -341,12 +337,14 @@ def shuffled(place: int, count: int, key: str) -> int:
 
 
 def tokenizer_fit(corpus: Corpus, settings: Settings) -> str:
+    """How well the tokenizer suits the text."""
+    starts = range(0, len(corpus.tokens), max(200, len(corpus.tokens) // 50))
+    if lacks_spaces("".join(corpus.tokenizer.decode(corpus.tokens[at : at + 200].tolist()) for at in starts)):
+        return "tokens a word cannot be counted, as this text puts no spaces between its words"
     per_word = corpus.meta["tokens"] / max(1, corpus.meta["words"])
-    if is_built_in(settings):
+    if per_word <= 1.8 or settings.tokenizer.startswith("train") or settings.sources[0] in Reader.built_in:
         return f"{per_word:.2f} tokens a word"
-    from extras import own_text
-
-    return own_text.tokenizer_fit(corpus, settings, per_word)
+    return f"{per_word:.2f} tokens a word, which is high: --tokenizer train may suit this text better"
 
 
 def print_account(corpus: Corpus, out: Path) -> None:
@@ -372,10 +370,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     corpus = prepare(settings, out)
 
     print_account(corpus, out)
+    if corpus.meta["documents"] == 1 and corpus.meta["tokens"] > 1000 and not settings.split_on:
+        note("the text is one document. If it holds many, add --overwrite --split-on line, blank-line or marker:TEXT")
     print(tokenizer_fit(corpus, settings))
     first = Rows(corpus, np.array([next(corpus.cut(0, len(corpus.tokens), 126, "doc"))])).row(0)
     print(f"the first sequence: {corpus.tokenizer.decode(first.tolist())}")
 
 
 if __name__ == "__main__":
-    cli.run(main, module="data")
+    cli.run(main)

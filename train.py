@@ -430,22 +430,13 @@ def folder_of(
 # The command.
 
 
-def is_the_papers(argv: Sequence[str]) -> bool:
-    """Whether this file's flags take the whole command line."""
-    if cli.has_all(Settings, argv):
-        with contextlib.suppress(UserError):
-            cli.parse(Settings, __doc__, argv)
-            return True
-    return False
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
-    if not is_the_papers(argv) and Path(__file__).with_name("extras").is_dir():
+    flags = cli.if_the_papers(partial(cli.parse_papers, Settings, __doc__), argv)
+    if flags is None:
         from extras.pretraining import command
 
         return command.main(argv)
-    flags = cli.parse(Settings, __doc__, argv)
     settings = Settings(**with_defaults(flags, OBJECTIVES[flags.get("objective", Settings.objective)]))
     settings = replace(settings, out=flags.get("out", default_folder(settings)))
     pretrain(run_folder.settled(settings, flags), flags)  # a run that has begun keeps the settings that it began with

@@ -7,11 +7,11 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from support import tables
+from extras.readers import tables
+from extras.readers.tables import CONLL_FORMATS, Layout, header_among
+from extras.readers.text import read_lines
 from support.cli import UserError
 from support.sources import UNSPACED, pattern
-from support.tables import CONLL_FORMATS, Layout, header_among
-from support.text import read_lines
 
 SAMPLE = 5000  # lines, from which the columns are told
 WORDS = ("tokens", "words", "token", "word", "form", "text")  # the usual names of the two columns

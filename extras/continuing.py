@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from extras import checkpoints
 from extras.pretraining.settings import RESULT_FLAGS, Settings
 from extras.pretraining.steps import Setup
 from extras.systems import parts
@@ -70,14 +71,16 @@ class Start:
             raise UserError(f"--init has another tokenizer than the corpus: {advice}")
         if settings.seq_len > init.config.max_length:
             raise UserError(f"--init has {init.config.max_length} positions: lower --seq-len to that")
-        network = system.network(checkpoint.encoder_of(init, dropout=settings.dropout))
+        network = system.network(checkpoints.encoder_of(init, dropout=settings.dropout))
         if title(init.head.kind or "") == title(settings.objective):
             checkpoint.load_weights(network, init.weights)
-        elif isinstance(network, MaskedLM) and checkpoint.has_mlm_head(init):
+        elif isinstance(network, MaskedLM) and checkpoints.has_mlm_head(init):
             reused = {name: weight for name, weight in init.weights.items() if not name.startswith("heads.")}  # a sum's
             checkpoint.load_weights(network, network.state_dict() | reused)
         else:
-            checkpoint.load_pretrained_head(network, {n: w for n, w in init.weights.items() if n.startswith("pooler.")})
+            checkpoints.load_pretrained_head(
+                network, {n: w for n, w in init.weights.items() if n.startswith("pooler.")}
+            )
             note(f"--init has no head for {settings.objective}, so the head starts from fresh weights")
         return network
 
@@ -140,7 +143,7 @@ def own_objective(start: Checkpoint) -> str | None:
     trained_with = start.settings["objective"] if start.pretraining else None
     if trained_with and trained_with != "distill" and not parts.files(trained_with):
         return trained_with
-    return "mlm" if checkpoint.has_mlm_head(start) else None
+    return "mlm" if checkpoints.has_mlm_head(start) else None
 
 
 def may_move(name: str) -> bool:
@@ -163,7 +166,7 @@ def first_weights_of_begun_run(flags: Flags, key: str) -> Checkpoint | None:
         copy = folder / COPY.format(hash)
         for path in [copy, *Path("runs").glob(f"*/{Path(name).name}")]:  # with no copy, the file may still be there
             if path.exists() and (path == copy or files.digest(path) == hash):
-                return replace(checkpoint.read(path), path=path, hash=hash)
+                return replace(checkpoints.read(path), path=path, hash=hash)
     return None
 
 
@@ -193,7 +196,7 @@ def load_optimizer(earlier: Checkpoint, optimizer: Optimizer) -> None:
     assert path
     saved = earlier
     if not earlier.resume and path.with_name("last.pt").exists():
-        saved = checkpoint.read(path.with_name("last.pt"))
+        saved = checkpoints.read(path.with_name("last.pt"))
     assert earlier.pretraining
     if saved.resume and saved.pretraining and saved.pretraining._replace(day=0) == earlier.pretraining._replace(day=0):
         optimizer.load_state_dict(saved.resume.optimizer | {"skipped": 0})

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from extras import checkpoints
 from model import MaskedLM
 from support import checkpoint
 from support.checkpoint import Checkpoint
@@ -21,7 +22,7 @@ def check_installed() -> None:
 
 
 def network_of(source: Checkpoint, head: str | None) -> nn.Module:
-    encoder = checkpoint.encoder_of(source)
+    encoder = checkpoints.encoder_of(source)
     if head is None:
         return encoder
     if head == "mlm":

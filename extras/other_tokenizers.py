@@ -3,7 +3,7 @@
 import json
 import re
 import string
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from support import files, hub
+from support import tokenizer as papers
 from support.cli import UserError, first_line, note
 from support.files import Record
 from support.tokenizer import (
@@ -42,6 +43,8 @@ STRIPPING = {"type": "Replace", "pattern": {"Regex": r"\A\s+(?=\S)|(?<=\S)\s+\z"
 
 def load(name: str | Path) -> Tokenizer:
     """From a tokenizer.json, a vocab.txt, a checkpoint, a corpus or model folder, or a model on the Hub."""
+    if papers.is_the_papers(name):
+        return papers.load(name)
     path = Path(name)
     if hub.is_hub_id(str(name)):
         path = hub.fetch(str(name), "model", FILES, HUB_ADVICE)
@@ -150,15 +153,6 @@ def adding_spaces(tokenizer: Tokenizer) -> Tokenizer:
     if "add_prefix_space" in (definition["post_processor"] or {}):  # or it would count that space in the offsets
         definition["post_processor"]["add_prefix_space"] = True
     return Tokenizer(json.dumps(definition))
-
-
-def without_special_pieces(backend: tokenizers.Tokenizer, names: Collection[str]) -> tokenizers.Tokenizer:
-    """A unigram model lists special tokens as ordinary pieces. Make them too unlikely ever to be picked."""
-    definition = json.loads(backend.to_str())
-    for piece in definition["model"]["vocab"]:
-        if piece[0] in names:
-            piece[1] = -1e6
-    return tokenizers.Tokenizer.from_str(json.dumps(definition))
 
 
 # Training.

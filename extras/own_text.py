@@ -13,13 +13,18 @@ from functools import partial
 from html.parser import HTMLParser
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
-from data import Corpus, Settings, reader_for
-from support import hub, store, tables
+import data
+from data import Corpus, Settings
+from extras import other_tokenizers
+from extras.readers import tables
+from extras.readers.tables import SEPARATORS, Layout, header_among, json_objects, read_rows
+from extras.readers.text import BINARY_ADVICE, COMPRESSED, is_binary, read_lines, read_pieces
+from support import hub, store
 from support.cli import UserError, note
-from support.sources import PASSAGE, Reader, Source, Stream, lacks_spaces
-from support.tables import SEPARATORS, Layout, header_among, json_objects, read_rows
-from support.text import BINARY_ADVICE, COMPRESSED, is_binary, read_lines, read_pieces
+from support.sources import PASSAGE, Reader, Source, Stream
+from support.tokenizer import VOCAB_SIZE, Tokenizer
 
 END_OF_TEXT = "<|endoftext|>"  # GPT-2's mark between documents, which many corpora keep
 WIKITEXT_TITLE = re.compile(r" ?= [^=\n][^\n]* = ?\n?")
@@ -78,6 +83,9 @@ class OwnReader(Reader):
             return (part for text in texts for part in split_documents(text.splitlines(keepends=True), self.split_on))
         return super().documents(texts)
 
+    def cells(self, rows: Iterable[tables.Row]) -> Iterator[tuple[str, list[Any]]]:
+        return tables.picked(rows, [[self.text_column]], 1)
+
     def text_files(self, folder: Path, out: Path) -> list[Path]:
         if (folder / "tokens.bin").exists():
             raise UserError(f"{folder} is a prepared corpus already: train on it with --data {folder}")
@@ -121,7 +129,7 @@ class OwnReader(Reader):
         if form in ("table", "json", "wiki json"):
             column = [[self.text_column]]
             records = (read_rows if form == "table" else json_objects)(path, column, self.encoding)
-            stream = self.documents(self.texts(tables.picked(records, column, 1)))
+            stream = self.documents(self.texts(records))
             return (text and unescaped(text) for text in stream) if form == "wiki json" else stream
         pieces = (line for _, line in read_pieces(path, self.encoding, PASSAGE))
         if form == "fasta":
@@ -129,29 +137,34 @@ class OwnReader(Reader):
         return split_documents(page_text(pieces) if form == "page" else pieces, self.split_on)
 
 
-def is_prepared_as(asked: Settings, corpus: Path) -> bool:
+def reader_for(settings: Settings) -> OwnReader:
+    return OwnReader(settings.encoding, settings.text_column, settings.split_on)
+
+
+def write_corpus(settings: Settings, out: Path) -> None:
+    """Behind data.py's door."""
+    data.write_corpus(settings, out, reader_for(settings), choose_tokenizer)
+
+
+def choose_tokenizer(settings: Settings, sources: Sequence[Source]) -> Tokenizer:
+    if settings.tokenizer not in ("train-unigram", "train-uncased"):
+        return data.choose_tokenizer(settings, sources, other_tokenizers.load)
+    texts = data.sample_text(settings, sources, data.TOKENIZER_SAMPLE, whole=True)
+    if settings.tokenizer == "train-unigram":
+        return other_tokenizers.train_unigram(texts, settings.vocab_size or VOCAB_SIZE)
+    all_texts = (unicodedata.normalize("NFC", passage.text) for source in sources for passage in source.passages())
+    return other_tokenizers.train_uncased(texts, settings.vocab_size, all_texts)
+
+
+def is_prepared_as(settings: Settings, corpus: Path) -> bool:
     """Whether these flags would make that corpus. Nothing is fetched, so a data set of the Hub counts by its name."""
     meta = Corpus(corpus).meta
-    reader = reader_for(asked)
-    local = [name for name in asked.sources if name not in reader.built_in and Path(name).exists()]
-    origin = store.origin_of(asdict(asked), [source for name in local for source in reader.open(name, corpus)])
-    return meta.get("origin", origin) == origin and list(map(Path, meta["sources"])) == list(map(Path, asked.sources))
-
-
-def tokenizer_fit(corpus: Corpus, settings: Settings, per_word: float) -> str:
-    """How well the tokenizer suits the text."""
-    if corpus.meta["documents"] == 1 and corpus.meta["tokens"] > 1000 and not settings.split_on:
-        note("the text is one document. If it holds many, add --overwrite --split-on line, blank-line or marker:TEXT")
-    starts = range(0, len(corpus.tokens), max(200, len(corpus.tokens) // 50))
-    if lacks_spaces("".join(corpus.tokenizer.decode(corpus.tokens[at : at + 200].tolist()) for at in starts)):
-        return "tokens a word cannot be counted, as this text puts no spaces between its words"
-    if (
-        per_word <= 1.8
-        or settings.tokenizer in ("train", "train-unigram", "train-uncased")
-        or settings.sources[0] in OwnReader.built_in
-    ):
-        return f"{per_word:.2f} tokens a word"
-    return f"{per_word:.2f} tokens a word, which is high: --tokenizer train may suit this text better"
+    reader = reader_for(settings)
+    local = [name for name in settings.sources if name not in reader.built_in and Path(name).exists()]
+    origin = store.origin_of(asdict(settings), [source for name in local for source in reader.open(name, corpus)])
+    return meta.get("origin", origin) == origin and list(map(Path, meta["sources"])) == list(
+        map(Path, settings.sources)
+    )
 
 
 def reraise(error: OSError) -> None:

@@ -1,183 +1,102 @@
-"""GLUE's and SQuAD's files: finding them, reading their examples, and writing a seed's predictions."""
+"""GLUE's and SQuAD's files as they are published: finding and checking them; and writing a seed's predictions."""
 
 import json
-import math
-import re
-import unicodedata
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from support import hub, sources, tables
-from support.cli import UserError, counted, listed, note
-from support.examples import Example, Splits, as_text, label_key, label_name, tidy
+from support import hub
+from support.cli import BeyondThePaper
+from support.examples import Example, Splits, sameness
 from support.files import digest, write_json, write_text
-from support.splits import SOLE_CONFIG, Paths, data_path, split_files, subfolder, to_evaluate
-from support.text import read_text
 
 MAX_CONTEXT = 1_000_000  # characters
-NO_LABEL = {"", "-", "-1", "na", "n/a", "#n/a", "nan", "null"}  # in lower case. None of these is a class of GLUE's
+SOLE_CONFIG = "plain_text"  # the folder of a Hub data set that holds one task
+HUB_TEXTS = {"mnli": ["premise", "hypothesis"], "mrpc": ["sentence1", "sentence2"]}  # the others have GLUE's names
 
 
-# GLUE.
+# Finding the files.
 
 
-@dataclass(frozen=True)
-class GlueTable:
-    """Each column goes by GLUE's name or by the Hub's."""
-
-    text: Sequence[str]
-    text2: Sequence[str] = ()
-    label: Sequence[str] = ("label",)
-    header: Sequence[str] = ()  # of a TSV that has none
-    quoted: bool = False  # whether its TSV uses quotes as CSV does
-
-    @property
-    def texts(self) -> list[Sequence[str]]:
-        return [self.text, self.text2] if self.text2 else [self.text]
-
-    def read(self, paths: Paths, classes: Sequence[str], encoding: str | None) -> Splits:
-        convert = class_numbers(classes) if classes else similarity
-        splits: Splits = {}
-        for split, files in paths.items():
-            needs_labels = "train" in paths and not split.startswith("test")
-            examples = [example for path in files for example in self.examples(path, encoding, needs_labels)]
-            splits[split] = [one._replace(id=str(place), label=convert(one)) for place, one in enumerate(examples)]
-            if splits[split] and not any(example.text for example in splits[split]):
-                raise UserError(f"{files[0]}: the column {self.text[0]!r} is empty in every row")
-        return splits
-
-    def examples(self, path: Path, encoding: str | None, needs_labels: bool) -> Iterator[Example]:
-        """With each label as it is written, and each example's place in its file as its id."""
-        columns = [*self.texts, self.label]
-        required = len(self.texts) + needs_labels
-        records = tables.read_rows(path, columns[:required], encoding, self.header, self.quoted)
-        for where, (*values, label) in counted(tables.picked(records, columns, required), f"reading {path.name}"):
-            values = [tidy(value, where) for value in values]
-            if any(re.search(r"\n.*\t", text) for text in values):
-                raise UserError(f"{where}: a spreadsheet has joined rows at a stray quote; use GLUE's own file")
-            yield Example(where, values[0], values[1] if self.text2 else None, label)
+def download(task: str, advice: str = "Give a local copy with --data DIR") -> Path:
+    """The task's folder of Parquet files, from the Hub or its cache."""
+    repo, config = ("rajpurkar/squad", SOLE_CONFIG) if task == "squad" else ("nyu-mll/glue", task)
+    folder = hub.fetch(repo, "dataset", [f"{config}/*.parquet"], advice) / config
+    if not folder.is_dir():  # the cache holds only other tasks
+        raise hub.failure(repo, None, advice)
+    return folder
 
 
-def class_numbers(classes: Sequence[str]) -> Callable[[Example], int | None]:
-    """From an example to the number of its class, which is written by name or by that number."""
-    numbers: dict[str, int | None] = dict.fromkeys(NO_LABEL)
-    for number, name in enumerate(classes):
-        numbers[label_key(name)] = numbers[str(number)] = numbers[f"{number}.000"] = number
-
-    def convert(example: Example) -> int | None:
-        if (key := label_key(example.label)) not in numbers:
-            raise UserError(f"{example.id}: unknown label {key[:40]!r}; the classes are {listed(classes)}")
-        return numbers[key]
-
-    return convert
-
-
-def similarity(example: Example) -> float | None:
-    """STS-B's label."""
-    name = label_name(example.label)
-    if name.casefold() in NO_LABEL:
-        return None
-    score = float(name.replace(",", ".")) if re.fullmatch(r"\d*[.,]?\d+([Ee][-+]?\d+)?", name) else math.nan
-    if not 0 <= score <= 5:
-        raise UserError(f"{example.id}: the score {name[:40]!r} is not a number from 0 to 5")
-    return score
+def published_files(task: str, title: str, data: str | None) -> dict[str, Path]:
+    """By split. `data` is the task's folder, or has that in it."""
+    root = download(task) if data is None else Path(data)
+    folders = [root / title, root / task, *([root] if data is None or root.name in (title, task) else [])]
+    devs = {"dev": "dev_matched", "dev_mismatched": "dev_mismatched"} if task == "mnli" else {"dev": "dev"}
+    stems = devs | {"train": "train"}
+    for folder in folders:
+        if task == "squad" and any(folder.glob("*[Tt][Ee][Ss][Tt]*")):  # SQuAD has no test set, so that is a user's
+            break
+        original = {split: f"{stem}-v1.1.json" if task == "squad" else f"{stem}.tsv" for split, stem in stems.items()}
+        hubs = {split: f"{stem.replace('dev', 'validation')}-00000-of-00001.parquet" for split, stem in stems.items()}
+        for names in (original, hubs):
+            if all((folder / name).is_file() for name in names.values()):
+                return {split: folder / name for split, name in names.items()}
+    raise BeyondThePaper(f"{root} does not hold the files of {title} as they are published")
 
 
-# SQuAD.
+# The Hub's form of them.
 
 
-class SquadFiles:
-    def read(self, paths: Paths, classes: Sequence[str], encoding: str | None) -> Splits:
-        splits = {split: read_questions(files, encoding, split == "train") for split, files in paths.items()}
-        if sources.lacks_spaces(" ".join(text for one in splits.get("dev", [])[:1000] for _, text in one.label or ())):
-            note("these answers put no spaces between words, so their F1 is little more than exact match")
-        return splits
+def hub_rows(path: Path, task: str, columns: Sequence[str], classes: Sequence[str] = ()) -> list[list[Any]]:
+    """The cells of those columns, which are named as in GLUE's own files. A label is its number among `classes`."""
+    import pyarrow.parquet
+
+    table = pyarrow.parquet.read_table(path)
+    info = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
+    if info.get("features", {}).get("label", {}).get("names", list(classes)) != list(classes):
+        raise BeyondThePaper(f"{path} has other classes than {task}")
+    names = columns if task == "squad" else [*HUB_TEXTS.get(task, columns[:-1]), "label"]
+    return [list(row.values()) for row in table.select(names).to_pylist()]
 
 
-def read_questions(files: Sequence[Path], encoding: str | None, for_training: bool) -> list[Example]:
-    """A question with no id gets its place, from 0. One with no answers is unlabelled."""
-    questions: dict[str, Example] = {}
-    for path in files:
-        try:
-            for id, question, context, answers in squad_rows(path, encoding):
-                id = str(len(questions) if id in (None, "") else id)
-                where = f"{path}, question {id}"
-                if id in questions:
-                    raise UserError(f"{where}: another question has the same id")
-                if len(as_text(context, where)) > MAX_CONTEXT:
-                    raise UserError(f"{where}: a context may hold {MAX_CONTEXT:,} characters; split this one")
-                question = tidy(question, where, compose=False)  # as its context, whose offsets must hold
-                questions[id] = Example(id, question, context, answers_in(answers))
-        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-            cause = f"it lacks the key {error}" if isinstance(error, KeyError) else error
-            raise UserError(f"{path} is not in SQuAD v1.1's format ({cause})") from None
-
-    unanswered = [one.id for one in questions.values() if one.label == []]
-    if unanswered and any(one.label for one in questions.values()):
-        advice = "only SQuAD v1.1 is supported. For a question that is not labelled yet, leave out its key 'answers'"
-        raise UserError(f"{files[0]}, question {unanswered[0]} has no answer, as in SQuAD 2.0; {advice}")
-    examples = [one._replace(label=one.label or None) for one in questions.values()]
-    return with_answers_found(examples, files[0], for_training)
+def hub_answers(cell: dict[str, list[Any]]) -> list[tuple[int, str]]:
+    return list(zip(cell["answer_start"], cell["text"], strict=True))
 
 
-def squad_rows(path: Path, encoding: str | None) -> Iterator[Sequence[Any]]:
-    """Each question's id, text, context and answers."""
-    text = read_text(path, encoding) if tables.format_of(path) == "json" else ""
-    if not re.search(r'"paragraphs"\s*:', text):  # the Hub's layout: a row a question
-        columns = [["question"], ["context"], ["id"], ["answers"]]
-        rows = tables.picked(tables.read_rows(path, columns[:2], encoding), columns, required=2)
-        for _, (question, context, id, answers) in rows:
-            yield id, question, context, answers
-        return
-    document = tables.parse_json(text, path)
-    if str(document.get("version")).lstrip("v").startswith("2"):
-        raise UserError(f"{path} is SQuAD 2.0; only SQuAD v1.1 is supported")
-    for paragraph in (paragraph for article in document["data"] for paragraph in article["paragraphs"]):
-        for item in paragraph["qas"]:
-            yield item.get("id"), item["question"], paragraph["context"], item.get("answers")
+# Telling them from files that only have their names. extras/ reads those with more care.
 
 
-def answers_in(cell: Any) -> list[tuple[int, str]] | None:
-    """From SQuAD's list of answers, or from the Hub's two lists."""
-    if isinstance(cell, dict):
-        return [(int(start), text) for start, text in zip(cell["answer_start"], cell["text"], strict=True)]
-    return None if cell in (None, "") else [(int(answer["answer_start"]), answer["text"]) for answer in cell]
+def check_published(task: str, splits: Splits) -> None:
+    is_published = is_published_squad if task == "squad" else is_published_glue
+    for split, examples in splits.items():
+        if not (any(example.text for example in examples) and is_published(examples)):
+            raise BeyondThePaper(f"the {split} set of {task} is not as it was published")
+    if task == "squad" and not set(map(sameness, splits["dev"])).isdisjoint(map(sameness, splits["train"])):
+        raise BeyondThePaper("the dev set has questions of the training set, as SQuAD's has not")
 
 
-def with_answers_found(questions: Sequence[Example], path: Path, for_training: bool) -> list[Example]:
-    """For a file that was edited after its offsets were counted. An answer that is nowhere is not trained on."""
-    mended = []
-    moved = []
-    for question in questions:
-        context, answers = question.text2 or "", question.label or []
-        if not all(is_at(context, *answer) for answer in answers):  # accents may have been decomposed since
-            context = unicodedata.normalize("NFC", context)
-            question = question._replace(text=unicodedata.normalize("NFC", question.text))
-            answers = [(start, unicodedata.normalize("NFC", text)) for start, text in answers]
-        if not all(is_at(context, *answer) for answer in answers):
-            moved.append(question.id)
-            found = [(at, text) for start, text in answers if (at := nearest(context, start, text)) is not None]
-            answers = found if for_training else answers
-        mended.append(question._replace(text2=context, label=answers or None))
-    if moved:
-        which = f"{len(moved):,} question(s), such as {moved[0]}, have an answer that is not at its answer_start"
-        outcome = "it is looked for in the context, and else is no label" if for_training else "its text is scored"
-        note(f"{path}: {which}; {outcome}")
-    return mended
+def is_published_glue(examples: Sequence[Example]) -> bool:
+    """A spreadsheet puts quotes around each text that has one, and may join rows at a stray quote."""
+    texts = [text for example in examples for text in (example.text, example.text2 or "")]
+    is_wrapped = [text[0] == text[-1] == '"' for text in texts if '"' in text]
+    is_resaved = (is_wrapped and all(is_wrapped)) or any("\t" in text for text in texts)
+    return not is_resaved and all(0 <= example.label <= 5 for example in examples)
+
+
+def is_published_squad(examples: Sequence[Example]) -> bool:
+    """Each question has an id of its own, and answers that stand where they are said to."""
+    for id, _, context, answers in examples:
+        if not (id and isinstance(id, str) and context and len(context) <= MAX_CONTEXT and answers):
+            return False
+        if not all(is_at(context, start, text) for start, text in answers):
+            return False
+    return len({example.id for example in examples}) == len(examples)
 
 
 def is_at(context: str, start: int, text: str) -> bool:
     return start >= 0 and bool(text.strip()) and context.startswith(text, start)
-
-
-def nearest(context: str, start: int, text: str) -> int | None:
-    """Where the answer stands, closest to where it was said to."""
-    places = [match.start() for match in re.finditer(f"(?={re.escape(text)})", context)] if text.strip() else []
-    return min(places, key=lambda place: abs(place - start), default=None)
 
 
 # A seed's predictions.
@@ -188,21 +107,18 @@ def write_labels(
     examples: Sequence[Example],
     classes: Sequence[str],
     predicted: Sequence[Any],
-    chances: Sequence[Any],
-    seen: Collection[str],
+    probabilities: Sequence[Any],
 ) -> None:
-    """A line for each example, with its place among the rows of its file. Those `seen` in training are marked."""
+    """A line for each example, with its place among the rows of its file."""
 
     def named(label: object) -> object:
         return classes[label] if classes and isinstance(label, int) else label
 
     lines = []
-    for example, prediction, probability in zip(examples, predicted, chances, strict=True):
+    for example, prediction, probability in zip(examples, predicted, probabilities, strict=True):
         line = {"index": int(example.id), "prediction": named(prediction), "label": named(example.label)}
         if example.text2 is not None:  # MNLI, for one, has several examples on each first text
             line["passage"] = digest(example.text)[:8]
-        if example.id in seen:
-            line["seen"] = True
         if probability is not None:
             line["probability"] = np.round(probability, 6).tolist()
         lines.append(json.dumps(line, ensure_ascii=False) + "\n")
@@ -210,11 +126,7 @@ def write_labels(
 
 
 def write_answers(
-    path: Path,
-    examples: Sequence[Example],
-    predicted: Sequence[str],
-    metric: Callable[[Any, Any], float],
-    seen: Collection[str],
+    path: Path, examples: Sequence[Example], predicted: Sequence[str], metric: Callable[[Any, Any], float]
 ) -> None:
     """A line with each question's score; and beside that file, the answers as SQuAD's evaluator reads them."""
     answers = {example.id: answer for example, answer in zip(examples, predicted, strict=True)}
@@ -224,47 +136,5 @@ def write_answers(
         if example.label is not None:
             score = metric([answers[example.id]], [example.label])
             line = {"id": example.id, "score": score, "passage": digest(example.text2)[:8]}
-            lines.append(json.dumps(line | {"seen": True} if example.id in seen else line) + "\n")
+            lines.append(json.dumps(line) + "\n")
     write_text(path, "".join(lines))
-
-
-# Finding a task's files: in GLUE's folders, beside SQuAD's JSON, in the Hub's layouts, or on the Hub.
-
-
-def download(task: str, advice: str = "Give a local copy with --data DIR") -> Path:
-    """The task's folder of Parquet files, from the Hub or its cache."""
-    repo = "rajpurkar/squad" if task == "squad" else "nyu-mll/glue"
-    root = hub.fetch(repo, "dataset", [f"{task}/*.parquet", f"{SOLE_CONFIG}/*.parquet"], advice)
-    folder = subfolder(root, task) or subfolder(root, SOLE_CONFIG)
-    if folder is None:  # the cache holds only other tasks
-        raise hub.failure(repo, None, advice)
-    return folder
-
-
-def find_splits(task: str, data: str | None, glue: Collection[str], is_only: bool = True) -> Paths:
-    """The files of train, dev and test, and of MNLI's dev_mismatched and test_mismatched. A lone file is dev.
-
-    `glue` names GLUE's tasks, and `is_only` says whether the command has no other task.
-    """
-    root = download(task) if data is None else data_path(data)
-    if root.is_file() and is_only:
-        return {"dev": [root]}
-    folder = subfolder(root, task) or subfolder(subfolder(root, "glue") or root, task)
-    is_anothers = tables.simplified(root.resolve().name) in set(glue) - {task}
-    if data and not folder and (is_anothers or not is_only):
-        raise UserError(f"--data {root} has no folder for {task}")
-    folder = folder or root
-    return split_files(subfolder(folder, SOLE_CONFIG) or folder)
-
-
-def wanted_splits(task: str, data: str | None, found: Paths, eval_only: bool, predict: bool) -> Paths:
-    """GLUE's test sets have no labels, so they are read only to be predicted. SQuAD has none: one is a user's own."""
-    needed = ["dev"] if eval_only else ["dev", "train"]
-    if task == "squad":
-        found = to_evaluate(found) if eval_only else found
-    elif predict:
-        needed.append("test")
-    for split in needed:
-        if split not in found:
-            raise UserError(f"--data {data} has no {split} file for {task}, such as {split}.tsv or .json")
-    return {split: found[split] for split in found if task == "squad" or split.removesuffix("_mismatched") in needed}

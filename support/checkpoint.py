@@ -10,15 +10,17 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from model import Config, Encoder, Network
+from model import Config, Encoder
+from objectives import OBJECTIVES
 from support import files, hub, identity, upgrade
-from support.cli import Flags, UserError, first_line, listed, note
+from support.cli import BeyondThePaper, Flags, UserError, first_line, listed, note
 from support.defaults import Defaults
 from support.files import Record
-from support.tokenizer import Tokenizer
 
 FORMAT = 1
 Weights = dict[str, Tensor]
+Encoders = Mapping[str, type[Encoder]]  # by the name that a checkpoint stores
+BERT: Encoders = {"bert": Encoder}
 Module = TypeVar("Module", bound=nn.Module)
 
 
@@ -67,7 +69,7 @@ class Checkpoint:
     rehearsal: bool = False
     pretraining: Pretraining | None = None  # in a run's files
     resume: Resume | None = None  # in last.pt
-    # Where `load` found it. Neither is stored.
+    # Where it was found. Neither is stored.
     path: Path | None = None  # None for the Hub
     hash: str = ""
 
@@ -105,25 +107,32 @@ def write_tensors(path: Path, stored: Record) -> None:
         torch.save(stored, file)
 
 
-def load(name: str) -> Checkpoint:
-    """What --ckpt names, with its path and a hash of its files."""
+def load_papers(name: str) -> Checkpoint:
+    """What --ckpt names, if train.py made it as in the paper: with no flag beyond that, and at size small or more."""
     path = find(name)
     if path and path.is_file():
-        found = replace(read(path), path=path, hash=files.digest(path))
-    else:
-        from extras import huggingface
+        found = read(path)
+        is_plain = found.defaults.pooling == "cls" and not found.defaults.init_fast_lr  # as --recipe paper leaves them
+        is_pretrained = found.arch == "bert" and found.head.kind in OBJECTIVES and "pooler.weight" not in found.weights
+        if is_plain and is_pretrained and found.defaults.is_papers:
+            return replace(found, path=path, hash=files.digest(path))
+    raise BeyondThePaper(f"{name} is not one of the paper's models, so it needs extras/")
 
-        found = huggingface.load(name, path)
+
+def announce(name: str, found: Checkpoint) -> None:
+    """Which file a bare name has led to, and whether the network has been edited since that was trained."""
+    if found.path and found.path != Path(name):
+        note(f"{name} is {found.path}")
     if edited := identity.changed(identity.network_edits(found.code), identity.network_edits(identity.todays_edits())):
         note(f"{name} was trained with another {listed(edited)}, so its weights may not suit the network that is here")
-    return found
 
 
 def find(name: str) -> Path | None:
     """A file, a Hugging Face folder, or a bare name that a folder under runs/ holds. None means a Hub id."""
     path = Path(name)
-    if path.is_dir() and (days := sorted(path.glob("day*.pt"))):
-        raise UserError(f"{name} is a run folder: name a file in it, such as {days[-1]}")
+    if path.is_dir() and (days := list(path.glob("day*.pt"))):
+        last = max(days, key=lambda day: (len(day.name), day.name))
+        raise UserError(f"{name} is a run folder: name a file in it, such as {last}")
     if path.exists():
         return path
     if hub.is_hub_id(name) and not name.startswith("runs/"):
@@ -131,7 +140,6 @@ def find(name: str) -> Path | None:
     found = under_runs(name) if path.name == name else None
     if not found:
         raise UserError(f"no checkpoint {name}, here or under runs/: give a file, a model folder or a Hub id")
-    note(f"{name} is {found}")
     return found
 
 
@@ -150,7 +158,7 @@ def is_rehearsal(path: Path) -> bool:
     return bool(stored.get("rehearsal"))
 
 
-def read(path: Path) -> Checkpoint:
+def read(path: Path, encoders: Encoders = BERT) -> Checkpoint:
     stored = read_tensors(path)
     files.check_format(stored, FORMAT, path)
     for key in ("model", "arch", "architecture", "tokenizer", "head"):
@@ -162,9 +170,9 @@ def read(path: Path) -> Checkpoint:
                 raise UserError(f"{path} is damaged: its checksum does not match")
 
     stored = upgrade.checkpoint(stored)
-    if encoder := encoder_class(stored["arch"]):
+    if encoder := encoders.get(stored["arch"]):
         config = encoder.config_type(**stored["architecture"])
-    else:  # its tokenizer and its record can still be read
+    else:  # its weights, its tokenizer and its record can still be read
         config = Config(**{field.name: stored["architecture"][field.name] for field in fields(Config)})
     head = Head(*map(stored["head"].get, Head._fields))
     records: Record = {key: stored[key] for key in ("settings", "code", "rehearsal") if key in stored}
@@ -193,44 +201,15 @@ def read_tensors(path: Path, mapped: bool = False) -> Record:
 # From a checkpoint to a network.
 
 
-def encoder_class(arch: str) -> type[Encoder] | None:
-    if arch == "bert":
-        return Encoder
-    from extras.encoders import ENCODERS
-
-    return ENCODERS.get(arch)
-
-
-def new_encoder(arch: str, config: Config) -> Encoder:
-    encoder = encoder_class(arch)
-    if encoder is None:
-        raise UserError(f"this version has no architecture {arch!r}: upgrade")
-    return encoder(config)
-
-
-def encoder_of(checkpoint: Checkpoint, fresh: bool = False, dropout: float | None = None) -> Encoder:
-    """The checkpoint's encoder, or a `fresh` one of the same shape, such as its recipe starts from."""
+def encoder_of(
+    checkpoint: Checkpoint, fresh: bool = False, dropout: float | None = None, encoders: Encoders = BERT
+) -> Encoder:
+    """The checkpoint's encoder, or a `fresh` one of the same shape."""
+    if checkpoint.arch not in encoders:
+        raise UserError(f"this version has no architecture {checkpoint.arch!r}: upgrade")
     config = checkpoint.config if dropout is None else replace(checkpoint.config, dropout=dropout)
-    encoder = new_encoder(checkpoint.arch, config)
-    if not fresh:
-        return load_weights(encoder, checkpoint.weights, "encoder.")
-    if checkpoint.defaults.init_fast_lr:  # only the fast recipe sets it
-        from extras import first_weights
-
-        first_weights.set_up(Network(encoder), Tokenizer(checkpoint.tokenizer))
-    return encoder
-
-
-def has_mlm_head(checkpoint: Checkpoint) -> bool:
-    return checkpoint.weights.keys() >= {"transform.weight", "bias"}
-
-
-def load_pretrained_head(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    """The layers of a fine-tuning head that were pretrained: BERT's pooler, or ModernBERT's first two."""
-    for names in (["pooler"], ["transform", "norm"]):
-        if hasattr(network, names[0]) and f"{names[0]}.weight" in weights:
-            for name in names:
-                load_weights(getattr(network, name), weights, f"{name}.")
+    encoder = encoders[checkpoint.arch](config)
+    return encoder if fresh else load_weights(encoder, checkpoint.weights, "encoder.")
 
 
 def load_weights(module: Module, weights: Mapping[str, Tensor], prefix: str = "") -> Module:

@@ -15,7 +15,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from types import ModuleType
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from tqdm import tqdm
@@ -27,11 +27,16 @@ STOP_SIGNALS = [one for one in signal.Signals if one.name in ("SIGTERM", "SIGINT
 ECHO = 0.5  # seconds within which one Ctrl-C may come twice: from the terminal, and passed on by a launcher
 stop_requests: dict[int, float] = {}  # each signal that `catching` holds back, and when it first came
 ENCODING_HELP = "the files' encoding, such as cp1252, unless a byte-order mark names one (default: UTF-8)"
+HAS_EXTRAS = (Path(__file__).parents[1] / "extras").is_dir()  # the paper's path runs without
 LINE_EVERY = 100_000  # items, where there is no terminal for a progress bar
 
 
 class UserError(Exception):
     """Something the user can put right. The message names the cause and the fix."""
+
+
+class BeyondThePaper(UserError):
+    """A flag, a model or a file that only extras/ can take."""
 
 
 # Flags.
@@ -107,10 +112,24 @@ def parse(settings: type, description: str | None, argv: Sequence[str] | None = 
     return with_tuples(vars(parser.parse_args(argv)))
 
 
-def has_all(settings: type, argv: Sequence[str]) -> bool:
-    """Whether these settings have every flag of the command line. --help is never one of theirs."""
-    own = {flag(field.name) for field in dataclasses.fields(settings)}
-    return all(word.partition("=")[0] in own for word in argv if word.startswith("--") or word == "-h")
+def parse_papers(settings: type, description: str | None, argv: Sequence[str]) -> Flags:
+    """As `parse`, for the paper's flags. extras/ may know any other flag or value."""
+    if HAS_EXTRAS and {"-h", "--help"}.intersection(argv):
+        raise BeyondThePaper("extras/ has more flags to show")
+    try:
+        return parse(settings, description, argv)
+    except UserError as error:
+        raise BeyondThePaper(error) from None
+
+
+def if_the_papers(read: Callable[[Sequence[str]], Item], argv: Sequence[str]) -> Item | None:
+    """What `read` makes of a command line, or None if extras/ has to take that."""
+    try:
+        return read(argv)
+    except BeyondThePaper:
+        if not HAS_EXTRAS:
+            raise
+        return None
 
 
 def with_tuples(flags: Flags) -> Flags:
@@ -150,14 +169,8 @@ path = checked(os.path.expanduser, str.strip, "a path")
 # Running a command.
 
 
-def run(main: Callable[[], object], memory_advice: str = "use a smaller model or batch", module: str = "") -> None:
-    """Run a command, ending with a short message when the cause lies outside the program.
-
-    `module` is the name by which extras import the script. They then get its own classes, and not a second copy.
-    """
-    if module:
-        sys.modules[module] = ModuleType(module)
-        vars(sys.modules[module]).update(main.__globals__, __name__=module)
+def run(main: Callable[[], object], memory_advice: str = "use a smaller model or batch") -> None:
+    """Run a command, ending with a short message when the cause lies outside the program."""
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace", line_buffering=True)

@@ -13,7 +13,7 @@ class Defaults(NamedTuple):
     length: int  # the positions that have been trained
     # For finetune.py.
     is_papers: bool  # whether GLUE and SQuAD get the paper's protocol
-    lr: float  # for any other fine-tuning, if it has finetune.USUAL_STEPS
+    lr: float  # for any other fine-tuning, if that has 2,000 steps
     dropout: float = 0.1
     pooling: str = "cls"
     # For train.py --init. None leaves it to the recipe.

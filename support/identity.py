@@ -33,7 +33,7 @@ METHOD = {
     "fine-tuning": [
         *NETWORK,
         "finetune.py",
-        "extras/own_task/kinds.py",
+        "extras/finetuning/*.py",
         "extras/first_weights.py",
         "support/optimizer.py",
     ],

@@ -9,15 +9,18 @@ import statistics
 import time
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from typing import Any, Protocol
 
-from support import checkpoint, identity, upgrade
-from support.cli import STOP_SIGNALS, UserError, catching
+from support import checkpoint, cli, identity, upgrade
+from support.cli import STOP_SIGNALS, Flags, Role, UserError, catching
+from support.examples import Splits
 from support.files import Record, check_ours, digest, lock, make_folder, read_json, write_json
 from support.optimizer import Diverged
 from support.seed_state import RESUME_FILE
 
 FORMAT = 1
 ALL_ROWS = "_all_rows"  # after a metric's name, for its score over the texts that training has seen too
+MODEL_FLAGS = ("from_scratch", "eval_only", "pooling")  # results.json lists these with the model
 BASIS = ("metric", "data")  # of a record, what two models must share for their scores to be compared
 
 
@@ -40,6 +43,41 @@ def choose_folder(out: str | None, ckpt: str, model: Path | None, from_scratch: 
 
 
 # A job.
+
+
+class Task(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def metrics(self) -> Sequence[str]: ...
+    @property
+    def classes(self) -> Sequence[str]: ...
+
+
+def record_of(task: Task, settings: object, flags: Flags, model_hash: str, examples: Splits) -> Record:
+    """A job.json, from finetune.Settings or a subclass. Of those, `flags` were on the command line."""
+    values = {"eval_only": False, "pooling": "cls"} | upgrade.ADDED_JOB_FLAGS | vars(settings)
+    names = dict.fromkeys([*cli.named(type(settings), Role.RESULT), *upgrade.ADDED_JOB_FLAGS])
+    typed = {name: flags[name] for name in names if name in flags and name != "from_scratch"}
+    if isinstance(typed.get("lr"), float):  # it is stored as a list, since a search has several
+        typed["lr"] = [typed["lr"]]
+    train = examples.get("train", [])
+    return {
+        "task": task.name,
+        "metric": task.metrics[0],
+        "train_rows": len(train),
+        "dev_rows": sum(example.label is not None for example in examples["dev"]),
+        "seen_rows": {},
+        "checkpoint": values["ckpt"],
+        "model": {"hash": model_hash} | {name: values[name] for name in MODEL_FLAGS},
+        "settings": {name: values[name] for name in names if name not in MODEL_FLAGS},
+        "data": digest(task.classes, train, examples["dev"]),
+        "splits": {split: digest(examples[split]) for split in examples if split != "train"},
+        "code": identity.code_of("fine-tuning"),
+        "typed": typed,
+        "metrics": list(task.metrics),
+        "trivial": {},
+    }
 
 
 def differences(was: Record, now: Record, with_splits: bool = True) -> list[str]:
@@ -84,26 +122,34 @@ def open_job(out: Path, now: Record, seeds: Sequence[int]) -> Path:
 
 
 @contextlib.contextmanager
-def working_on(seed_folder: Path) -> Iterator[None]:
-    """The same seed in another process is waited for, not repeated. A stop says if the training is saved."""
+def working_on(job_folder: Path, seed: int) -> Iterator[Path]:
+    """The seed's folder. Another process that works there is waited for. A stop says if the training is saved."""
+    seed_folder = job_folder / f"seed{seed}"
     make_folder(seed_folder)
     with lock(seed_folder / ".lock"):
         try:
             with catching(*STOP_SIGNALS, at_once=True):
-                yield
+                yield seed_folder
         except (KeyboardInterrupt, UserError) as error:
             if isinstance(error, Diverged) or not (seed_folder / RESUME_FILE).exists():
                 raise
             raise UserError(f"{str(error) or 'stopped'}. Its training is saved, so the same command resumes") from None
 
 
-def is_finished(seed_folder: Path, now: Record) -> bool:
-    """Whether the seed has its scores and its predictions for all the job's splits."""
-    paths = [seed_folder / "result.json", *(seed_folder / f"{split}.jsonl" for split in now["splits"])]
-    return all(path.exists() for path in paths) and now["splits"].items() <= read_json(paths[0])["splits"].items()
+def needs_running(seed_folder: Path, now: Record, further_files: Sequence[str]) -> bool:
+    """Unless the seed has its scores, its predictions for all splits, and those files. It says what it reuses."""
+    title = f"{now['task']}, seed {seed_folder.name.removeprefix('seed')}"
+    names = ["result.json", *(f"{split}.jsonl" for split in now["splits"]), *further_files]
+    has_all = all((seed_folder / name).exists() for name in names)
+    if has_all and now["splits"].items() <= read_json(seed_folder / "result.json")["splits"].items():
+        print(f"{title}: finished before")
+        return False
+    if reason := reuse_training(seed_folder, now):
+        print(f"{title}: {reason}")
+    return True
 
 
-def reuse_training(seed_folder: Path, now: Record, best_is_as_trained: bool) -> str | None:
+def reuse_training(seed_folder: Path, now: Record) -> str | None:
     """Let the seed go on from stored weights of the same training, if there are any.
 
     Returns what was reused, or why this seed's earlier work does not serve. None if it has no earlier work.
@@ -116,7 +162,7 @@ def reuse_training(seed_folder: Path, now: Record, best_is_as_trained: bool) -> 
         if (folder / RESUME_FILE).exists():
             checkpoint.write_tensors(seed_folder / RESUME_FILE, checkpoint.read_tensors(folder / RESUME_FILE))
             return f"going on from {folder}, whose training is the same"
-        if (folder / "best.pt").exists() and best_is_as_trained:
+        if (folder / "best.pt").exists() and now.get("kind") != "score":  # whose best.pt is in the user's units
             history = read_json(folder / "result.json")["history"]
             weights = checkpoint.read(folder / "best.pt").weights
             checkpoint.write_tensors(seed_folder / RESUME_FILE, {"history": history, "best_weights": weights})
@@ -125,6 +171,11 @@ def reuse_training(seed_folder: Path, now: Record, best_is_as_trained: bool) -> 
     if changes := differences(jobs[closest], now):
         return f"run again, as it differs from {closest}: {', '.join(changes)}"
     return f"run again, as {closest} lacks a file that is asked for"
+
+
+def best_of(seed_folder: Path) -> Any:
+    """A finished seed's best dev score, or None if dev could not be scored."""
+    return read_json(seed_folder / "result.json")["best"]
 
 
 def score_name(split: str, metric: str) -> str:
@@ -171,10 +222,10 @@ def deviation(scores: Sequence[float]) -> float | None:
     return statistics.stdev(scores) if len(scores) > 1 else None
 
 
-def summarise(job_folder: Path) -> Record:
-    """A job's record with its seeds and their mean."""
+def summarise(job_folder: Path, seeds: Collection[int] | None = None) -> Record:
+    """A job's record with those of its `seeds` that are finished, by default all, and their mean."""
     job = read_job(job_folder)
-    runs = finished_seeds(job_folder)
+    runs = [run for run in finished_seeds(job_folder) if seeds is None or run["seed"] in seeds]
     scores = [run["best"] for run in runs if run["best"] is not None]
     for stored in (job, *runs):
         del stored["format"]

@@ -200,7 +200,7 @@ class RunFolder:
         if changes := identity.differences(was, now):
             advice = f"Repeat its command to resume, or choose another --out. To extend it, use --continue-from {path}"
             raise UserError(f"{self.path} holds another run than this one, which has {', '.join(changes)}. {advice}")
-        return last
+        return replace(last, config=self.metadata.config)  # with any settings that only its own encoder knows
 
     def resume(self, optimizer: Optimizer, flags: Flags) -> None:
         """Load what was last saved, if anything, into the network and `optimizer`."""

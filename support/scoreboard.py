@@ -1,26 +1,81 @@
-"""The table that finetune.py ends with: each task's score beside a trivial predictor's, and what to doubt."""
+"""What finetune.py prints: what it read and chose, and last each task's score beside a trivial predictor's."""
 
 import statistics
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from support import results
+from support import cli, results
+from support.checkpoint import Checkpoint
+from support.cli import Flags, note
+from support.examples import Splits, repeats
 from support.files import Record
+from support.tokenizer import Tokenizer, check_known
 
 HEADER = ["task", "score", "mean (std)", "trivial", "seeds", "train rows", "scored rows", "other scores"]
 
 
-def show(out: Path, job_folders: Sequence[Path], glue: Collection[str]) -> None:
-    jobs = [results.summarise(folder) for folder in job_folders]
+# Before the first seed.
+
+
+def note_defaults(task: str, settings: Flags, flags: Flags, ckpt: Checkpoint) -> None:
+    """Where the checkpoint has made the `settings` other than a user would expect from the command's `flags`."""
+    short = {name: settings[name] for name in ("seeds", "epochs", "max_train", "max_eval") if name not in flags}
+    if ckpt.rehearsal and short:
+        note(f"this is a rehearsal checkpoint, so {task} runs with {cli.show_flags(short)}")
+    length = settings["max_length"]
+    if flags.get("max_length", length) > length:
+        note(f"sequences are capped at the checkpoint's {length} positions, not {flags['max_length']}")
+    if "max_length" in flags and length > ckpt.defaults.length and not settings["from_scratch"]:
+        note(f"--max-length {length} goes past the {ckpt.defaults.length} positions that the model was trained on")
+
+
+def show_examples(
+    task: str,
+    examples: Splits,
+    features: Mapping[str, Sequence[Any]],
+    ckpt: Checkpoint,
+    length: int,
+    further: Mapping[str, Mapping[str, int]] | None = None,
+) -> None:
+    """What was read, and what of it is lost; with any `further` counts by split. Mostly unknown text is refused."""
+    unknown_id = Tokenizer(ckpt.tokenizer).unk_id
+    remedy = "see --max-length" if length < ckpt.defaults.length else "the most that the model was trained on"
+    for split in sorted(examples, key=lambda split: split != "train"):
+        counts = dict(further[split] if further else {})
+        counts["kept though they repeat another's text"] = repeats(examples[split])
+        counts[f"cut at {length} tokens ({remedy})"] = sum(getattr(one, "is_cut", False) for one in features[split])
+        counts["with text unknown to the tokenizer"] = sum(unknown_id in one.ids for one in features[split])
+        print(f"{task}, {split}: {len(examples[split]):,} examples{cli.show_counts(counts)}")
+        unknown = sum(one.ids.count(unknown_id) for one in features[split])
+        tokens = sum(len(one.ids) - 2 for one in features[split])
+        check_known(unknown, tokens, f"{task}'s {split} set", "choose a model that knows this script")
+
+
+def show_settings(record: Record) -> None:
+    settings = record["settings"] | record["model"]
+    training = [] if settings["eval_only"] else ["lr", "epochs", "batch_size", "dropout", "patience"]
+    shown = {name: settings[name] for name in [*training, "max_length", "pooling", "precision"]}
+    print(f"{record['task']}: {cli.show_flags(shown)}")
+
+
+# The closing table.
+
+
+def show(out: Path, seeds_of: Mapping[Path, Collection[int]], glue: Collection[str]) -> None:
+    """Of the jobs in these folders, each with the seeds that the command asked for."""
+    jobs = [results.summarise(folder, seeds) for folder, seeds in seeds_of.items()]
     if not any(job["trivial"] for job in jobs):  # there are no labels, so only predictions were made
         return
     table = [HEADER, *map(line_of, jobs)]
     remarks = [remark for job in jobs for remark in [*about_seen_rows(job), doubt_about(job)] if remark]
-    merged = results.merge(out, glue)
-    if merged["tasks"].keys() >= set(glue) and any(job["task"] in glue for job in jobs):
-        if average := merged.get("glue_average"):
+    latest = results.merge(out, glue)["tasks"]
+    if latest.keys() >= set(glue) and any(job["task"] in glue for job in jobs):
+        seeds = set().union(*seeds_of.values())
+        tasks = {task: results.summarise(out / latest[task]["folder"], seeds) for task in glue}
+        if average := results.glue_average(tasks, glue):
             table.append(["GLUE", "average", with_deviation(average["mean"], average["std"]), "", "", "", "", ""])
-        elif unlike := results.unlike([merged["tasks"][task] for task in glue]):
+        elif unlike := results.unlike(list(tasks.values())):
             remarks.append(f"There is no GLUE average, as the tasks' settings differ: {unlike}.")
 
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
@@ -29,12 +84,15 @@ def show(out: Path, job_folders: Sequence[Path], glue: Collection[str]) -> None:
         print("Each seed counts with the weights that scored best on dev.")
     if names := dict.fromkeys(trivial["name"] for job in jobs for trivial in job["trivial"].values()):
         print(f"Trivial is the score of {' or of '.join(names)}.")
-    print(f"All scores are in {out / 'results.json'}.", *remarks, sep="\n")
+    has_more = any(len(latest[job["task"]]["runs"]) > len(job["runs"]) for job in jobs if job["task"] in latest)
+    more = ", whose means also count the seeds of earlier commands" if has_more else ""
+    print(f"All scores are in {out / 'results.json'}{more}.", *remarks, sep="\n")
 
 
 def first_split(job: Record) -> str:
     """The paper reports dev scores. They flatter a model, so a test set of one's own comes first."""
-    return "test" if job["task"] in ("custom", "squad") and scores_of(job, "test")[job["metric"]] else "dev"
+    has_own_test = job["task"] in ("custom", "squad") and "test" in job["trivial"]
+    return "test" if has_own_test and scores_of(job, "test")[job["metric"]] else "dev"
 
 
 def scores_of(job: Record, split: str) -> dict[str, list[float]]:
@@ -51,7 +109,7 @@ def line_of(job: Record) -> list[str]:
     ours = others.pop(f"{split}_{job['metric']}", [])
     if not job["model"]["eval_only"] and job["mean"] is not None:
         others[f"last dev_{job['metric']}"] = [run["last"] for run in job["runs"]]
-    beside = ", ".join(show_beside(name, scores, len(job["runs"])) for name, scores in others.items() if scores)
+    beside = ", ".join(show_beside(name, scores) for name, scores in others.items() if scores)
     if not ours:
         return [job["task"], "no new texts" if job["trivial"] else "no labels", "", "", "", "", "", beside]
     headline = with_deviation(statistics.fmean(ours), results.deviation(ours))
@@ -96,7 +154,6 @@ def with_deviation(mean: float, deviation: float | None) -> str:
     return f"{mean:.2f}" if deviation is None else f"{mean:.2f} ({deviation:.2f})"
 
 
-def show_beside(name: str, scores: Sequence[float], seeds: int) -> str:
+def show_beside(name: str, scores: Sequence[float]) -> str:
     mean = statistics.fmean(scores)
-    shown = f"{mean:.2g}" if 0 < abs(mean) < 0.1 else f"{mean:.2f}"  # an error in the user's units may be tiny
-    return f"{name} {shown}" + (f" ({len(scores)} of the seeds)" if len(scores) < seeds else "")
+    return f"{name} {mean:.2g}" if 0 < abs(mean) < 0.1 else f"{name} {mean:.2f}"  # a mean error may be tiny

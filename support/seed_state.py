@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from tqdm import tqdm
 
 from support.checkpoint import Weights, read_tensors, write_tensors
 from support.cli import STOP_SIGNALS, Item, UserError, catching
@@ -20,11 +21,13 @@ SAVE_EVERY = 300  # seconds
 
 @dataclass
 class State:
+    title: str
     path: Path
     network: nn.Module
     optimizer: Optimizer
     steps: int
     signals: list[int]
+    bar: tqdm
 
     step: int = 0  # that have been taken
     history: list[tuple[int, float]] = field(default_factory=list)
@@ -49,6 +52,17 @@ class State:
                 raise
             self.step += 1
             yield self.step, batch
+            self.bar.update()
+
+    def show_score(self) -> None:
+        scores = f"dev {self.history[-1][1]:.2f}, best {self.best:.2f}"
+        self.bar.set_postfix_str(scores)
+        if self.bar.disable:
+            print(f"{self.title}, step {self.step:,} of {self.steps:,}: {scores}")
+
+    def show_early_stop(self) -> None:
+        reason = f"its last {self.stale} dev scores were below its best, {self.best:.2f}"
+        tqdm.write(f"{self.title}: stopped early at step {self.step:,} of {self.steps:,}, as {reason}")
 
     def save(self) -> None:
         stored: Record = {name: getattr(self, name) for name in self.kept}
@@ -73,11 +87,13 @@ class State:
 def resumable(folder: Path, title: str, network: nn.Module, optimizer: Optimizer, steps: int) -> Iterator[State]:
     """The caller holds the folder's lock. What training ends with is saved too, since predicting may be stopped."""
     remove_drafts(folder)
-    with catching(*STOP_SIGNALS) as signals:
-        state = State(folder / RESUME_FILE, network, optimizer, steps, signals)
+    with catching(*STOP_SIGNALS) as signals, tqdm(desc=title, total=steps, leave=False, disable=None) as bar:
+        state = State(title, folder / RESUME_FILE, network, optimizer, steps, signals, bar)
         if state.path.exists():
             state.load()
-            print(f"{title}: {'trained before' if state.step == steps else f'resuming after step {state.step:,}'}")
+            news = "trained before" if state.step == steps else f"resuming after step {state.step:,}"
+            tqdm.write(f"{title}: {news}")
+            bar.n = bar.initial = bar.last_print_n = state.step
         yield state
         with contextlib.suppress(UserError):  # a disk too full for this may still take the scores
             write_tensors(state.path, {"history": state.history, "best_weights": state.best_weights})

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from support import hub, tables
+from support import hub
 from support.cli import UserError, note
-from support.text import SURROGATE
+from support.examples import SURROGATE
 
 PASSAGE = 16_000  # characters; however long a document or a line is, it is handled this much at a time
 END_MATTER = {"see also", "references", "notes", "footnotes", "further reading", "external links", "bibliography"}
@@ -107,8 +107,7 @@ class Reader:
         name = f"{repo}:{config}" if config else repo
 
         def texts(rows: Iterable[dict[str, Any]]) -> Iterator[str]:
-            records = ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
-            return self.texts(tables.picked(records, [[self.text_column]], 1))
+            return self.texts((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
 
         def stream() -> Stream:
             documents = self.documents(texts(dataset.rows()))
@@ -122,8 +121,12 @@ class Reader:
         for text in texts:
             yield from (text, None)
 
-    def texts(self, rows: Iterable[tuple[str, list[Any]]]) -> Iterator[str]:
-        for where, (value,) in rows:
+    def cells(self, rows: Iterable[tuple[str, dict[str, Any]]]) -> Iterator[tuple[str, list[Any]]]:
+        """Each row's place, and its cell of text."""
+        return ((where, [row["text"]]) for where, row in rows)
+
+    def texts(self, rows: Iterable[tuple[str, dict[str, Any]]]) -> Iterator[str]:
+        for where, (value,) in self.cells(rows):
             if value is None:
                 self.skipped["a null text"] += 1
             elif not isinstance(value, str):

@@ -1,7 +1,8 @@
 """RoBERTa's tokenizer, or a trained one of its kind. Text stays text: "<mask>" in a sentence is never the mask id."""
 
+import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,8 +54,6 @@ class Tokenizer:
         self.unk_id = vocab.get(names["unk"], self.mask_id)
         self.size: int = max(vocab.values()) + 1
         if isinstance(self.backend.model, models.Unigram):
-            from extras.other_tokenizers import without_special_pieces
-
             self.backend = without_special_pieces(self.backend, self.specials.values())
         self.backend.add_special_tokens([name for name in self.specials.values() if name not in self.special_names()])
         self.backend.no_truncation()
@@ -117,6 +116,15 @@ class Tokenizer:
         return texts
 
 
+def without_special_pieces(backend: tokenizers.Tokenizer, names: Collection[str]) -> tokenizers.Tokenizer:
+    """A unigram model lists special tokens as ordinary pieces. Make them too unlikely ever to be picked."""
+    definition = json.loads(backend.to_str())
+    for piece in definition["model"]["vocab"]:
+        if piece[0] in names:
+            piece[1] = -1e6
+    return tokenizers.Tokenizer.from_str(json.dumps(definition))
+
+
 def check_known(unknown: int, tokens: int, what: str, advice: str) -> None:
     if unknown > tokens / 2:
         raise UserError(f"{unknown / tokens:.0%} of the tokens of {what} are unknown to the tokenizer: {advice}")
@@ -149,15 +157,15 @@ def pad(sequences: Sequence[Any], pad_id: int) -> tuple[np.ndarray, np.ndarray]:
 # Loading and training.
 
 
-def load(name: str | Path) -> Tokenizer:
-    """A prepared corpus's, or RoBERTa's from the Hub. An extra reads any other file, folder or Hub model."""
-    if Path(name, "tokens.bin").exists():
-        return read(Path(name, "tokenizer.json"))
-    if name == ROBERTA:
-        return read(hub.fetch(ROBERTA, "model", ["tokenizer.json"], HUB_ADVICE) / "tokenizer.json")
-    from extras import other_tokenizers
+def is_the_papers(name: str | Path) -> bool:
+    """Whether `load` can give it."""
+    return name == ROBERTA or Path(name, "tokens.bin").exists()
 
-    return other_tokenizers.load(name)
+
+def load(name: str | Path) -> Tokenizer:
+    """RoBERTa's from the Hub, or a prepared corpus's."""
+    folder = hub.fetch(ROBERTA, "model", ["tokenizer.json"], HUB_ADVICE) if name == ROBERTA else Path(name)
+    return read(folder / "tokenizer.json")
 
 
 def read(path: Path) -> Tokenizer:

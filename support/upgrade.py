@@ -24,7 +24,8 @@ ADDED_RUN_RESULTS = {
 }
 ADDED_RUN_INPUTS = {"stop_words": "english", "init": None, "continue_from": None, "teacher": None}
 ADDED_TO_RUNS = ADDED_RUN_RESULTS | ADDED_RUN_INPUTS | {"compile": False, "tensorboard": False}
-ADDED_TO_JOBS = {"dropout": 0.1, "freeze_embeddings": False, "folds": None, "dev_from_train": False, "patience": 5}
+ADDED_JOB_FLAGS = {"freeze_embeddings": False, "folds": None, "dev_from_train": False}
+ADDED_TO_JOBS = ADDED_JOB_FLAGS | {"dropout": 0.1, "patience": 5, "paper's stopping rule": False}
 ADDED_TO_MUON = {
     "tuning": {"momentum": 0.95, "betas": (0.9, 0.999), "adam_factor": 1.0, "decay_share": 1.0, "in_heads": False}
 }

@@ -96,6 +96,15 @@ def checkpoints(corpus, tmp_path_factory):
     return paths
 
 
+@pytest.fixture(scope="session")
+def papers_model(checkpoints, tmp_path_factory):
+    """A very small checkpoint that says that it is one of the paper's, so finetune.py needs no extra for it."""
+    stored = torch.load(checkpoints["mlm"], weights_only=True)
+    path = tmp_path_factory.mktemp("papers") / "day5.pt"
+    torch.save(stored | {"defaults": stored["defaults"] | {"is_papers": True}}, path)
+    return path
+
+
 @pytest.fixture
 def prepare(corpus):
     def prepare(*arguments, **files):
@@ -152,9 +161,9 @@ def pets(tmp_path):
 def glue(tmp_path_factory):
     """A few made-up rows of every GLUE task and of SQuAD, in the official layouts."""
     root, rng = tmp_path_factory.mktemp("glue"), random.Random(0)
-    for task in finetune.GLUE:
+    for task in map(finetune.TASKS.get, finetune.GLUE):
         (root / task.title).mkdir()
-        columns = [names[0] for names in (task.files.text, task.files.text2, task.files.label) if names]
+        columns = list(task.columns)
         labels = ("0", "1") if task.classes else ("0.4", "4.5")
         if task.name in ("mnli", "qnli", "rte"):
             labels = task.classes
@@ -162,6 +171,8 @@ def glue(tmp_path_factory):
             table = [columns] + [
                 [*(patterned_text(rng, 1) for _ in columns[1:]), rng.choice(labels)] for _ in range(20)
             ]
+            if task.name == "cola" and split != "test":  # which has no header
+                table = [["source", label, "", sentence] for sentence, label in table[1:]]
             text = "".join("\t".join(row[:-1] if split == "test" else row) + "\n" for row in table)
             for ending in ["_matched", "_mismatched"] if task.name == "mnli" and split != "train" else [""]:
                 (root / task.title / f"{split}{ending}.tsv").write_text(text)

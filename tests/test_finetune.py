@@ -12,8 +12,8 @@ from scipy import stats
 from sklearn import metrics
 
 import finetune
-from extras import predicting
-from extras.own_task import kinds
+from extras.finetuning import metrics as own_metrics
+from extras.finetuning import predicting
 from support import checkpoint, results
 from support import tokenizer as tokenizers
 from support.cli import UserError
@@ -29,7 +29,7 @@ def test_metrics_equal_scikit_learn_and_scipy(seed):
     assert finetune.f1(a, b) == pytest.approx(metrics.f1_score(b, a))
     assert finetune.matthews(a, b) == pytest.approx(metrics.matthews_corrcoef(b, a))
     a, b = rng.integers(0, 9, (2, 12)).tolist()
-    assert kinds.macro_f1(a, b) == pytest.approx(metrics.f1_score(b, a, average="macro"))
+    assert own_metrics.macro_f1(a, b) == pytest.approx(metrics.f1_score(b, a, average="macro"))
     x, y = rng.normal(size=(2, 50)).round(1).tolist()
     assert finetune.spearman(x, y) == pytest.approx(stats.spearmanr(x, y).statistic)
     assert finetune.pearson(x, y) == pytest.approx(stats.pearsonr(x, y).statistic)
@@ -133,7 +133,7 @@ def started_from(tune, pets, monkeypatch):
 
     def started_from(*flags):
         networks = []
-        monkeypatch.setattr(finetune, "finetune", lambda network, *rest: networks.append(network) or [])
+        monkeypatch.setattr(finetune, "loop", lambda network, *rest: networks.append(network) or [])
         tune("--task custom --data pets", *flags)
         return networks
 
@@ -177,15 +177,15 @@ def test_a_capped_dev_set_keeps_the_labelled_rows():
 
 
 def test_a_sweep_continues_and_no_result_replaces_another(tune, pets, checkpoints, monkeypatch):
-    real, trained = finetune.finetune, []
+    real, trained = finetune.loop, []
 
-    def crash_once(network, job, seed, folder, runtime):
+    def crash_once(network, job, seed, *rest):
         trained.append(seed)
         if len(trained) == 2:
             raise KeyboardInterrupt
-        return real(network, job, seed, folder, runtime)
+        return real(network, job, seed, *rest)
 
-    monkeypatch.setattr(finetune, "finetune", crash_once)
+    monkeypatch.setattr(finetune, "loop", crash_once)
     with pytest.raises(KeyboardInterrupt):
         tune("--task custom --data pets --seeds 1 2 3")
     assert len(read_json("out/results.json")["tasks"]["custom"]["runs"]) == 1
@@ -226,6 +226,14 @@ def test_a_bare_name_is_the_one_real_run_or_else_the_newest_rehearsal(checkpoint
     add_run("d", is_rehearsal=False, age=4)
     with pytest.raises(UserError, match="Name one of them: runs/c/day5.pt, runs/d/day5.pt$"):
         checkpoint.find("day5.pt")
+
+
+def test_a_run_folder_is_answered_with_its_last_day():
+    Path("run").mkdir()
+    for day in range(1, 11):
+        Path(f"run/day{day}.pt").touch()
+    with pytest.raises(UserError, match="such as run/day10.pt"):
+        checkpoint.find("run")
 
 
 def test_every_task_is_checked_before_any_is_trained(tune, glue):
@@ -274,7 +282,7 @@ def test_the_demo_runs_outside_runs(capsys, monkeypatch):
     monkeypatch.setattr(finetune, "main", lambda flags, main=finetune.main: main([*flags, "--max-train", "64"]))
     run(demo.main, "--steps 5")
     assert "derived by rule" in capsys.readouterr().out and os.listdir() == ["demo"]
-    assert results.merge(Path("demo/pretrained"), finetune.GLUE_NAMES)["tasks"]["custom"]["dev_rows"] == 400
+    assert results.merge(Path("demo/pretrained"), finetune.GLUE)["tasks"]["custom"]["dev_rows"] == 400
 
 
 @pytest.mark.parametrize("flags", ["", "--freeze-embeddings"])

@@ -11,21 +11,23 @@ from helpers import CREATURES, ENDING, interrupt, load, only, read_json, run, sq
 
 import finetune
 import train
-from extras.own_task import kinds
+from extras import checkpoints as models
+from extras.finetuning import command as fine_tuning
+from extras.finetuning import kinds, seeds
 from model import Config
-from support import checkpoint, cli, defaults
+from support import cli, defaults
 from support.cli import UserError
 from tools import export
 
 
 def job_for(source, flags):
-    (job,) = finetune.read_jobs(cli.parse(finetune.Settings, "", f"--ckpt any {flags}".split()), source)
-    return finetune.with_fitted_defaults(finetune.with_features(job))
+    (job,) = fine_tuning.read_jobs(cli.parse(fine_tuning.Settings, "", f"--ckpt any {flags}".split()), source)
+    return fine_tuning.with_fitted_defaults(finetune.with_features(job))
 
 
 def as_published(checkpoints, size):
     """The tokenizer of a test's checkpoint, with the defaults of a published model of that size."""
-    source = checkpoint.read(checkpoints["mlm"])
+    source = models.read(checkpoints["mlm"])
     stored = defaults.of_published(Config.of_size(size, 9), pooling=None)
     return replace(source, defaults=stored)
 
@@ -37,16 +39,16 @@ def as_published(checkpoints, size):
 def history(tune, pets, monkeypatch):
     """The dev scores that are taken, if the model's are the given ones and then the last of them for ever."""
 
-    def history(scores, flags=""):
-        evaluate, left = finetune.evaluate, list(scores)
+    def history(scores, flags="", task="--task custom --data pets"):
+        loop, left = finetune.loop, list(scores)
 
-        def scripted(*arguments, **options):
-            score = left.pop(0) if len(left) > 1 else left[0]
-            return evaluate(*arguments, **options)._replace(scores={"accuracy": score})
+        def scripted(network, job, seed, dev_score, *rest):
+            return loop(network, job, seed, lambda: left.pop(0) if len(left) > 1 else left[0], *rest)
 
-        monkeypatch.setattr(finetune, "evaluate", scripted)
+        monkeypatch.setattr(finetune, "loop", scripted)
         monkeypatch.setattr(finetune, "train_step", lambda *arguments: None)
-        (one,) = tune("--task custom --data pets --epochs 33 --eval-every 1", flags)["tasks"]["custom"]["runs"]
+        (job,) = tune(task, "--epochs 33 --eval-every 1", flags)["tasks"].values()
+        (one,) = job["runs"]
         return [score for _, score in one["history"]]
 
     return history
@@ -67,6 +69,17 @@ def test_early_stopping_waits_out_an_opening_plateau_and_a_lucky_score_on_it(his
 @pytest.mark.parametrize(("scores", "flags"), [([30], ""), ([90], "--patience 5"), ([90, 80], "--no-early-stop")])
 def test_no_stop_comes_from_a_model_that_never_learns_or_from_ties_or_when_it_is_off(history, capsys, scores, flags):
     assert len(history(scores, flags)) == 99 and "stopped early" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("door", ["", "--save-best"])
+def test_the_papers_model_stops_by_the_papers_rule_however_weak_it_is(history, glue, papers_model, door):
+    assert (
+        len(history([31, 30], f"--ckpt {papers_model} {door}", f"--task rte --data {glue}")) == 2 + 5
+    )  # after warm-up
+
+
+def test_any_other_model_on_the_papers_task_waits_until_it_has_learnt(history, glue):
+    assert len(history([31, 30], task=f"--task rte --data {glue}")) == 33
 
 
 def test_beyond_the_paper_the_patience_is_a_quarter_of_the_steps(history):
@@ -111,8 +124,8 @@ def test_elsewhere_the_rate_follows_the_width_and_the_number_of_steps(checkpoint
 def test_of_several_rates_the_best_on_a_slice_of_train_serves_all_seeds(tune, pets, monkeypatch, capsys):
     rows = [f"the {pet} saw the {CREATURES[3 + n // 32]}  {n},{pet}\n" for n, pet in enumerate(CREATURES[:3] * 32)]
     Path("pets/train.csv").write_text("text,label\n" + "".join(rows))
-    trained, build = [], finetune.build
-    monkeypatch.setattr(finetune, "build", lambda job: trained.append(job) or build(job))
+    trained, build = [], seeds.build
+    monkeypatch.setattr(seeds, "build", lambda job: trained.append(job) or build(job))
     flags = "--task custom --data pets --epochs 30 --lr 1e-9 3e-3 1e30"
     job = tune(flags, "--seeds 3 4")["tasks"]["custom"]
     assert job["settings"]["lr"] == 3e-3 and job["mean"] == 100
@@ -174,12 +187,12 @@ def test_very_long_texts_get_smaller_batches(checkpoints):
 
 
 def test_no_default_goes_past_the_positions_that_pretraining_trained(checkpoints, glue, pretrain, capsys):
-    source = checkpoint.read(checkpoints["mlm"])
+    source = models.read(checkpoints["mlm"])
     for task in ("squad", "mnli"):
         assert job_for(source, f"--task {task} --data {glue}").settings.max_length == 32
     assert job_for(source, f"--task squad --data {glue} --max-length 384").settings.max_length == 384
     assert "goes past the 32 positions" in capsys.readouterr().err
-    short_documents = checkpoint.read(pretrain("run", "--steps 1 --days 1 --seq-len 512") / "day1.pt")
+    short_documents = models.read(pretrain("run", "--steps 1 --days 1 --seq-len 512") / "day1.pt")
     assert 64 < short_documents.defaults.length < 128
 
 
@@ -198,7 +211,7 @@ def test_answers_over_30_tokens_are_predicted_whole_also_by_the_saved_model(tune
     job = tune("--task squad --data qa --max-length 96 --epochs 20 --lr 1e-2 --save-best")["tasks"]["squad"]
     assert job["runs"][0]["scores"]["exact_match"] == 100
     run(export.main, only("out/*/*/*/best.pt"), "exported")
-    assert checkpoint.load("exported").head.max_answer == job["settings"]["longest answer"] > 42
+    assert models.load("exported").head.max_answer == job["settings"]["longest answer"] > 42
 
 
 # The result.
@@ -253,7 +266,7 @@ def test_many_labels_cost_no_more_than_the_labels_that_rows_have(checkpoints):
     rows = [{"text": f"cat {n}", "label": [f"l{n}", f"l{n + 1}"][: 1 + n % 2]} for n in range(3000)]
     for split in ("train", "dev"):
         Path(f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    job = job_for(checkpoint.read(checkpoints["mlm"]), "--task custom --data .")
+    job = job_for(models.read(checkpoints["mlm"]), "--task custom --data .")
     assert len(job.task.classes) > 2500 and {len(feature.target) for feature in job.features["train"]} == {2}
     logits, targets = torch.randn(2, 3), torch.tensor([[0, 2], [1, 3]])
     expected = torch.nn.functional.binary_cross_entropy_with_logits(logits, torch.tensor([[1.0, 0, 1], [0, 1, 0]]))
@@ -265,13 +278,13 @@ def test_many_labels_cost_no_more_than_the_labels_that_rows_have(checkpoints):
 
 def test_a_fast_models_defaults_pass_through_best_pt_export_and_init(pretrain, tune, pets):
     first = pretrain("run", "--objective mlm+repeated --recipe fast --lr 5e-3 --steps 1 --days 1") / "day1.pt"
-    stored = checkpoint.read(first).defaults
+    stored = models.read(first).defaults
     assert (stored.lr, stored.dropout, stored.pooling, stored.length) == (1.5e-3, 0, "mean", 32)
     tune("--task custom --data pets --save-best --ckpt", first)
     run(export.main, only("out/*/*/*/best.pt"), "exported")
     later = pretrain("later", "--init exported --steps 1 --days 1 --seq-len 16") / "day1.pt"
     for name in (only("out/*/*/*/best.pt"), "exported", later):
-        assert checkpoint.load(str(name)).defaults == stored
+        assert models.load(str(name)).defaults == stored
 
 
 def test_a_published_model_keeps_its_low_rate_its_dropout_and_its_objective_through_every_init(checkpoints, corpus):
@@ -283,4 +296,4 @@ def test_a_published_model_keeps_its_low_rate_its_dropout_and_its_objective_thro
         run(train.main, flags, corpus)
         settings = load(f"{out}/day1.pt")["settings"]
         assert (settings["lr"], settings["dropout"], settings["objective"]) == (2e-5, 0.2, "mlm")
-    assert checkpoint.read(Path("second/day1.pt")).defaults.length == 512
+    assert models.read(Path("second/day1.pt")).defaults.length == 512

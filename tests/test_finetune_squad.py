@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import finetune
+from extras import other_tokenizers
 from support import sources
 from support import tokenizer as tokenizers
 from support.examples import Example
@@ -17,7 +18,7 @@ SPANS = finetune.Spans()
 
 @pytest.fixture(scope="module", params=["trained", tokenizers.ROBERTA, "google/bert_uncased_L-2_H-128_A-2"])
 def tokenizer(request, corpus):
-    return tokenizers.load(corpus if request.param == "trained" else from_hub(request.param))
+    return other_tokenizers.load(corpus if request.param == "trained" else from_hub(request.param))
 
 
 def question(context, answer, text="Where?"):
@@ -41,7 +42,7 @@ def test_gold_positions_decode_to_the_answer(tokenizer, lead):
 @pytest.mark.parametrize("name", [tokenizers.ROBERTA, "google/bert_uncased_L-2_H-128_A-2"])
 def test_gold_positions_decode_on_real_prose(name):
     """The contexts are from Python's language reference, and each answer is a run of up to four of their words."""
-    tokenizer, rng, examples = tokenizers.load(from_hub(name)), random.Random(0), []
+    tokenizer, rng, examples = other_tokenizers.load(from_hub(name)), random.Random(0), []
     for context in (text[:3000] for text in sources.sample() if text):
         runs = list(re.finditer(r"(?<= )[A-Za-z]+( [A-Za-z]+){0,3}(?=[ .,])", context))
         examples += [Example("q", "Where?", context, [(one.start(), one[0])]) for one in rng.sample(runs, 3)]
@@ -58,7 +59,7 @@ def test_gold_positions_decode_on_real_prose(name):
 
 @given(st.integers(0, 60), st.integers(1, 20), st.integers(0, 60), st.integers(32, 60))
 def test_positive_windows_are_those_with_the_whole_answer_and_there_is_one(corpus, before, length, after, max_length):
-    tokenizer = tokenizers.load(corpus)
+    tokenizer = other_tokenizers.load(corpus)
     example = question("the" + " the" * before + " owl" * length + " the" * after, " ".join(["owl"] * length), "the")
     ((owl,),) = tokenizer.encode([" owl"])
     windows = SPANS.features([example], tokenizer, max_length, for_training=True)

@@ -1,4 +1,4 @@
-"""The paper's path is the five files and a flat support/. Only an import inside a function leads up to extras/."""
+"""Imports run one way, but for one door in each command. Imports inside functions count too."""
 
 import ast
 import graphlib
@@ -35,19 +35,29 @@ def test_the_top_holds_the_five_files_alone_and_support_is_flat():
     assert sorted(path.stem for path in ROOT.glob("*.py")) == ["data", "finetune", "model", "objectives", "train"]
 
 
-def test_imports_at_the_top_of_a_file_run_one_way():
+DOORS = {"train": "extras.pretraining.command", "finetune": "extras.finetuning.command", "data": "extras.own_text"}
+
+
+def without_doors(module):
+    """With the packages that hold what it imports, since importing runs their __init__ too."""
+    imported = imports_of(module, ast.walk) - {DOORS.get(module)}
+    packages = {name.rsplit(".", up)[0] for name in imported for up in (1, 2)}
+    return imported | {name for name in packages if name in FILES and not f"{module}.".startswith(f"{name}.")}
+
+
+def test_each_command_has_one_door_which_opens_only_when_it_is_needed():
+    for module, door in DOORS.items():
+        assert imports_of(module, ast.walk) - imports_of(module, ast.iter_child_nodes) == {door}
+        assert FILES[module].read_text().count("from extras") == 1
+
+
+def test_all_other_imports_run_one_way():
     for module in FILES:
-        for imported in imports_of(module, ast.iter_child_nodes):
+        for imported in without_doors(module):
             is_a_sibling = "." in imported + module and height(imported) == height(module)
             assert height(imported) < height(module) or is_a_sibling, f"{module} imports {imported}"
 
 
-def test_the_papers_path_imports_nothing_of_ours_in_a_function_but_an_extra():
-    for module in (module for module in FILES if height(module) < HEIGHT["extras"]):
-        hidden = imports_of(module, ast.walk) - imports_of(module, ast.iter_child_nodes)
-        assert all(name.startswith("extras") and height(module) > 0 for name in hidden), f"{module} imports {hidden}"
-
-
-def test_no_files_import_each_other_in_a_circle():
-    graph = {module: imports_of(module, ast.iter_child_nodes) for module in FILES}
+def test_no_files_import_each_other_in_a_circle_but_through_a_door():
+    graph = {module: without_doors(module) for module in FILES}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(FILES)

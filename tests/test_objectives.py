@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import objectives
+from extras import other_tokenizers
 from objectives import FIRST_CHARS, IGNORE, OBJECTIVES, STOP_WORDS, TOKEN_TYPES, Vocabulary, loss_sum, predict
 from support import tokenizer as tokenizers
 
@@ -178,7 +179,7 @@ def test_the_papers_class_numbers_and_stop_words():
 
 
 def test_robertas_special_and_unused_ids_are_not_text():
-    tokenizer = tokenizers.load(from_hub(tokenizers.ROBERTA))
+    tokenizer = other_tokenizers.load(from_hub(tokenizers.ROBERTA))
     vocab = Vocabulary.from_texts(tokenizer.texts(), tokenizer.mask_id)
     assert vocab.mask_id == 50_264
     assert vocab.text_ids.tolist() == list(range(4, 50_260))

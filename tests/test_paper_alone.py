@@ -53,30 +53,30 @@ def run_alone(alone):
 
 
 def test_the_two_commands_give_the_same_bits_alone_and_load_no_extra(alone, corpus, glue):
-    pretraining = f"--objective shuffle_random {SMALL} --steps 4 --data {corpus}"
+    pretraining = f"--objective shuffle_random {SMALL} --size L1-H512-A8 --steps 4 --days 1 --data {corpus}"
     on_ranks(2, pretraining, "--out whole")
     for flags in ("--exit-after 0.001s", ""):
         on_ranks(2, alone, "train", pretraining, "--out alone", flags, script=alone.with_name("driver.py"))
-    assert_same_weights("whole/day5.pt", "alone/day5.pt")
+    assert_same_weights("whole/day1.pt", "alone/day1.pt")
 
     for name, checkout in {"whole": ROOT, "alone": alone}.items():
         commands = [
             f"train {pretraining} --out one-{name}",
-            f"finetune --task mnli --ckpt {name}/day5.pt --data {glue} --seeds 1 --epochs 2 --lr 1e-2",
+            f"finetune --task mnli --ckpt {name}/day1.pt --data {glue} --seeds 1 --epochs 2 --lr 1e-2",
         ]
         loaded = run_in(checkout, alone.with_name("driver.py"), *commands)
         assert {path.parent for path in loaded} == {checkout, checkout / "support"}
-    whole, other = (only(f"{name}/day5-results/mnli/*/seed1/dev.jsonl").read_text() for name in ("whole", "alone"))
+    whole, other = (only(f"{name}/day1-results/mnli/*/seed1/dev.jsonl").read_text() for name in ("whole", "alone"))
     assert whole == other and "probability" in whole
 
 
-def test_the_six_objectives_and_every_task_run_alone(run_alone, corpus, glue):
+def test_the_six_objectives_and_every_task_run_alone(run_alone, corpus, glue, papers_model):
     objectives = ["mlm", "shuffle", "random", "shuffle_random", "token_type", "first_char"]
     pretrainings = {name: f"{SMALL} --objective {name} --steps 2 --days 1 --data {corpus}" for name in objectives}
-    tuning = f"--task glue squad --ckpt whole-mlm/day1.pt --data {glue} --seeds 1 --epochs 1 --max-length 48"
+    tuning = f"--task glue squad --ckpt {papers_model} --data {glue} --seeds 1 --epochs 1 --max-length 48"
     for name, flags in pretrainings.items():
         run(train.main, flags, f"--out whole-{name}")
-    run(finetune.main, tuning, "--out whole")
+    run(finetune.main, tuning, "--out whole --pooling cls")  # through the door
 
     commands = [f"train {flags} --out alone-{name}" for name, flags in pretrainings.items()]
     run_alone(*commands, f"finetune {tuning} --out alone")
@@ -87,7 +87,7 @@ def test_the_six_objectives_and_every_task_run_alone(run_alone, corpus, glue):
     assert len(files) == 11 and all(("whole" / file).read_text() == ("alone" / file).read_text() for file in files)
 
 
-def test_the_sample_and_the_hubs_text_and_tasks_are_read_alone(run_alone, checkpoints):
+def test_the_sample_and_the_hubs_text_and_tasks_are_read_alone(run_alone, papers_model):
     rng = random.Random(0)
     server = MockHub([[patterned_text(rng, 3) for _ in range(30)]], configs=["default", "20231101.en"])
     rte = {"sentence1": ["a", "b"], "sentence2": ["c", "d"], "label": [0, 1]}
@@ -105,7 +105,7 @@ def test_the_sample_and_the_hubs_text_and_tasks_are_read_alone(run_alone, checkp
     assert data.Corpus("alone").meta == data.Corpus("whole").meta
     assert data.Corpus("corpora/wikibooks").meta["documents"] == 60
 
-    tuning = f"finetune --task rte --ckpt {checkpoints['mlm']} --seeds 1 --epochs 1 --out out"
+    tuning = f"finetune --task rte --ckpt {papers_model} --seeds 1 --epochs 1 --out out"
     run_alone(tuning, HF_HUB_CACHE=os.path.abspath("cache"), **server.environment)  # the Hub is down: the cache serves
     assert read_json("out/results.json")["tasks"]["rte"]["dev_rows"] == 2
 

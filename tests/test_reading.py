@@ -17,7 +17,9 @@ from helpers import CREATURES, PATTERNS, pieces, read_jsonl, rows, run, squad_fi
 
 import data
 import finetune
-from support import checkpoint, cli
+from extras import checkpoints as models
+from extras.finetuning import command as fine_tuning
+from support import cli
 from support.cli import UserError
 
 BOTH_READERS = pytest.mark.parametrize("task", ["sst2", "custom --text-column sentence"])
@@ -31,8 +33,8 @@ def read(checkpoints):
         Path("task").mkdir(exist_ok=True)
         for name, content in files.items():
             Path("task", name).write_text(content)
-        flags = cli.parse(finetune.Settings, "", words("--ckpt a --data task --task", task))
-        return finetune.read_jobs(flags, checkpoint.read(checkpoints["mlm"]))[0]
+        flags = cli.parse(fine_tuning.Settings, "", words("--ckpt a --data task --task", task))
+        return fine_tuning.read_jobs(flags, models.read(checkpoints["mlm"]))[0]
 
     return read
 
@@ -71,8 +73,8 @@ def test_a_task_counts_a_few_unknown_tokens_and_refuses_many(only_cats, read, ca
     def account(text):
         rows = dict.fromkeys(("train.tsv", "dev.tsv"), f"sentence\tlabel\nthe cat\t0\n{text}\t1\n")
         job = read("sst2", rows)
-        source = replace(job.source, tokenizer=cats.definition())
-        finetune.print_account(finetune.with_features(replace(job, source=source)))
+        source = replace(job.ckpt, tokenizer=cats.definition())
+        fine_tuning.show_examples(finetune.with_features(replace(job, ckpt=source)))
 
     Path("cats.txt").write_text("the cat " * 50)
     run(data.main, "cats.txt --tokenizer", only_cats)
@@ -91,7 +93,7 @@ LEAKY = {"train.tsv": table("01" * 5), "dev.tsv": "sentence\tlabel\nTRAIN  0\t0\
 def test_rows_of_ones_own_are_all_trained_on_and_those_that_are_scored_too_are_counted(read, capsys):
     job = read("custom --text-column sentence", LEAKY)
     assert texts(job) == [f"train {number}" for number in range(10)] and job.seen == {"dev": {"0"}, "test": {"0", "1"}}
-    finetune.print_account(finetune.with_features(job))
+    fine_tuning.show_examples(finetune.with_features(job))
     assert "dev: 2 examples; 1 with a text that is in training" in capsys.readouterr().out
 
 

@@ -87,7 +87,7 @@ def test_a_step_with_micro_batches_never_waits_on_an_older_card(corpus, gpu, arc
 def test_a_fine_tuning_step_never_waits(gpu, arch, head):
     encoder = ENCODERS[arch](Config.of_size("L2-H32-A2", 50))
     network = (TokenClassifier(encoder, 2) if head == "span" else SequenceClassifier(encoder, 3, head)).to("meta")
-    optimizer = finetune.optimizer_for(network, gpu)
+    optimizer = finetune.adamw(network, gpu)
     kind = finetune.Spans() if head == "span" else finetune.Classes()
     batch = finetune.training_batch([finetune.Feature([7] * n, 2, (1, 2) if head == "span" else 1) for n in (4, 9, 6)])
     watch = watched(

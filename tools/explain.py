@@ -20,9 +20,11 @@ from torch import Tensor
 
 import data
 import train
+from extras import checkpoints, other_tokenizers
 from extras.pretraining.command import stop_words_for
 from extras.pretraining.settings import CORRUPTIONS
 from extras.pretraining.settings import Settings as RunSettings
+from extras.readers.text import SURROGATE
 from extras.systems import SYSTEMS, choices, members, new_system, objective_name, parts
 from extras.systems.bart import BartBatch, BartNetwork
 from extras.systems.base import System
@@ -36,7 +38,6 @@ from support import tokenizer as tokenizers
 from support.checkpoint import Checkpoint
 from support.cli import UserError, option
 from support.run_folder import title
-from support.text import SURROGATE
 from support.tokenizer import Tokenizer
 
 __all__ = ["main"]
@@ -66,7 +67,7 @@ class View:
         torch.manual_seed(0)
         if not self.source:
             return self.system.network(Encoder(Config.of_size("tiny", self.tokenizer.size))).eval()
-        network = self.system.network(checkpoint.encoder_of(self.source))
+        network = self.system.network(checkpoints.encoder_of(self.source))
         return checkpoint.load_weights(network, self.source.weights).eval()
 
     def token(self, index: int) -> str:
@@ -195,7 +196,7 @@ def fill_masks(sentence: str, source: Checkpoint) -> None:
     if len(first) > (most := source.config.max_length - 2):
         raise UserError(f"the sentence has {len(first)} tokens; give one of at most {most}")
     ids = torch.tensor([tokenizer.join(first)[0]])
-    network = checkpoint.load_weights(MaskedLM(checkpoint.encoder_of(source)), source.weights).eval()
+    network = checkpoint.load_weights(MaskedLM(checkpoints.encoder_of(source)), source.weights).eval()
     logits = network(ids, torch.ones_like(ids), scored=ids == tokenizer.mask_id)
     for number, probabilities in enumerate(logits[:, : tokenizer.size].softmax(1), 1):
         best = zip(*probabilities.topk(GUESSES), strict=True)
@@ -218,7 +219,7 @@ class Settings:
 
 def default_tokenizer() -> Tokenizer:
     try:
-        return tokenizers.load(tokenizers.ROBERTA)
+        return other_tokenizers.load(tokenizers.ROBERTA)
     except UserError:
         cli.note("RoBERTa's tokenizer is out of reach, so this uses one trained on the built-in sample")
         return tokenizers.train(filter(None, sources.sample()), 8192)
@@ -291,13 +292,13 @@ def systems_to_show(
 
 def main(argv: Sequence[str] | None = None) -> None:
     settings = Settings(**cli.parse(Settings, __doc__, argv))
-    source = checkpoint.load(settings.ckpt) if settings.ckpt else None
+    source = checkpoints.load(settings.ckpt) if settings.ckpt else None
     if SURROGATE.search(settings.sentence):
         raise UserError("the sentence is not valid in this terminal's encoding")
     if source and settings.tokenizer:
         raise UserError("a checkpoint brings its own tokenizer: leave --tokenizer out")
     if MASK.search(settings.sentence):
-        if source and checkpoint.has_mlm_head(source):
+        if source and checkpoints.has_mlm_head(source):
             return fill_masks(settings.sentence, source)
         cli.note("only a --ckpt with a masked-LM head can fill a mask, so here it is text")
     names = objectives_to_show(settings, source)
@@ -306,7 +307,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if source:
         tokenizer = Tokenizer(source.tokenizer)
     else:
-        tokenizer = tokenizers.load(settings.tokenizer) if settings.tokenizer else default_tokenizer()
+        tokenizer = other_tokenizers.load(settings.tokenizer) if settings.tokenizer else default_tokenizer()
     systems = systems_to_show(names, settings, source, tokenizer)
 
     with tempfile.TemporaryDirectory() as folder:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from extras import onnx_export
+from extras import checkpoints, onnx_export
 from extras.huggingface import exporting, families, staging
-from support import checkpoint, cli
+from support import cli
 from support.cli import UserError, option
 
 __all__ = ["main"]
@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError(f"{folder} is not empty: choose another folder, or add --overwrite")
     if settings.onnx:
         onnx_export.check_installed()
-    source = checkpoint.load(settings.ckpt)
+    source = checkpoints.load(settings.ckpt)
     model_class = exporting.write(source, folder, with_head=not settings.encoder_only, with_onnx=settings.onnx)
     print(f"wrote a {model_class}{', its model.onnx' if settings.onnx else ''} and its tokenizer to {folder}")
     if source.arch == families.MODERN.arch:

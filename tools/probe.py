@@ -7,7 +7,6 @@ scored by their accuracy on its dev words.
 import random
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, islice
@@ -18,15 +17,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from extras import checkpoints
 from extras.conll import PLACE, ConllFile, fitting_runs
+from extras.finetuning.kinds import NEXT_WORD, most_frequent_tagger
+from extras.readers.splits import claim_of
+from extras.readers.tables import Layout
+from extras.readers.text import read_lines
 from model import Encoder
 from support import checkpoint, cli, identity, runtime, upgrade
-from support.checkpoint import Checkpoint, encoder_of
+from support.checkpoint import Checkpoint
 from support.cli import UserError, note, option
 from support.files import Record, check_ours, digest, make_folder, read_json, write_json
-from support.splits import claim_of
-from support.tables import Layout
-from support.text import read_lines
 from support.tokenizer import Tokenizer, pad
 
 __all__ = ["main"]
@@ -185,11 +186,10 @@ def floors(bank: Treebank) -> dict[str, Hits]:
     found: dict[str, Hits] = {"majority": {}, "frequent": {}}
     forms = column(bank.dev, "form")
     for probe in PROBES:
-        ((usual, _),) = Counter(filter(None, column(bank.train, probe))).most_common(1)
-        seen = Counter(zip(column(bank.train, "form"), column(bank.train, probe), strict=True))
-        frequent = {form: tag for (form, tag), _ in reversed(seen.most_common()) if tag}
-        found["majority"][probe] = hits_of(bank.dev, probe, [usual for _ in forms])
-        found["frequent"][probe] = hits_of(bank.dev, probe, [frequent.get(form, usual) for form in forms])
+        pairs = zip(column(bank.train, "form"), column(bank.train, probe), strict=True)
+        tag_of = most_frequent_tagger([(form, tag) for form, tag in pairs if tag])
+        found["majority"][probe] = hits_of(bank.dev, probe, [tag_of(NEXT_WORD)] * len(forms))  # which is no word
+        found["frequent"][probe] = hits_of(bank.dev, probe, list(map(tag_of, forms)))
     return found
 
 
@@ -219,7 +219,7 @@ def tagged_words(bank: Treebank) -> Hits:
 
 def probe_hits(source: Checkpoint, bank: Treebank, fresh: bool, device: torch.device) -> Hits:
     torch.manual_seed(runtime.seed_of(source.settings.get("seed", 1), "weights"))
-    encoder = encoder_of(source, fresh).to(device).eval()
+    encoder = checkpoints.encoder_of(source, fresh).to(device).eval()
     tokenizer = Tokenizer(source.tokenizer)
     length = source.settings.get("seq_len") or min(source.defaults.length, 512)  # it has learnt no later position
     train = features(encoder, tokenizer, bank.train, length)
@@ -244,7 +244,7 @@ def identity_of(stored: Record) -> identity.Identity:
 
 def keep(folder: Path, name: str, bank: Treebank, fresh: bool, device: torch.device) -> Hits:
     """Probe a checkpoint into its results folder, unless that was done before."""
-    source = checkpoint.load(name)
+    source = checkpoints.load(name)
     model = {"hash": source.hash, "from_scratch": fresh}
     about = {"format": FORMAT, "model": model, "data": bank.hash, "code": identity.code_of("probe")}
     for path in folder.glob(STORED.format("*")):
@@ -284,7 +284,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if settings.out:
             hits = keep(Path(settings.out), name, bank, settings.from_scratch, device)
         else:
-            source = checkpoint.load(name)
+            source = checkpoints.load(name)
             hits = probe_hits(source, bank, settings.from_scratch, device)
             shape = (source.arch, source.config, source.tokenizer)
             if shape not in untrained and not settings.from_scratch:

@@ -8,13 +8,13 @@ from typing import Any
 from tokenizers import processors
 from torch import Tensor
 
-from extras import onnx_export, other_tokenizers
+from extras import checkpoints, onnx_export, other_tokenizers
 from extras.encoders.modernbert import ModernBertConfig
 from extras.huggingface import families
 from extras.huggingface.families import HEAD_CLASSES, Family
 from extras.huggingface.staging import staging
 from model import Config
-from support import checkpoint, files, identity
+from support import files, identity
 from support.checkpoint import Checkpoint
 from support.cli import UserError, listed, note
 from support.files import Record
@@ -52,12 +52,12 @@ def why_not(source: Checkpoint, head: str | None, pooling: str | None) -> str | 
 
 def write(source: Checkpoint, folder: Path, with_head: bool = True, with_onnx: bool = False) -> str:
     """Fill `folder`, and return the name of the model's class."""
-    head = "mlm" if checkpoint.has_mlm_head(source) else source.head.kind
+    head = "mlm" if checkpoints.has_mlm_head(source) else source.head.kind
     if not with_head or head not in HEAD_CLASSES:
         head = None
     if reason := why_not(source, head, source.head.pooling):
         raise UserError(f"this model cannot be exported, as {reason}")
-    config = checkpoint.encoder_of(source).config  # building it checks the weights
+    config = checkpoints.encoder_of(source).config  # building it checks the weights
     tokenizer = Tokenizer(source.tokenizer)
     weights = dict(source.weights)
 

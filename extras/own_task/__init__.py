@@ -7,19 +7,21 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 
+from extras.finetuning.jobs import Job
+from extras.finetuning.kinds import NEXT_WORD, fitted_kind
+from extras.finetuning.settings import Settings
 from extras.other_tokenizers import adding_spaces, needs_spaces
 from extras.own_task import columns, labels
 from extras.own_task.examples import examples_of
-from extras.own_task.kinds import NEXT_WORD, fitted_kind
-from extras.own_task.reading import Table, by_sentence, open_table, splits_like
+from extras.own_task.reading import Table, by_sentence, splits_like
 from extras.own_task.splits import HELD_OUT_SEED, HELD_OUT_SHARE, find_files, hold_out
-from finetune import DownstreamTask, Examples, Job, Settings
+from extras.readers.splits import Paths, joining_advice, leave_out_unlabelled, to_evaluate
+from extras.readers.tables import MissingColumn, distinct
+from finetune import Examples, Task
 from support.checkpoint import Checkpoint
-from support.cli import UserError, listed
-from support.examples import Splits, leave_out_unlabelled
+from support.cli import Flags, UserError, listed
+from support.examples import Splits
 from support.files import Record, write_json
-from support.splits import Paths, joining_advice, to_evaluate
-from support.tables import MissingColumn, distinct
 from support.tokenizer import Tokenizer
 
 TITLE = "Custom"
@@ -29,28 +31,28 @@ COLUMN_ADVICE = (
 )
 
 
-def read_job(settings: Settings, source: Checkpoint) -> Job:
+def read_job(settings: Settings, flags: Flags, ckpt: Checkpoint) -> Job:
     """The task's kind, metrics and classes are known only once its files are read."""
-    files = OwnFiles(columns.Asked.of(settings, source), settings)
+    files = OwnFiles(columns.Asked.of(settings, ckpt), settings)
     paths = find_files(settings, files.main)
     try:
-        splits = files.read(paths, (), settings.encoding)
+        splits = files.read(paths)
     except MissingColumn as error:
         raise UserError(f"{error}. {COLUMN_ADVICE}. {joining_advice()}") from None
     trained_on = splits.pop("train", []) if settings.eval_only else []
     files_of = {split: paths.get(split, paths[files.main]) for split in splits}
-    check_pairs(splits, files_of, source.head.texts if settings.eval_only else None)
+    check_pairs(splits, files_of, ckpt.head.texts if settings.eval_only else None)
 
     name = str(files.asked.kind)
-    fixed = tuple(source.head.labels or ()) if settings.eval_only else files.label_columns
+    fixed = tuple(ckpt.head.labels or ()) if settings.eval_only else files.label_columns
     classes = labels.READERS[name](splits, fixed, settings)
     for split, examples in splits.items():
         for number, place in enumerate(files.places[split]):
             examples[number] = examples[number]._replace(id=str(place))
-    left_out = leave_out_unlabelled(splits, files_of)
+    left_out = {"with no label": leave_out_unlabelled(splits, files_of)}
     kind, metrics = fitted_kind(name, classes, splits.get("train", []))
     if "train" in splits:
-        print(f"--kind {name}, scored by {metrics[0].name}, with {described(splits['train'], classes)}")
+        print(f"--kind {name}, scored by {metrics[0]}, with {described(splits['train'], classes)}")
     if settings.folds and (splits.keys() != {"train"} or settings.save_best):
         raise UserError("--folds takes rows with no dev or test set, and trains no single model to keep or score")
     if settings.folds:
@@ -58,13 +60,15 @@ def read_job(settings: Settings, source: Checkpoint) -> Job:
     elif "dev" not in splits:
         splits = with_dev_set(splits, paths)
 
-    task = DownstreamTask("custom", TITLE, kind, metrics, classes, files)
-    job = Job(task, replace(settings, kind=name), source, splits, paths, left_out, trained_on=trained_on)
-    if name != "tags" or settings.eval_only or not needs_spaces(tokenizer := Tokenizer(source.tokenizer)):
+    task = Task("custom", TITLE, metrics, classes=classes)
+    job = Job(
+        task, kind, replace(settings, kind=name), flags, ckpt, splits, {}, paths, files, left_out, trained_on=trained_on
+    )
+    if name != "tags" or settings.eval_only or not needs_spaces(tokenizer := Tokenizer(ckpt.tokenizer)):
         return job
     # A tagger is called on split words. It keeps a tokenizer that spaces them as they were in its training.
-    source = replace(source, tokenizer=adding_spaces(tokenizer).definition())
-    return replace(job, source=source, variant={"spacing of words": "each after a space"})
+    ckpt = replace(ckpt, tokenizer=adding_spaces(tokenizer).definition())
+    return replace(job, ckpt=ckpt, variant={"spacing of words": "each after a space"})
 
 
 @dataclass
@@ -86,7 +90,7 @@ class OwnFiles:
     def label_columns(self) -> list[str] | None:
         return [names[0] for names in self.asked.labels] if self.asked.labels[1:] else None
 
-    def read(self, paths: Paths, classes: Sequence[str], encoding: str | None) -> Splits:
+    def read(self, paths: Paths) -> Splits:
         """With each label as it is written, and each example's file and line as its id."""
         splits: Splits = {}
         for split in sorted(paths, key=lambda split: split != self.main):
@@ -110,12 +114,12 @@ class OwnFiles:
 
     def open(self, path: Path, needs_labels: bool) -> Table:
         self.stamps |= {file: file.stat().st_mtime_ns for file in [path, *path.glob("*/**/*")] if file.is_file()}
-        table = open_table(path, self.asked, needs_labels, self.settings.encoding)
+        table = self.asked.open(path, needs_labels, self.settings.encoding)
         if not self.tables:  # the main file decides for all
             self.asked = replace(self.asked, kind=self.asked.kind or columns.kind_of(table, self.asked))
             self.asked = replace(self.asked, group=self.asked.group or columns.group_column(table, self.asked))
         elif splits_like(table, self.tables[self.main][0], self.settings.encoding):
-            table = open_table(path, self.asked, True, self.settings.encoding)
+            table = self.asked.open(path, True, self.settings.encoding)
         return by_sentence(table, self.asked.group) if self.asked.group else table
 
     def write_held_out(self, job: Job, job_folder: Path) -> None:

@@ -4,18 +4,19 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
+from pathlib import Path
 from shlex import quote
 from typing import NamedTuple
 
 from extras import conll
 from extras.conll import TAGS, WORDS
+from extras.finetuning.settings import Settings
 from extras.own_task.labels import as_list
-from extras.own_task.reading import Table, name_in
-from finetune import Settings
+from extras.own_task.reading import Table, name_in, open_table
+from extras.readers.splits import split_of
+from extras.readers.tables import CONLL_FORMATS, Columns, format_of
 from support.checkpoint import Checkpoint
 from support.cli import UserError, listed, note
-from support.splits import split_of
-from support.tables import CONLL_FORMATS, Columns, format_of
 
 # Usual names, for when no flag gives the columns.
 FIRSTS = ("text", "sentence", "text1", "sentence1", "text_a", "sentence_a", "premise", "question1")
@@ -51,7 +52,7 @@ class Asked:
     finds_split: bool  # whether to look for that column, if no flag names it
 
     @classmethod
-    def of(cls, settings: Settings, source: Checkpoint) -> "Asked":
+    def of(cls, settings: Settings, ckpt: Checkpoint) -> "Asked":
         texts = settings.text_column
         labels = settings.label_column
         names = [*texts, *labels, *filter(None, [settings.split_column, settings.group_column])]
@@ -62,7 +63,7 @@ class Asked:
         finds_split = settings.split_column is None and not settings.eval_only
         asked = cls(settings.kind, *columns, group, settings.split_column, finds_split)
         if settings.eval_only:
-            asked = asked.as_trained(source)
+            asked = asked.as_trained(ckpt)
         for kind, flag, is_given in [("labels", "--label-column A B", labels[1:]), ("tags", "--group-column", group)]:
             if is_given and asked.kind not in (None, kind):
                 raise UserError(f"{flag} goes with --kind {kind}")
@@ -71,8 +72,8 @@ class Asked:
             raise UserError("--text-column takes one column, or two for pairs of texts, which have no tags")
         return asked
 
-    def as_trained(self, source: Checkpoint) -> "Asked":
-        head = source.head
+    def as_trained(self, ckpt: Checkpoint) -> "Asked":
+        head = ckpt.head
         if head.kind not in ("sequence", "token"):
             raise UserError("--eval-only needs a model fine-tuned for custom, and this one has no such head")
         kind = "class" if len(head.labels or ()) > 1 else "score"
@@ -80,8 +81,8 @@ class Asked:
             kind = "labels" if head.multi_label else "tags"
         if self.kind not in (None, kind):
             raise UserError(f"this model was fine-tuned for --kind {kind}: leave --kind out")
-        texts = source.settings.get("text_column") or ()
-        labels = source.settings.get("label_column") or ()
+        texts = ckpt.settings.get("text_column") or ()
+        labels = ckpt.settings.get("label_column") or ()
         if any(name.isdecimal() for name in [*texts, *labels]):
             return replace(self, kind=kind)
         texts = [[name, *usual] for name, usual in zip(texts, (USUAL[kind][0], SECONDS), strict=False)]
@@ -92,6 +93,11 @@ class Asked:
         """The columns that a file must have."""
         text, label = USUAL[self.kind]
         return [*(self.texts or [text]), *((self.labels or [label]) if needs_labels else [])]
+
+    def open(self, path: Path, needs_labels: bool, encoding: str | None) -> Table:
+        named = [names[0] for names in (*self.texts, *self.labels)]
+        kind = "class" if self.group else self.kind  # a table with a word a row is read as any other table is
+        return open_table(path, self.wanted(needs_labels), named, kind, encoding)
 
 
 def kind_of(table: Table, asked: Asked) -> str:

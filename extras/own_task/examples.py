@@ -9,16 +9,17 @@ from shlex import quote
 from typing import Any
 
 from extras.conll import entity_tags, split_words
+from extras.finetuning.kinds import NEXT_WORD
+from extras.finetuning.settings import Settings
 from extras.own_task import labels
 from extras.own_task.columns import LABELS, Asked, Roles
-from extras.own_task.kinds import NEXT_WORD
 from extras.own_task.labels import doubt
 from extras.own_task.reading import Table, name_in, tag_names
-from finetune import Settings
+from extras.readers.spelling import label_name, spelling
+from extras.readers.splits import split_of
+from extras.readers.tables import picked
 from support.cli import UserError, counted, note
-from support.examples import Example, as_text, label_name, spelling, tidy
-from support.splits import split_of
-from support.tables import picked
+from support.examples import Example, as_text, tidy
 
 
 def examples_of(

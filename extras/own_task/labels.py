@@ -14,10 +14,11 @@ from shlex import quote
 from typing import Any
 
 from extras.conll import entity_tags
-from extras.own_task.kinds import continuation
-from finetune import Settings
+from extras.finetuning.kinds import continuation
+from extras.finetuning.settings import Settings
+from extras.readers.spelling import label_key, label_name, spelling
 from support.cli import UserError, listed, note
-from support.examples import Example, Splits, label_key, label_name, spelling
+from support.examples import Example, Splits
 
 Classes = Sequence[str]
 # What may be a label, or may mean that there is none. -1 is in doubt only if it is rare.

@@ -7,14 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from extras import conll
-from support.cli import UserError, first_line, listed
-from support.examples import KEPT
-from support.files import read_json
-from support.splits import joining_advice, note_unused
-from support.tables import (
+from extras.readers.splits import joining_advice, note_unused
+from extras.readers.tables import (
     CONLL_FORMATS,
     FORMATS,
     WORKBOOKS,
@@ -30,10 +27,10 @@ from support.tables import (
     read_rows,
     without_header,
 )
-from support.text import is_binary, read_lines, read_pieces
-
-if TYPE_CHECKING:
-    from extras.own_task.columns import Asked
+from extras.readers.text import is_binary, read_lines, read_pieces
+from support.cli import UserError, first_line, listed
+from support.examples import KEPT
+from support.files import read_json
 
 SAMPLE = 1000  # rows, from which the columns are told
 TAG_FILES = ("dataset_info.json", "labels.txt")
@@ -64,9 +61,11 @@ def name_in(table: Table, names: Sequence[str]) -> str | None:
     return None if at is None else table.names[at]
 
 
-def open_table(path: Path, asked: "Asked", needs_labels: bool, encoding: str | None) -> Table:
-    """The header is the line that names the columns that a columns.Asked wants. If they are numbers, there is none."""
-    wanted = asked.wanted(needs_labels)
+def open_table(path: Path, wanted: Columns, named: Sequence[str], kind: str | None, encoding: str | None) -> Table:
+    """The header is the line that names the `wanted` columns: the texts, and the labels if the file must have them.
+
+    If they are numbers, there is no header. Flags have `named` some, and have given the `kind` unless it is None.
+    """
     if path.is_dir():
         return Table(path, partial(documents, path, files_by_class(path, encoding), encoding))
     if format_of(path) in WORKBOOKS and is_binary(path):
@@ -74,14 +73,14 @@ def open_table(path: Path, asked: "Asked", needs_labels: bool, encoding: str | N
     if format_of(path) not in FORMATS and not wanted[0][0].isdecimal():
         if any(FASTTEXT_LABEL.search(line) for _, line in islice(read_lines(path, encoding), 1)):
             return Table(path, partial(fasttext_lines, path, encoding))
-    if not asked.group and conll.is_conll(path, asked.kind, encoding):
-        file = conll.ConllFile.of(path, [names[0] for names in (*asked.texts, *asked.labels)], encoding)
+    if conll.is_conll(path, kind, encoding):
+        file = conll.ConllFile.of(path, named, encoding)
         return Table(path, partial(file.records, encoding), is_by_word=True)
-    if asked.kind == "tags" and not asked.group and format_of(path) not in FORMATS:
-        if needs_labels:
+    if kind == "tags" and format_of(path) not in FORMATS:
+        if wanted[1:]:
             raise UserError(f"{path} has lines of text, and no tags to learn. If it is CoNLL, end its name in .conll")
         print(f"{path}: each line is a text to tag. If the file is CoNLL, end its name in .conll")
-        return Table(path, partial(text_lines, path, wanted[0][0] if asked.texts else "text", encoding))
+        return Table(path, partial(text_lines, path, wanted[0][0] if named else "text", encoding))
     return Table(path, partial(read_rows, path, wanted, encoding, quoted=True))
 
 

@@ -9,12 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from extras.finetuning.settings import Settings
 from extras.own_task.reading import TAG_FILES
-from finetune import Settings
-from support.cli import UserError
-from support.examples import Example, sameness
-from support.splits import (
-    SOLE_CONFIG,
+from extras.readers.splits import (
     Paths,
     claim_of,
     data_path,
@@ -26,6 +23,9 @@ from support.splits import (
     to_evaluate,
     visible,
 )
+from support.benchmarks import SOLE_CONFIG
+from support.cli import UserError
+from support.examples import Example, sameness
 
 HELD_OUT_SEED = 0
 HELD_OUT_SHARE = 0.1

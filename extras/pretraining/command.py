@@ -15,7 +15,7 @@ from torch import Generator, nn
 
 import data
 import train
-from extras import fast, first_weights, systems
+from extras import checkpoints, fast, first_weights, systems
 from extras.compiling import Build, compile_step
 from extras.continuing import Start
 from extras.encoders import ENCODERS
@@ -24,7 +24,7 @@ from extras.pretraining.steps import Loss, Monitor, Setup, build_step, evaluate
 from extras.systems import parts
 from extras.systems.base import System
 from objectives import STOP_WORDS
-from support import checkpoint, cli, feed, identity, monitor, run_folder
+from support import cli, feed, identity, monitor, run_folder
 from support.checkpoint import Checkpoint
 from support.cli import Flags
 from support.defaults import Defaults
@@ -156,7 +156,7 @@ def pretrain(run: Setup, optimizer: Optimizer, runtime: Runtime) -> None:
 
 def main(argv: Sequence[str]) -> None:
     flags = cli.parse(Settings, train.__doc__, argv)
-    start = Start.of(flags, checkpoint.load)
+    start = Start.of(flags, checkpoints.load)
     settings = resolve(flags, start)
     runtime = Runtime(settings.device, settings.precision)
     run = set_up(settings, train.open_corpus(settings), runtime, start)

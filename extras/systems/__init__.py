@@ -4,11 +4,12 @@ from argparse import ArgumentTypeError
 from dataclasses import replace
 
 from data import Corpus
+from extras import checkpoints
 from extras.pretraining.settings import Settings
 from extras.systems import bart, distill, electra, pairs, parts, sums, words
 from extras.systems.base import System
 from objectives import OBJECTIVES, Objective, Vocabulary
-from support import checkpoint, cli, identity
+from support import cli, identity
 from support.checkpoint import Checkpoint
 from support.cli import Flags, UserError, flag, note
 from support.tokenizer import Tokenizer
@@ -92,7 +93,7 @@ def new_system(
 
 
 def system_for(settings: Settings, corpus: Corpus, vocab: Vocabulary) -> tuple[System, identity.Inputs]:
-    teacher = checkpoint.load(settings.teacher) if settings.teacher else None
+    teacher = checkpoints.load(settings.teacher) if settings.teacher else None
     system = new_system(settings, corpus.tokenizer, vocab, teacher)
     if system.length < 4:
         raise UserError(f"--seq-len is at least {4 + settings.seq_len - system.length} for {settings.objective}")

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from data import Rows
+from extras import checkpoints
 from extras.systems.base import Outputs, System
 from model import MaskedLM, Network
 from objectives import IGNORE
@@ -29,7 +30,7 @@ class Distillation(System):
         name = self.settings.teacher
         if not self.teacher:
             raise UserError("distill needs --teacher: an MLM checkpoint, or a Hugging Face folder or id")
-        if not checkpoint.has_mlm_head(self.teacher):
+        if not checkpoints.has_mlm_head(self.teacher):
             raise UserError(f"--teacher {name} has no masked-LM head")
         if Tokenizer(self.teacher.tokenizer).fingerprint() != self.tokenizer.fingerprint():
             raise UserError(f"--teacher has another vocabulary than the corpus: prepare it with --tokenizer {name}")
@@ -40,7 +41,7 @@ class Distillation(System):
     def teacher_network(self) -> MaskedLM:
         """Kept outside the student, so that it is neither trained nor saved."""
         assert self.teacher
-        network = MaskedLM(checkpoint.encoder_of(self.teacher))
+        network = MaskedLM(checkpoints.encoder_of(self.teacher))
         return checkpoint.load_weights(network, self.teacher.weights).eval().requires_grad_(False)
 
     def loss_sums(self, network: Network, micro: MicroBatch) -> tuple[list[Tensor], Outputs]:

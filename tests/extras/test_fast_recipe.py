@@ -9,11 +9,11 @@ from helpers import assert_same_weights, load, log_of, on_ranks, only, read_json
 
 import finetune
 import train
+from extras import checkpoints as models
 from extras import fast, first_weights
 from extras.encoders import modern, rotary
 from model import Config, TokenClassifier
 from objectives import OBJECTIVES
-from support import checkpoint
 
 FAST = "--recipe fast --size L2-H32-A2 --seq-len 32 --batch-size 8 --precision fp32 --device cpu --data"
 
@@ -135,8 +135,8 @@ def test_tokens_that_are_spelt_alike_start_near_each_other():
 
 
 def test_no_pretraining_starts_from_the_recipes_first_weights(pretrain):
-    source = checkpoint.read(pretrain("run", "--recipe fast --steps 1 --lr 1e-9") / "day5.pt")
-    for name, weight in checkpoint.encoder_of(source, fresh=True).named_parameters():
+    source = models.read(pretrain("run", "--recipe fast --steps 1 --lr 1e-9") / "day5.pt")
+    for name, weight in models.encoder_of(source, fresh=True).named_parameters():
         first = source.weights[f"encoder.{name}"]
         assert weight.std().item() == pytest.approx(first.std().item(), rel=0.3, abs=1e-6), name
 
@@ -165,7 +165,7 @@ def test_two_ranks_then_fine_tuning_with_mean_pooling(corpus, pets):
 
 
 def test_a_high_pretraining_rate_does_not_raise_that_of_fine_tuning_past_its_limit(pretrain):
-    assert checkpoint.read(pretrain("run", "--recipe fast --steps 1 --lr 1e-2") / "day5.pt").defaults.lr == 1.5e-3
+    assert models.read(pretrain("run", "--recipe fast --steps 1 --lr 1e-2") / "day5.pt").defaults.lr == 1.5e-3
 
 
 @pytest.mark.parametrize(("flags", "expected"), [("", 0.0), ("--dropout 0.2", 0.2), ("--from-scratch", 0.1)])

@@ -9,6 +9,8 @@ import torch
 import transformers
 from helpers import PATTERNS, run
 
+from extras import checkpoints as models
+from extras.encoders import ENCODERS
 from extras.encoders.modernbert import ModernBertConfig
 from model import Config, MaskedLM
 from support import checkpoint
@@ -27,8 +29,8 @@ CASES = {
 @pytest.mark.parametrize("arch", CASES)
 def test_the_graph_gives_our_outputs(checkpoints, capfd, arch):
     config, head, with_head = CASES[arch]
-    stored = checkpoint.read(checkpoints["mlm"])
-    ours = with_head(checkpoint.new_encoder(arch, dataclasses.replace(config, vocab_size=stored.config.vocab_size)))
+    stored = models.read(checkpoints["mlm"])
+    ours = with_head(ENCODERS[arch](dataclasses.replace(config, vocab_size=stored.config.vocab_size)))
     for weight in ours.eval().parameters():
         weight.data += 0.2 * torch.randn_like(weight)
     about = {"arch": arch, "config": ours.encoder.config, "head": Head(head, labels=["a", "b"], pooling="cls")}

@@ -7,7 +7,7 @@ import pytest
 import transformers
 from helpers import from_hub
 
-from support import tokenizer as tokenizers
+from extras import other_tokenizers
 from support.cli import UserError
 from support.tokenizer import Tokenizer
 
@@ -31,7 +31,7 @@ def folder_with(**files):
 
 def assert_ids_are_theirs(folder, texts=(TEXT,)):
     expected = transformers.AutoTokenizer.from_pretrained(folder)(list(texts), add_special_tokens=False)["input_ids"]
-    ours = tokenizers.load(folder)
+    ours = other_tokenizers.load(folder)
     assert ours.encode(texts) == Tokenizer(ours.definition()).encode(texts) == expected
     return ours
 
@@ -74,7 +74,7 @@ def test_a_cased_vocabulary_that_is_lower_cased_gets_a_note(capsys):
 )
 def test_what_cannot_be_reproduced_is_refused_by_name(files, message):
     with pytest.raises(UserError, match=message):
-        tokenizers.load(folder_with(**files))
+        other_tokenizers.load(folder_with(**files))
 
 
 @pytest.mark.parametrize("repo", ["answerdotai/ModernBERT-base", "FacebookAI/xlm-roberta-base"])

@@ -12,7 +12,8 @@ from helpers import CLEAN, ROOT, free_port, patterned_text, pieces, python
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support import hub, sources, text
+from extras.readers import text
+from support import hub, sources
 from support.cli import UserError
 
 WIKIEXTRACTOR = '<doc title="A">\nA\n\nOne.\n</doc>\n<doc title="B">\nB\n\n</doc>\n<doc title="C">\nC\nTwo.\n</doc>'

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from helpers import CREATURES, labelled, only, read_jsonl
 
-import finetune
+from extras.finetuning import seeds
 from extras.own_task.splits import folds_of
 from support.cli import UserError
 from support.examples import Example
@@ -16,8 +16,8 @@ from support.examples import Example
 @pytest.fixture
 def seen(monkeypatch):
     """The examples of each training, by split."""
-    jobs, build = [], finetune.build
-    monkeypatch.setattr(finetune, "build", lambda job: jobs.append(job.examples) or build(job))
+    jobs, build = [], seeds.build
+    monkeypatch.setattr(seeds, "build", lambda job: jobs.append(job.examples) or build(job))
     return jobs
 
 
@@ -49,13 +49,13 @@ def test_a_stopped_cross_validation_keeps_its_finished_folds(tune, monkeypatch, 
     Path("all.tsv").write_text(labelled(*"ab" * 10))
     tune("--task custom --data all.tsv --folds 2")
     Path("out").rename("whole")
-    run_seed = finetune.run_seed
+    trained = seeds.trained
 
     def only_the_first(job, seed, folder, runtime):
-        return 1 / 0 if folder.name == "fold2" else run_seed(job, seed, folder, runtime)
+        return 1 / 0 if folder.name == "fold2" else trained(job, seed, folder, runtime)
 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(finetune, "run_seed", only_the_first)
+        patch.setattr(seeds, "trained", only_the_first)
         tune("--task custom --data all.tsv --folds 2")
     tune("--task custom --data all.tsv --folds 2")
     assert capsys.readouterr().out.count("trained before") == 1

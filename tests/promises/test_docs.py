@@ -18,12 +18,14 @@ from helpers import ROOT, copy_of_plainbert, only, patterned_text, run, script, 
 
 import model
 import objectives
+from extras.readers import benchmarks as own_benchmarks
 from support import benchmarks, cli, hub
 from tools import compare, export
 
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
 COMMANDS = ["data", "train", "finetune"]
 COMMANDS += [f"tools.{name}" for name in ("bench", "compare", "demo", "download", "explain", "export", "probe")]
+BEHIND_THE_DOORS = ["extras.pretraining.settings", "extras.finetuning.settings"]
 MODELS = ["google-bert/bert-base-uncased", "google/bert_uncased_L-2_H-128_A-2", "answerdotai/ModernBERT-base"]
 MODELS += ["distilbert/distilbert-base-uncased"]
 # These are only parsed: they download data sets, time the machine, or are studies of over 50 jobs.
@@ -88,7 +90,8 @@ def workspace(corpus, checkpoints, glue, bank, pets, in_process, monkeypatch):
     for name in MODELS:
         run(export.main, checkpoints["mlm"], name)
     monkeypatch.setattr(hub, "fetch", lambda *arguments: corpus)  # for the default tokenizer
-    monkeypatch.setattr(benchmarks, "download", lambda task: glue)
+    for module in (benchmarks, own_benchmarks):
+        monkeypatch.setattr(module, "download", lambda task: glue)
 
 
 def prepare_for(page, corpus):
@@ -158,7 +161,7 @@ def test_the_references_example_of_the_library_gives_a_loss(monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_a_page_names_only_real_flags(page):
-    settings = [importlib.import_module(name).Settings for name in [*COMMANDS, "extras.pretraining.settings"]]
+    settings = [importlib.import_module(name).Settings for name in [*COMMANDS, *BEHIND_THE_DOORS]]
     real = {cli.flag(field.name) for one in settings for field in dataclasses.fields(one)}
     torchruns = {"--nproc_per_node", "--nnodes", "--local_addr"}
     prose = re.sub(r"(?ms)^```bash\n.*?^```", "", PAGES[page])  # SLURM's script

@@ -12,6 +12,7 @@ from helpers import ROOT, log_of, read_json, run, system_of, table
 import data
 import finetune
 import train
+from extras import checkpoints as models
 from extras.pretraining import steps
 from extras.pretraining.settings import Settings
 from model import TokenClassifier
@@ -37,8 +38,8 @@ def test_a_format_1_corpus(expected):
 
 @pytest.mark.parametrize("recipe", ["paper", "fast"])
 def test_a_format_1_run_gives_its_outputs_and_resumes(expected, recipe):
-    last = checkpoint.read(Path(recipe, "last.pt"))
-    network = TokenClassifier(checkpoint.encoder_of(last), 3).eval()
+    last = models.read(Path(recipe, "last.pt"))
+    network = TokenClassifier(models.encoder_of(last), 3).eval()
     checkpoint.load_weights(network, last.weights)
     ids = torch.tensor(expected["batch"])
     torch.testing.assert_close(network(ids, ids != 1)[0, :3], torch.tensor(expected[recipe]["logits"]))
@@ -74,7 +75,7 @@ def is_within(stored, merged):
 
 def test_format_1_results_are_merged_whole(expected):
     stored = read_json("results/results.json")
-    assert is_within(stored, results.merge(Path("results"), finetune.GLUE_NAMES))
+    assert is_within(stored, results.merge(Path("results"), finetune.GLUE))
     assert stored["tasks"]["custom"]["mean"] == expected["mean"]
 
 
@@ -91,11 +92,11 @@ def test_a_releases_runs_resume_by_their_commands_and_end_as_they_would_have(rel
     for out, command in release["train"].items():
         run(train.main, command)
         assert [line["loss"] for line in log_of(out)] == pytest.approx(release["losses"][out], rel=1e-3)
-        assert checkpoint.read(Path(out, "day1.pt")).pretraining.step == 4
+        assert models.read(Path(out, "day1.pt")).pretraining.step == 4
 
 
 def test_a_releases_checkpoints_get_the_defaults_of_their_recipe(release):
-    fast, paper = (checkpoint.read(Path(name, "last.pt")).defaults for name in ("fast", "paper"))
+    fast, paper = (models.read(Path(name, "last.pt")).defaults for name in ("fast", "paper"))
     assert (fast.length, fast.pooling, fast.lr, fast.init_fast_lr) == (16, "mean", 1.5e-3, 1e-3)
     assert (paper.length, paper.pooling, paper.init_fast_lr, paper.init_max_lr) == (16, "cls", None, None)
 

@@ -9,16 +9,18 @@ import pyarrow.parquet
 import pytest
 from helpers import refused, run, squad_file
 
-from finetune import GLUE_NAMES, TASKS
-from support import benchmarks, hub
+from extras.readers import benchmarks
+from extras.readers.splits import leave_out_unlabelled
+from finetune import GLUE, TASKS
+from support import hub
 from support.cli import UserError
-from support.examples import leave_out_unlabelled
 from tools import download
 
 
 def read(task, folder="."):
-    paths = benchmarks.find_splits(task, str(folder), GLUE_NAMES)
-    splits = TASKS[task].files.read(paths, TASKS[task].classes, encoding=None)
+    paths = benchmarks.find_splits(task, str(folder))
+    files = benchmarks.SquadFiles() if task == "squad" else benchmarks.GlueFiles(TASKS[task])
+    splits = files.read(paths, encoding=None)
     leave_out_unlabelled(splits, paths)
     return splits
 
@@ -28,7 +30,7 @@ def rows(task, content, name="train.tsv"):
     return [tuple(example[1:]) for example in read(task)["train"]]
 
 
-@pytest.mark.parametrize("task", GLUE_NAMES)
+@pytest.mark.parametrize("task", GLUE)
 def test_each_split_of_glues_layout_is_found_with_all_its_rows(glue, task):
     others = ["dev_mismatched", "test_mismatched"] if task == "mnli" else []
     counts = {split: len(examples) for split, examples in read(task, glue).items()}

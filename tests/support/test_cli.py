@@ -11,13 +11,15 @@ import data
 import finetune
 import train
 from extras.encoders import ENCODERS
+from extras.finetuning import settings as fine_tuning
 from extras.pretraining.settings import Settings
 from extras.systems import SYSTEMS, parts
 from support import cli
 from tools import bench, compare, demo, download, explain, export, probe
 
 TRAIN = SimpleNamespace(__name__="train", main=train.main, Settings=Settings)  # with the flags behind its door
-COMMANDS = [data, TRAIN, finetune, bench, compare, demo, download, explain, export, probe]
+FINETUNE = SimpleNamespace(__name__="finetune", main=finetune.main, Settings=fine_tuning.Settings)
+COMMANDS = [data, TRAIN, FINETUNE, bench, compare, demo, download, explain, export, probe]
 MAY_BE_ZERO = {"seed", "seeds", "pretrain_seeds", "dropout"}
 NUMBERS = [
     pytest.param(command, field, id=f"{command.__name__} {field.name}")

@@ -29,7 +29,7 @@ from helpers import (
 )
 
 import train
-from support import checkpoint
+from extras import checkpoints as models
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds the workers through /proc")
 FAULTY = ROOT / "tests" / "faulty_train.py"
@@ -89,7 +89,7 @@ def test_hits_at_random_moments_lose_nothing(flags):
         hits[kind] += 1
         hits["left half a file"] += any(Path("run").glob(".*.tmp"))
         assert not Path("run/day5.pt").exists()
-        assert all(checkpoint.read(path) for path in Path("run").glob("*.pt"))
+        assert all(models.read(path) for path in Path("run").glob("*.pt"))
         assert "KILL" in kind or load("run/last.pt")["step"] == logged_steps()
     print(dict(hits))
 

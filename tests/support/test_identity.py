@@ -80,7 +80,7 @@ def test_an_edited_fine_tuner_or_network_scores_anew_and_keeps_the_old_result(ch
     probing = ("--out out --data", bank, "--ckpt", checkpoints["mlm"])
     checkout.run("finetune", *tuning)
     checkout.run("tools.probe", *probing)
-    checkout.edit("finetune.py", '"RTE", Classes(), [ACCURACY]', '"RTE", Classes(), [ACCURACY, F1]')
+    checkout.edit("finetune.py", '"RTE", ["accuracy"]', '"RTE", ["accuracy", "f1"]')
     assert "another finetune.py" in checkout.run("finetune", *tuning)
     merged = read_json("out/results.json")
     assert "f1" in merged["tasks"]["rte"]["runs"][0]["scores"] and len(merged["others"]) == 1

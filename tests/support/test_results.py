@@ -82,12 +82,19 @@ def test_a_stored_seed_on_another_test_set_is_not_averaged_in(tune, pets, capsys
     assert "finished before" in capsys.readouterr().out
 
 
-def test_seeds_merge_where_their_splits_match_and_a_score_says_if_it_lacks_some(tune, pets, capsys):
+def test_the_table_has_the_seeds_that_were_asked_for_and_results_json_has_all(tune, pets, capsys):
+    first, *_ = tune("--task custom --data pets --seeds 1 2 3 --epochs 3 --lr 1e-2")["tasks"]["custom"]["runs"]
+    capsys.readouterr()
+    assert len(tune("--task custom --data pets --seeds 1 --epochs 3 --lr 1e-2")["tasks"]["custom"]["runs"]) == 3
+    printed = capsys.readouterr().out
+    assert table_row(printed)[3:6:2] == [f"{first['scores']['test_accuracy']:.2f}", "1"] and "3 seeds" not in printed
+
+
+def test_seeds_merge_where_their_splits_match(tune, pets, capsys):
     shutil.move("pets/test.csv", "test.csv")
     tune("--task custom --data pets --seeds 1")
     shutil.move("test.csv", "pets")
     assert len(tune("--task custom --data pets --seeds 2")["tasks"]["custom"]["runs"]) == 2
-    assert "(1 of the seeds)" in capsys.readouterr().out
     Path("pets/test.csv").unlink()
     tune("--task custom --data pets --seeds 2")
     assert "test" not in " ".join(table_row(capsys.readouterr().out))
@@ -162,8 +169,8 @@ def test_any_sequence_of_commands_reports_what_an_empty_folder_would(checkpoints
         row, runs, predictions = reported("shared", flags, seeds)
         merged = [str(one["seed"]) for one in runs]
         assert set(seeds) <= set(merged)
-        assert (row, runs) == reported(f"empty{number}", flags, merged)[:2]
-        assert predictions == reported(f"empty{number}", flags, seeds)[2]
+        assert runs == reported(f"empty{number}", flags, merged)[1]
+        assert (row, predictions) == reported(f"empty{number}", flags, seeds)[::2]
 
 
 def test_a_result_of_another_version_is_redone_with_that_reason_and_kept(tune, pets, monkeypatch, capsys):
@@ -189,10 +196,10 @@ def test_another_programs_results_json_stays(checkpoints, pets):
 
 @pytest.mark.parametrize("fault", ["signal while predicting", "full disk"])
 def test_what_fails_after_the_last_step_costs_no_training(tune, pets, steps, monkeypatch, fault):
-    def signalled(network, job, split, runtime, evaluate=finetune.evaluate, **options):
+    def signalled(network, job, split, runtime, predict=finetune.predict):
         if split == "test":
             os.kill(os.getpid(), signal.SIGTERM)
-        return evaluate(network, job, split, runtime, **options)
+        return predict(network, job, split, runtime)
 
     def unwritable(path, content):
         raise UserError(f"could not write {path}")
@@ -201,7 +208,7 @@ def test_what_fails_after_the_last_step_costs_no_training(tune, pets, steps, mon
     unbroken = tune(flags)["tasks"]["custom"]["runs"]
     shutil.rmtree("out")
     with monkeypatch.context() as patch, pytest.raises(UserError, match="saved, so the same command resumes"):
-        patch.setattr(*(checkpoint, "write", unwritable) if fault == "full disk" else (finetune, "evaluate", signalled))
+        patch.setattr(*(checkpoint, "write", unwritable) if fault == "full disk" else (finetune, "predict", signalled))
         tune(flags)
     steps.clear()
     assert tune(flags)["tasks"]["custom"]["runs"] == unbroken and not steps

@@ -19,7 +19,8 @@ from helpers import (
 
 import data
 import train
-from support import checkpoint, identity
+from extras import checkpoints as models
+from support import identity
 from support.budget import Budget, Progress
 from support.cli import UserError
 
@@ -147,7 +148,7 @@ def test_a_full_disk_loses_nothing(pretrain, monkeypatch, failing_save):
     monkeypatch.setattr(torch, "save", save_until_full)
     with pytest.raises(UserError, match="could not write"):
         pretrain("run")
-    assert all(checkpoint.read(path) for path in Path("run").glob("*.pt")) and not list(Path("run").glob(".*.tmp"))
+    assert all(models.read(path) for path in Path("run").glob("*.pt")) and not list(Path("run").glob(".*.tmp"))
     resumed, whole = pretrain("run"), pretrain("whole")
     assert days(resumed) == days(whole) and untimed(log_of(resumed)) == untimed(log_of(whole))
     assert_same_weights(resumed / "day5.pt", whole / "day5.pt")

@@ -12,7 +12,7 @@ import pytest
 from helpers import CLEAN, JOINED, ROOT, pieces, python
 
 import data
-from support import text
+from extras.readers import text
 from support.cli import UserError
 
 

@@ -62,7 +62,7 @@ def test_saved_truncation_and_padding_are_switched_off(corpus):
     saved.enable_truncation(3)
     saved.enable_padding(length=50)
     saved.save("tokenizer.json")
-    assert tokenizers.load("tokenizer.json").encode([JOINED]) == tokenizers.load(corpus).encode([JOINED])
+    assert other_tokenizers.load("tokenizer.json").encode([JOINED]) == other_tokenizers.load(corpus).encode([JOINED])
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import torch
 from helpers import conllu, read_json, refused, run
 from sklearn.linear_model import RidgeClassifier
 
-from support import checkpoint
+from extras import checkpoints as models
 from support.cli import UserError
 from support.tokenizer import Tokenizer
 from tools import probe
@@ -41,8 +41,8 @@ WORDS = [
 @pytest.fixture(scope="module")
 def encoding(checkpoints):
     """An encoder and its tokenizer."""
-    source = checkpoint.load(str(checkpoints["mlm"]))
-    return checkpoint.encoder_of(source).eval(), Tokenizer(source.tokenizer)
+    source = models.load(str(checkpoints["mlm"]))
+    return models.encoder_of(source).eval(), Tokenizer(source.tokenizer)
 
 
 @pytest.mark.parametrize(

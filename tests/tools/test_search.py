@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 import finetune
 import train
-from extras import rate_search
+from extras.finetuning import rate_search
 from support.cli import UserError
 from support.results import read_merged
 from tools import compare

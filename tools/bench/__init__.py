@@ -22,13 +22,15 @@ from torch import Tensor
 import data
 import finetune
 import train
+from extras import other_tokenizers
 from extras.own_text import OwnReader
+from extras.readers.benchmarks import GlueFiles, find_splits
+from extras.readers.splits import leave_out_unlabelled
 from model import Config
 from objectives import IGNORE, OBJECTIVES
 from support import benchmarks, cli, files, sentences
 from support import tokenizer as tokenizers
 from support.cli import UserError, option
-from support.examples import leave_out_unlabelled
 from support.files import Record
 from support.runtime import PRECISIONS, Runtime, device_name
 from tools.bench import contenders
@@ -118,13 +120,15 @@ def pretraining(case: str, settings: Settings, runtime: Runtime, rounds: int, pe
 
 
 def fine_tuning(settings: Settings, runtime: Runtime, rounds: int) -> list[Record]:
-    tokenizer = tokenizers.load(settings.tokenizer)
+    tokenizer = other_tokenizers.load(settings.tokenizer)
     task = finetune.TASKS["mrpc"]
     folder = settings.task_data or str(benchmarks.download(task.name, "Give a local copy with --task-data DIR"))
-    paths = benchmarks.find_splits(task.name, folder, finetune.GLUE_NAMES)
-    examples = task.files.read(paths, task.classes, encoding=None)
+    paths = find_splits(task.name, folder)
+    examples = GlueFiles(task).read(paths, encoding=None)
     leave_out_unlabelled(examples, paths)
-    features = task.kind.features(examples["train"], tokenizer, finetune.Settings.max_length, for_training=True)
+    features = finetune.Classes().features(
+        examples["train"], tokenizer, finetune.Settings.max_length, for_training=True
+    )
     stream = finetune.shuffled_batches(features, finetune.Settings.batch_size, seed=0)
     batches: list[Any] = [next(stream) for _ in range(20 if runtime.device.type == "cuda" else 4)]
     config = Config.of_size(settings.size, tokenizer.size)
@@ -163,7 +167,7 @@ def preparation(settings: Settings) -> list[Record]:
     """The whole command, from launch to exit, beside the tokenizer alone on the same text, already in memory."""
     if not settings.text:
         raise UserError("it needs --text FOLDER")
-    backend = tokenizers.load(settings.tokenizer).backend
+    backend = other_tokenizers.load(settings.tokenizer).backend
     passages = [passage for source in OwnReader().open(settings.text, Path()) for passage in source.passages()]
     texts = ["".join(sentences.paragraphs(passage, False)) for passage in passages]
     with tempfile.TemporaryDirectory() as out:

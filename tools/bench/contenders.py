@@ -98,7 +98,7 @@ def our_pretraining(config: Config, objective: str, ids: Tensor, compiled: bool,
 def our_fine_tuning(config: Config, batches: Sequence[list[finetune.Feature]], runtime: Runtime) -> Steps:
     runtime.tune(config)
     network = SequenceClassifier(Encoder(config), 2).to(runtime.device)
-    optimizer = finetune.optimizer_for(network, runtime)
+    optimizer = finetune.adamw(network, runtime)
     with feed.ahead(map(finetune.training_batch, itertools.cycle(batches)), runtime) as ready:
         for batch in ready:
             finetune.train_step(network, optimizer, finetune.Classes(), batch, LR, runtime)

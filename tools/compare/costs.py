@@ -11,12 +11,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import data
+from extras import checkpoints
 from extras.continuing import Start
+from extras.encoders import ENCODERS
 from extras.pretraining.command import set_up
 from extras.pretraining.settings import Settings
 from extras.pretraining.steps import Loss, build_step
 from model import Config
-from support import checkpoint
 from support.cli import UserError, note
 from support.run_folder import CORPUS
 from support.runtime import Runtime
@@ -42,7 +43,7 @@ def flops_per_token(run: Run) -> float:
             settings,
             corpus,
             Runtime("cpu"),
-            Start.of({"init": settings.init} if settings.init else {}, checkpoint.load),
+            Start.of({"init": settings.init} if settings.init else {}, checkpoints.load),
         )
     except UserError as error:
         note(f"the FLOPs of {run.folder} cannot be counted: {error}")
@@ -63,9 +64,9 @@ def on_front(points: Sequence[Sequence[float]]) -> list[bool]:
 def in_use(runs: Sequence[Run], runtime: Runtime) -> list[tuple[int, float]]:
     """Each encoder's parameters, and its median milliseconds for one sequence. Equal shapes are timed once."""
     shapes: list[tuple[str, Config]] = [
-        (one.arch, one.config) for one in (checkpoint.read(run.weights) for run in runs)
+        (one.arch, one.config) for one in (checkpoints.read(run.weights) for run in runs)
     ]
-    encoders = {shape: checkpoint.new_encoder(*shape).to(runtime.device).eval() for shape in dict.fromkeys(shapes)}
+    encoders = {shape: ENCODERS[shape[0]](shape[1]).to(runtime.device).eval() for shape in dict.fromkeys(shapes)}
     length = min(LATENCY_LENGTH, *(config.max_length for _, config in shapes))
     ids = torch.arange(length, device=runtime.device)[None] % 5
     mask = torch.ones(1, length, dtype=torch.bool)

@@ -11,7 +11,6 @@ each group.
 import functools
 import json
 import math
-from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -19,8 +18,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from extras.own_task.kinds import METRICS
-from finetune import TASKS
+from extras.finetuning.kinds import KINDS
+from finetune import TASKS, Classes, Scores
+from support import trivial
 from support.files import Record
 from tools.probe import PROBES
 
@@ -126,14 +126,14 @@ def floors(job: Record, path: Path) -> dict[str, float]:
         every = np.full(len(job["words"][job["task"]]), True)
         guessers = {"the majority class": "majority", "each word's most frequent tag": "frequent"}
         return {name: probe_scorer(job, guesser)(every) for name, guesser in guessers.items()}
-    if trivial := job.get("trivial", {}).get("dev"):
-        return {trivial["name"]: trivial["score"]}
+    if stored := job.get("trivial", {}).get("dev"):
+        return {stored["name"]: stored["score"]}
     lines = dev_lines(path, job["runs"][0]["seed"])
     if not lines or not isinstance(lines[0].get("label"), str):
         return {}
-    commonest = Counter(line["label"] for line in lines).most_common(2)  # F1 may want the rarer
-    scorers = [scorer(job, [line | {"prediction": label} for line in lines]) for label, _ in commonest]
-    return {"the majority class": max(score_of(np.full(len(lines), True)) for score_of in scorers)}
+    name, tries = trivial.majority([line["label"] for line in lines])
+    scorers = [scorer(job, [line | {"prediction": label} for line in lines]) for label, *_ in tries]
+    return {name: max(score_of(np.full(len(lines), True)) for score_of in scorers)}
 
 
 def probe_scorer(job: Record, guesser: str) -> Scorer:
@@ -158,7 +158,5 @@ def scorer(job: Record, lines: Sequence[Record]) -> Scorer:
         numbers = {name: n for n, name in enumerate(task.classes if task else sorted(set().union(*sides)))}
         sides = [[numbers[name] for name in side] for side in sides]
     ours, true = (np.fromiter(side, object) if isinstance(side[0], list) else np.array(side) for side in sides)
-    (metric,) = [
-        one for one in (task.metrics if task else METRICS[job.get("kind", "class")]) if one.name == job["metric"]
-    ]
-    return lambda kept: metric.scale * metric.function(ours[kept], true[kept])
+    kind = (Classes if task.classes else Scores) if task else KINDS[job.get("kind", "class")]
+    return lambda kept: kind.score(job["metric"], ours[kept], true[kept])

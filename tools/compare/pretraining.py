@@ -11,14 +11,15 @@ from typing import NamedTuple
 
 import data
 import train
-from extras import rate_search
+from extras import checkpoints
 from extras.continuing import Start
+from extras.finetuning import rate_search
+from extras.finetuning.rate_search import SEARCH, Trial
 from extras.own_text import is_prepared_as
 from extras.pretraining import command
 from extras.pretraining.settings import RESULT_FLAGS
 from extras.pretraining.settings import Settings as RunSettings
 from extras.pretraining.steps import Setup
-from extras.rate_search import SEARCH, Trial
 from extras.systems import parts
 from support import checkpoint, cli, files, upgrade
 from support.cli import Flags, UserError, note
@@ -65,7 +66,7 @@ class Planner:
     def __init__(self, settings: Settings, scratch: Path) -> None:
         self.settings = settings
         self.scratch = scratch  # for the built-in sample
-        self.load = functools.cache(checkpoint.load)
+        self.load = functools.cache(checkpoints.load)
         self.arms = list(arms_of(settings))
         self.seeds = [["--seed", str(seed)] for seed in settings.pretrain_seeds]
         if settings.continue_from:  # each run has its seed

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from extras.rate_search import read_search
+from extras.finetuning.rate_search import read_search
 from support import results, upgrade
 from support.cli import flag, show_value
 from support.files import Record, digest

@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from extras.finetuning.rate_search import SEARCH, read_search
 from extras.pretraining.settings import RESULT_FLAGS, Settings
-from extras.rate_search import SEARCH, read_search
 from extras.systems import parts
 from support import checkpoint, cli, upgrade
 from support.budget import LIMITS

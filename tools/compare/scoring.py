@@ -7,12 +7,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 import finetune
+from extras import checkpoints
+from extras.finetuning import command
+from extras.finetuning.settings import TASK_CHOICES
+from extras.finetuning.settings import Settings as FineTuningSettings
+from extras.readers.splits import data_path
 from support import checkpoint, cli, files
 from support.cli import UserError, note
 from support.results import results_folder
 from support.run_folder import read_config
 from support.runtime import choose_device
-from support.splits import data_path
 from tools.compare.commands import Command
 from tools.compare.pretraining import Planned
 from tools.compare.rows import OWN_TASK
@@ -94,7 +98,7 @@ def task_groups(settings: Settings) -> list[TaskGroup]:
         refuse_owned("--task-args", own, owned)
         if name in PROBES:
             raise UserError(f"--task-args: {name} is the name of a probe's scores, so give the task another")
-        if name in finetune.TASK_CHOICES:
+        if name in TASK_CHOICES:
             groups |= {task: TaskGroup(["--task", task, *shared, *own]) for task in finetune.task_names([name])}
         else:
             groups[name] = TaskGroup(["--task", "custom", *shared, *own], OWN_TASK + name)
@@ -119,14 +123,14 @@ def fine_tunings(settings: Settings, models: Sequence[Candidate], runs: Sequence
 def dropout_of_the_start(runs: Sequence[Planned]) -> list[str]:
     """For all models, if a run has another default than the model of its --init. That would pass for a gain."""
     for init, after in {(init_of(run), run.about.defaults.dropout) for run in runs if run.about}:
-        if init and (before := checkpoint.load(init).defaults.dropout) != after:
+        if init and (before := checkpoints.load(init).defaults.dropout) != after:
             return ["--dropout", str(before)]
     return []
 
 
 def device_of(settings: Settings) -> str:
     """The fine-tunings', which serves the probes too."""
-    typed = cli.parse(finetune.Settings, None, ["--task", "glue", "--ckpt", "any", *settings.finetune_args])
+    typed = cli.parse(FineTuningSettings, None, ["--task", "glue", "--ckpt", "any", *settings.finetune_args])
     return typed.get("device", "auto")
 
 
@@ -135,15 +139,15 @@ def check(settings: Settings, run: Planned) -> None:
     if not settings.dry_run and settings.probe:
         choose_device(device_of(settings))
     for group in task_groups(settings):
-        typed = cli.parse(finetune.Settings, None, [*group.flags, "--ckpt", run.settings.out])
+        typed = cli.parse(FineTuningSettings, None, [*group.flags, "--ckpt", run.settings.out])
         if not settings.dry_run:
             choose_device(typed.get("device", "auto"))
         if run.about and ("data" in typed or not settings.dry_run):
-            for job in finetune.read_jobs(typed, run.about):
-                if 0 < len(job.seen.get("dev", ())) == sum(one.label is not None for one in job.examples["dev"]):
+            for job in command.read_jobs(typed, run.about):
+                if job.labelled("dev") and not job.unseen("dev"):
                     raise UserError(f"every text of {job.paths['dev'][0]} is in training, so it can rank no model")
         elif "data" in typed:
             data_path(typed["data"])
     for name in settings.baseline:
         if checkpoint.find(name) or not settings.dry_run:
-            checkpoint.load(name)
+            checkpoints.load(name)

@@ -5,8 +5,8 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import finetune
 import train
+from extras.finetuning.settings import TASK_CHOICES
 from extras.systems import choices, objective_name
 from support import cli
 from support.cli import Flags, UserError, option
@@ -43,7 +43,7 @@ class Settings:
     pretrain_jobs: int = option(1, "pretrainings at a time, which share out the cores or GPUs", cli.count)
     turns: float | None = option(None, "runs take turns this long, so that slow spells hit all alike", cli.duration)
     tasks: tuple[str, ...] = option(
-        ("glue",), "to fine-tune on (default: glue, unless --probe or --task-args)", finetune.TASK_CHOICES, nargs="+"
+        ("glue",), "to fine-tune on (default: glue, unless --probe or --task-args)", TASK_CHOICES, nargs="+"
     )
     task_data: str | None = option(None, "finetune.py's --data (default: the Hub)", cli.path)
     seeds: tuple[int, ...] = option((), "the fine-tuning seeds (default: 1 to 5)", cli.at_least(0), nargs="+")

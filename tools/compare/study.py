@@ -11,7 +11,7 @@ import numpy as np
 
 from extras import own_task
 from extras.systems import SYSTEMS
-from finetune import GLUE, SQUAD
+from finetune import GLUE, TASKS
 from model import Config
 from objectives import OBJECTIVES
 from support.results import results_folder
@@ -172,11 +172,11 @@ def columns_of(rows: Sequence[Row], notes: list[str]) -> Columns:
     scorings = defaultdict(list)
     for scoring in dict.fromkeys(row.scoring for row in sorted(rows, key=lambda row: -row.job.written) if not row.day):
         scorings[scoring.task].append(scoring)
-    glue = [task for task in GLUE if task.name in scorings]
+    glue = [TASKS[name] for name in GLUE if name in scorings]
     columns: Columns = {task.title: (scorings[task.name][0],) for task in glue}
     if len(glue) > 1:
-        columns["GLUE Avg." if glue == GLUE else f"Mean of {len(glue)}"] = sum(columns.values(), ())
-    titles = {task.name: task.title for task in (*GLUE, SQUAD)} | {"custom": own_task.TITLE} | PROBES
+        columns["GLUE Avg." if len(glue) == len(GLUE) else f"Mean of {len(glue)}"] = sum(columns.values(), ())
+    titles = {task.name: task.title for task in TASKS.values()} | {"custom": own_task.TITLE} | PROBES
     for name in sorted(scorings.keys() - titles.keys()):
         titles[name] = f"{name} (custom)" if name in titles.values() else name
     columns |= {title: (scorings[name][0],) for name, title in titles.items() if name in scorings}

@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from extras.rate_search import is_at_the_edge, show_trials
+from extras.finetuning.rate_search import is_at_the_edge, show_trials
 from support.cli import show_duration
 from support.files import Record
 from support.results import deviation

@@ -15,11 +15,11 @@ from huggingface_hub.errors import GatedRepoError
 import data
 import finetune
 import train
+from extras import checkpoints as models
 from model import MaskedLM
 from support import checkpoint, hub
 from support.cli import UserError
 from support.examples import Example
-from support.runtime import Runtime
 from support.tokenizer import Tokenizer
 from tools import export
 
@@ -75,7 +75,7 @@ def save_stock_model(family, head, corpus, labels=("a", "b", "c"), **saving):
 
 def assert_same_outputs(source, folder, head):
     """From the same texts, through each side's own tokenizer: a padded batch, pairs, and rows of full length."""
-    encoder = checkpoint.encoder_of(source)
+    encoder = models.encoder_of(source)
     ours = {
         "MaskedLM": lambda: MaskedLM(encoder),
         "SequenceClassification": lambda: encoder.sequence_classifier(3, source.head.pooling),
@@ -100,7 +100,8 @@ def assert_same_outputs(source, folder, head):
             list(r.ids) for r in rows
         ]
         assert real.size(1) == length
-        output, expected = finetune.forward(ours, finetune.collate(rows), Runtime("cpu", "fp32")), theirs(**inputs)
+        batch = finetune.collate(rows)
+        output, expected = ours(batch.ids, batch.packing, batch.segments), theirs(**inputs)
         expected = torch.stack(expected[:2], -1) if head == "QuestionAnswering" else expected[0]
         output, expected = (output, expected) if output.ndim == 2 else (output[real], expected[real])
         torch.testing.assert_close(output, expected, atol=1e-5, rtol=0)
@@ -114,7 +115,7 @@ def test_import_and_export_again(corpus, family, head):
     if head and not hasattr(transformers, f"{family.split()[0]}For{head}"):
         pytest.skip("this transformers has no such class")
     save_stock_model(family, head, corpus)
-    source = checkpoint.load("stock")
+    source = models.load("stock")
     assert source.head.kind == HEADS[head]
     is_roberta = FAMILIES[family].get("type_vocab_size") == 1
     if not is_roberta:  # its stock tokenizer class rebuilds the tokenizer; the export below covers it
@@ -132,7 +133,7 @@ def test_import_and_export_again(corpus, family, head):
 @pytest.mark.parametrize(("objective", "head"), [("mlm", "MaskedLM"), ("mlm", ""), ("shuffle_random", "")])
 def test_our_checkpoints_export_as_roberta(checkpoints, objective, head):
     run(export.main, checkpoints[objective], "exported")
-    assert_same_outputs(checkpoint.read(checkpoints[objective]), "exported", head)
+    assert_same_outputs(models.read(checkpoints[objective]), "exported", head)
     claimed = read_json("exported/config.json")["architectures"]
     assert claimed == ["RobertaForMaskedLM" if objective == "mlm" else "RobertaModel"]
     assert "not empty" in refused(export.main, checkpoints[objective], "exported")
@@ -144,7 +145,7 @@ def test_a_fine_tuned_model_exports_with_its_labels(checkpoints, pets):
         run(finetune.main, flags, "--ckpt", checkpoints["mlm"])
     (best,), (mean,) = Path("cls").rglob("best.pt"), Path("mean").rglob("best.pt")
     run(export.main, best, "exported")
-    assert_same_outputs(checkpoint.read(best), "exported", "SequenceClassification")
+    assert_same_outputs(models.read(best), "exported", "SequenceClassification")
     assert read_json("exported/config.json")["id2label"] == {"0": "Cat", "1": "Dog", "2": "Hen"}
     assert "--encoder-only" in refused(export.main, mean, "other")
 
@@ -155,10 +156,10 @@ def test_pretraining_with_berts_tokenizer_from_scratch_and_from_its_weights(corp
     run(data.main, "text.txt --tokenizer stock")
     flags = "--objective mlm --data corpora/text --seq-len 16 --batch-size 2 --steps 1 --lr 1e-9"
     run(train.main, flags, "--out continued --init stock")
-    assert_same_outputs(checkpoint.read("continued/day5.pt"), "stock", "MaskedLM")
+    assert_same_outputs(models.read("continued/day5.pt"), "stock", "MaskedLM")
     run(train.main, flags, "--out fresh --size L1-H16-A2")
     run(export.main, "fresh/day5.pt exported")
-    assert_same_outputs(checkpoint.read("fresh/day5.pt"), "exported", "MaskedLM")
+    assert_same_outputs(models.read("fresh/day5.pt"), "exported", "MaskedLM")
     texts = Tokenizer(load("fresh/day5.pt")["tokenizer"]).texts()
     assert texts[:11] == [None] * 6 + [" the", " cat", " had", " kitten", "s"]
 
@@ -167,22 +168,22 @@ def test_pretraining_with_berts_tokenizer_from_scratch_and_from_its_weights(corp
 def test_other_systems_export_their_encoder_with_its_segments(corpus, objective, head):
     run(train.main, f"--objective {objective} --size L1-H16-A2 --seq-len 32 --steps 1 --out run --data", corpus)
     run(export.main, "run/day5.pt exported")
-    assert_same_outputs(checkpoint.read("run/day5.pt"), "exported", head)
+    assert_same_outputs(models.read("run/day5.pt"), "exported", head)
     assert read_json("exported/config.json")["architectures"] == ["RobertaForMaskedLM" if head else "RobertaModel"]
 
 
 def test_old_names_load_and_a_missing_weight_does_not(corpus):
     save_stock_model("Bert", "MaskedLM", corpus)
-    expected, weights = checkpoint.load("stock").weights, safetensors.torch.load_file("stock/model.safetensors")
+    expected, weights = models.load("stock").weights, safetensors.torch.load_file("stock/model.safetensors")
     old = {n.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): w for n, w in weights.items()}
     Path("stock/model.safetensors").unlink()
     torch.save(old, "stock/pytorch_model.bin")
-    torch.testing.assert_close(checkpoint.load("stock").weights, expected)
+    torch.testing.assert_close(models.load("stock").weights, expected)
 
     del old["bert.encoder.layer.1.output.dense.bias"]
     torch.save(old, "stock/pytorch_model.bin")
     with pytest.raises(UserError, match="lacks the encoder weight bert.encoder.layer.1.output.dense.bias"):
-        checkpoint.load("stock")
+        models.load("stock")
 
 
 def test_an_imported_classifiers_label_order_is_respected(corpus, glue):
@@ -206,7 +207,7 @@ def test_an_imported_classifiers_label_order_is_respected(corpus, glue):
 def test_our_other_encoders_export(pretrain, arch, objective, head):
     path = pretrain("run", f"--objective {objective} --arch {arch} --size L3-H32-A2 --steps 3") / "day5.pt"
     run(export.main, path, "exported")
-    assert_same_outputs(checkpoint.read(path), "exported", head)
+    assert_same_outputs(models.read(path), "exported", head)
 
 
 @pytest.mark.parametrize("heads", [1, 4])
@@ -217,8 +218,8 @@ def test_convbert_exports_for_unpadded_rows_and_comes_back(pretrain, capsys, hea
     ids = torch.randint(5, 200, (2, 20))
     theirs, report = transformers.AutoModelForMaskedLM.from_pretrained("exported", output_loading_info=True)
     assert not report["missing_keys"] and not report["unexpected_keys"]
-    for source in (checkpoint.read(path), checkpoint.load("exported")):
-        ours = MaskedLM(checkpoint.encoder_of(source)).eval()
+    for source in (models.read(path), models.load("exported")):
+        ours = MaskedLM(models.encoder_of(source)).eval()
         checkpoint.load_weights(ours, source.weights)
         torch.testing.assert_close(ours(ids, ids > 0), theirs(ids).logits, atol=1e-5, rtol=0)
 
@@ -257,7 +258,7 @@ def test_what_cannot_be_exported_is_said_before_it_is_trained(
 ):
     pretrain("run", f"--steps 1 {pretraining}")
     said_before = []
-    monkeypatch.setattr(finetune, "finetune", lambda *_: said_before.append(capsys.readouterr().err) or [])
+    monkeypatch.setattr(finetune, "loop", lambda *_: said_before.append(capsys.readouterr().err) or [])
     run(finetune.main, "--task custom --data pets --ckpt run/day5.pt --seeds 1 --save-best", tuning)
     assert reason in said_before[0]
     assert reason in refused(export.main, next(Path("run").rglob("best.pt")), "exported")
@@ -266,10 +267,10 @@ def test_what_cannot_be_exported_is_said_before_it_is_trained(
 
 def test_shards_give_the_whole_files_weights(corpus):
     save_stock_model("Bert", "MaskedLM", corpus)
-    whole = checkpoint.load("stock")
+    whole = models.load("stock")
     shutil.rmtree("stock")
     save_stock_model("Bert", "MaskedLM", corpus, max_shard_size=9000)
-    torch.testing.assert_close(checkpoint.load("stock").weights, whole.weights)
+    torch.testing.assert_close(models.load("stock").weights, whole.weights)
     lost, *others = sorted(Path("stock").glob("*.safetensors"))
     lost.unlink()
     assert others and lost.name in refused(export.main, "stock exported")
@@ -284,10 +285,8 @@ def test_pretraining_goes_on_from_a_published_model_gently(corpus, capsys, famil
     for recipe in ("paper", "fast"):
         run(train.main, flags, f"--objective mlm --recipe {recipe} --out {recipe}")
         assert load(f"{recipe}/day5.pt")["settings"]["lr"] == 2e-5
-        torch.testing.assert_close(
-            load(f"{recipe}/day5.pt")["model"], checkpoint.load("stock").weights, atol=1e-4, rtol=0
-        )
-    assert load("paper/day5.pt")["settings"]["dropout"] == checkpoint.load("stock").config.dropout
+        torch.testing.assert_close(load(f"{recipe}/day5.pt")["model"], models.load("stock").weights, atol=1e-4, rtol=0)
+    assert load("paper/day5.pt")["settings"]["dropout"] == models.load("stock").config.dropout
     assert "fresh" not in capsys.readouterr().err
     run(train.main, flags, "--objective electra --out other")
     assert "the head starts from fresh weights" in capsys.readouterr().err
@@ -298,9 +297,9 @@ def test_pretraining_goes_on_from_a_published_model_gently(corpus, capsys, famil
 def test_a_modernbert_classifier_starts_from_the_masked_lm_head_and_pools_as_it_says(corpus, pets):
     save_stock_model("ModernBert", "MaskedLM", corpus)
     run(finetune.main, "--task custom --data pets --ckpt stock --seeds 1 --epochs 1 --lr 1e-9 --save-best --out out")
-    best = checkpoint.read(next(Path("out").rglob("best.pt")))
+    best = models.read(next(Path("out").rglob("best.pt")))
     for name in ("transform.weight", "norm.weight"):
-        torch.testing.assert_close(best.weights[name], checkpoint.load("stock").weights[name])
+        torch.testing.assert_close(best.weights[name], models.load("stock").weights[name])
     assert best.head.pooling == "mean"
 
 
@@ -331,7 +330,7 @@ def fetched(monkeypatch):
 def test_one_form_of_the_weights_is_downloaded(corpus, fetched):
     save_stock_model("Bert", "MaskedLM", corpus, max_shard_size=9000)
     Path("stock/pytorch_model.bin").write_text("the same again")
-    assert checkpoint.load("some/model").hash == checkpoint.load("stock").hash
+    assert models.load("some/model").hash == models.load("stock").hash
     assert "pytorch_model.bin" not in fetched
 
 

@@ -15,8 +15,8 @@ from test_import_and_export import save_stock_model
 import data
 import finetune
 import train
+from extras import checkpoints as models
 from extras import other_tokenizers, own_task
-from support import checkpoint
 from tools import export
 
 BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
@@ -115,7 +115,7 @@ def test_reading_an_export_runs_none_of_its_code_and_takes_what_transformers_sav
     run(export.main, source, "exported")
     transformers.AutoModelForMaskedLM.from_pretrained("exported", trust_remote_code=True).save_pretrained("exported")
     Path("exported/modeling_plainbert.py").write_text("raise SystemExit")
-    torch.testing.assert_close(checkpoint.load("exported").weights, checkpoint.read(source).weights)
+    torch.testing.assert_close(models.load("exported").weights, models.read(source).weights)
 
 
 def test_a_taggers_usual_pipeline_gives_whole_words(checkpoints):
@@ -173,7 +173,7 @@ def test_an_earlier_releases_export_keeps_its_length_too(checkpoints, capsys):
     run(export.main, only("out/*/*/*/best.pt"), "exported")
     config = {key: value for key, value in read_json("exported/config.json").items() if key != "plainbert"}
     Path("exported/config.json").write_text(json.dumps(config))
-    assert checkpoint.load("exported").head.max_length == 16
+    assert models.load("exported").head.max_length == 16
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,9 @@ from pathlib import Path
 import pytest
 from helpers import words
 
-import finetune
-from support import checkpoint, cli
+from extras import checkpoints as models
+from extras.finetuning import command as fine_tuning
+from support import cli
 
 
 @pytest.fixture
@@ -14,8 +15,8 @@ def read(checkpoints):
     def read(content=None, flags="", name="train.csv", data="."):
         for path in [name, name.replace("train", "dev")] if content is not None else []:
             Path(path).write_bytes(content if isinstance(content, bytes) else content.encode())
-        flags = cli.parse(finetune.Settings, "", words("--task custom --ckpt a --data", data, flags))
-        source = checkpoint.read(checkpoints["mlm"])
-        return finetune.read_jobs(flags, source)[0]
+        flags = cli.parse(fine_tuning.Settings, "", words("--task custom --ckpt a --data", data, flags))
+        source = models.read(checkpoints["mlm"])
+        return fine_tuning.read_jobs(flags, source)[0]
 
     return read

@@ -13,7 +13,8 @@ from sklearn import metrics
 from sklearn.preprocessing import MultiLabelBinarizer
 
 import finetune
-from extras.own_task import kinds
+from extras.finetuning import kinds
+from extras.finetuning import metrics as own_metrics
 from objectives import IGNORE
 from support import tokenizer as tokenizers
 from support.cli import UserError
@@ -22,8 +23,8 @@ from tools import export
 
 
 def test_a_mean_error_is_in_the_users_units_and_a_correlation_in_points():
-    spearman, _, error = kinds.METRICS["score"]
-    assert (spearman.scale, error.scale) == (100, 1)
+    scores = [kinds.AnyRange.score(metric, [1, 2, 3], [2, 3, 4]) for metric in ("spearman", "mean_error")]
+    assert scores == pytest.approx([100, 1])
 
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.UndefinedMetricWarning")
@@ -36,12 +37,14 @@ def test_metrics_equal_scikit_learns(seed):
     rng = random.Random(seed)
     ours, true = ([rng.sample(CREATURES, rng.randint(0, 2)) for _ in range(9)] for _ in range(2))
     binary = MultiLabelBinarizer().fit(ours + true).transform
-    assert kinds.micro_f1(ours, true) == pytest.approx(metrics.f1_score(binary(true), binary(ours), average="micro"))
-    assert kinds.labels_macro_f1(ours, true) == pytest.approx(
+    assert own_metrics.micro_f1(ours, true) == pytest.approx(
+        metrics.f1_score(binary(true), binary(ours), average="micro")
+    )
+    assert own_metrics.labels_macro_f1(ours, true) == pytest.approx(
         metrics.f1_score(binary(true), binary(ours), average="macro")
     )
     ours, true = ([rng.gauss(0, 50) for _ in range(9)] for _ in range(2))
-    assert kinds.mean_error(ours, true) == pytest.approx(metrics.mean_absolute_error(true, ours))
+    assert own_metrics.mean_error(ours, true) == pytest.approx(metrics.mean_absolute_error(true, ours))
 
 
 @pytest.mark.parametrize("prefixes", ["BI", "BIES"])
@@ -51,8 +54,8 @@ def test_entity_f1_equals_seqevals_on_ill_formed_tags_too(seed, prefixes):
     names = ["O", *(f"{prefix}-{kind}" for prefix in prefixes for kind in ("person", "creative-work"))]
     true = [rng.choices(names, k=rng.randint(1, 8)) for _ in range(60)]
     ours = [[tag if rng.random() < 0.7 else rng.choice(names) for tag in sentence] for sentence in true]
-    assert kinds.entity_f1(ours, true) == pytest.approx(seqeval.metrics.f1_score(true, ours))
-    assert kinds.word_accuracy(ours, true) == pytest.approx(seqeval.metrics.accuracy_score(true, ours))
+    assert own_metrics.entity_f1(ours, true) == pytest.approx(seqeval.metrics.f1_score(true, ours))
+    assert own_metrics.word_accuracy(ours, true) == pytest.approx(seqeval.metrics.accuracy_score(true, ours))
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -60,8 +63,8 @@ def test_bmes_tags_are_scored_as_bioes_tags_are(seed):
     rng = random.Random(seed)
     ours, true = ([rng.choices(["O", "B-X", "I-X", "E-X", "S-X", "B-Y"], k=8) for _ in range(40)] for _ in range(2))
     bmes = [[[tag.replace("I-", "M-") for tag in sentence] for sentence in side] for side in (ours, true)]
-    assert kinds.entity_f1(*bmes) == pytest.approx(seqeval.metrics.f1_score(true, ours))
-    assert kinds.entities([list("BMESBE")]) == {(0, 0, 2, ""), (0, 3, 3, ""), (0, 4, 5, "")}
+    assert own_metrics.entity_f1(*bmes) == pytest.approx(seqeval.metrics.f1_score(true, ours))
+    assert own_metrics.entities([list("BMESBE")]) == {(0, 0, 2, ""), (0, 3, 3, ""), (0, 4, 5, "")}
 
 
 def test_a_long_sentence_loses_no_word(corpus):

@@ -206,7 +206,7 @@ def test_fasttexts_lines(read, content, expected):
 )
 def test_a_column_for_each_label(read, content, flags):
     job = read(content, flags)
-    assert labels(job) == [["late", "rude"], ["rude"], [], None] and job.task.metric.name == "micro_f1"
+    assert labels(job) == [["late", "rude"], ["rude"], [], None] and job.task.metrics[0] == "micro_f1"
 
 
 def test_a_model_of_label_columns_finds_them_again_or_does_without(tune):
@@ -303,7 +303,7 @@ BY_WORD = "1,Ann,B-PER\n1,ran,O\n2,to,O\n2,New,B-LOC\n2,York,I-LOC\n1,Go,O\n1,ho
 )
 def test_a_word_a_row(read, name, content, flags):
     job = read(content, flags, name)
-    assert rows(job) == rows(job, "dev") == TAGGED and job.task.metric.name == "entity_f1"
+    assert rows(job) == rows(job, "dev") == TAGGED and job.task.metrics[0] == "entity_f1"
 
 
 def test_a_word_a_row_comes_back_a_word_a_row(tune):
@@ -315,7 +315,7 @@ def test_a_word_a_row_comes_back_a_word_a_row(tune):
 
 @pytest.mark.parametrize("tags", ["B-X M-X E-X O S-X", "B M E S S", "B-NP I-NP B-VP B-NP I-NP", "B-X M-X E-X O W-X"])
 def test_the_relatives_of_bio_are_scored_as_entities(read, tags):
-    assert read("".join(f"a {tag}\n" for tag in tags.split()), name="train.conll").task.metric.name == "entity_f1"
+    assert read("".join(f"a {tag}\n" for tag in tags.split()), name="train.conll").task.metrics[0] == "entity_f1"
 
 
 NUMBERED = "".join(json.dumps({"tokens": ["a", "b", "c"], "ner_tags": [0, 0, tag]}) + "\n" for tag in (1, 2))
@@ -326,7 +326,7 @@ HUBS_INFO = json.dumps({"features": {"ner_tags": {"feature": {"names": ["O", "B-
 def test_numbered_tags_get_their_names_from_a_file_beside_them(read, capsys, beside):
     write(beside)
     job = read(NUMBERED, name="train.jsonl")
-    assert labels(job) == [["O", "O", "B-X"], ["O", "O", "B-Y"]] and job.task.metric.name == "entity_f1"
+    assert labels(job) == [["O", "O", "B-X"], ["O", "O", "B-Y"]] and job.task.metrics[0] == "entity_f1"
     assert not capsys.readouterr().err
 
 

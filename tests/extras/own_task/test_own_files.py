@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 
 import finetune
 from extras.own_task.splits import hold_out
-from support import cli, text
+from extras.readers import text
+from support import cli
 from support import tokenizer as tokenizers
 from support.cli import UserError
 from support.examples import Example
@@ -193,7 +194,7 @@ CONLL = 'Ann\tB-PER\n#\tO\nran\tO\n\n"\tO\nRome\tB-LOC\n'
 )
 def test_saved_forms_of_tagged_words(read, name, content):
     job = read(content, "--kind tags", name)
-    assert rows(job) == TAGGED and job.task.metric.name == "entity_f1"
+    assert rows(job) == TAGGED and job.task.metrics[0] == "entity_f1"
 
 
 def test_the_hubs_numbered_tags_get_their_names(read):
@@ -208,9 +209,7 @@ def test_the_hubs_numbered_tags_get_their_names(read):
 def test_conll_u_gives_parts_of_speech_and_accuracy(read):
     lines = ["1-2 du _ _", "1 de _ ADP", "2 le _ DET", "2.1 est _ AUX", "3 pain _ NOUN"]
     job = read("".join("\t".join(line.split() + ["_"] * 6) + "\n" for line in lines), name="train.conllu")
-    assert rows(job) == [("de\nle\npain", ["ADP", "DET", "NOUN"])] and [one.name for one in job.task.metrics] == [
-        "accuracy"
-    ]
+    assert rows(job) == [("de\nle\npain", ["ADP", "DET", "NOUN"])] and job.task.metrics == ["accuracy"]
 
 
 # A dev set from the training rows.

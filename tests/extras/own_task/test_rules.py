@@ -115,8 +115,8 @@ def test_an_underscore_may_be_the_outside_tag(read):
     with pytest.raises(UserError, match="line 4: '_' may be a label.*--missing-label _.*--kind tags"):
         read(content, name="train.conll")
     job = read(flags="--kind tags")
-    assert labels(job) == [["_", "B-PET"], ["_", "_"]] and job.task.metric.name == "entity_f1"
-    assert job.task.metric.function([["_", "B-PET"], ["B-PET", "_"]], labels(job)) == pytest.approx(2 / 3)
+    assert labels(job) == [["_", "B-PET"], ["_", "_"]] and job.task.metrics[0] == "entity_f1"
+    assert job.kind.metrics["entity_f1"]([["_", "B-PET"], ["B-PET", "_"]], labels(job)) == pytest.approx(2 / 3)
     assert labels(read(flags="--missing-label _")) == [["_", "B-PET"], None]
 
 
@@ -132,8 +132,8 @@ def test_spellings_in_train_are_never_merged_and_those_of_dev_find_their_class(r
 
 def test_tags_in_lower_case_stay_so_and_are_scored_as_entities(read):
     job = read("Ann b-per\nLee i-per\nran o\n", name="train.conll")
-    assert labels(job) == [["b-per", "i-per", "o"]] and job.task.metric.name == "entity_f1"
-    assert job.task.metric.function([["b-per", "o", "o"]], labels(job)) == 0
+    assert labels(job) == [["b-per", "i-per", "o"]] and job.task.metrics[0] == "entity_f1"
+    assert job.kind.metrics["entity_f1"]([["b-per", "o", "o"]], labels(job)) == 0
 
 
 def test_in_one_column_a_row_that_reads_as_the_header_is_a_row(prepare):

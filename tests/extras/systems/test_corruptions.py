@@ -91,7 +91,7 @@ def test_each_kind_of_tokenizer_gives_the_same_words(kind):
     Path("vocab.txt").write_text("\n".join(pieces.split()), encoding="utf-8")
     if kind == "wordpiece":
         Path("tokenizer_config.json").write_text('{"do_lower_case": false}')
-        tokenizer = tokenizers.load("vocab.txt")
+        tokenizer = other_tokenizers.load("vocab.txt")
     else:
         train_it = tokenizers.train if kind == "train" else other_tokenizers.train_unigram
         tokenizer = train_it(["le chat dort, finement et sans doute."] * 9, 300)

@@ -12,8 +12,9 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 import finetune
-from extras.resampling import on_a_slice
-from finetune import Job
+from extras.finetuning import seeds
+from extras.finetuning.jobs import Job
+from extras.finetuning.resampling import on_a_slice
 from support import files, results
 from support.cli import UserError, note
 from support.optimizer import Diverged
@@ -30,7 +31,7 @@ class Trial(NamedTuple):
 
 
 def with_best_rate(job: Job, out: Path, runtime: Runtime) -> Job:
-    rates = sorted(job.rates)
+    rates = job.lrs
     epochs = job.settings.epochs * min(1, FULL_RUNS / len(rates))
     settings = replace(job.settings, epochs=epochs, seeds=(SEED,), save_best=False, predict=False, dev_from_train=True)
     sliced = finetune.with_features(on_a_slice(job))
@@ -41,13 +42,13 @@ def with_best_rate(job: Job, out: Path, runtime: Runtime) -> Job:
 
     best = best_rate({rate: trial.score for rate, trial in trials.items()}, f"fine-tuning on {job.task.name}")
     tried = show_trials(write_search(out / job.task.name, trials, best))
-    print(f"{job.task.name}: chose --lr {best:g}, by the {job.task.metric.name} on the slice ({tried})")
+    print(f"{job.task.name}: chose --lr {best:g}, by the {job.task.metrics[0]} on the slice ({tried})")
     return replace(job, settings=replace(job.settings, lr=best))
 
 
 def run_trial(trial: Job, out: Path, runtime: Runtime) -> Trial:
     try:
-        folder = finetune.run_job(trial, out, runtime)
+        folder = seeds.run_job(trial, out, runtime)
     except Diverged:
         return Trial(-math.inf, 0)
     (seed,) = results.finished_seeds(folder)

@@ -11,9 +11,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from extras.readers.text import COMPRESSED, MAX_RECORD, read_lines, read_text
 from support.cli import UserError, first_line
 from support.files import Record
-from support.text import COMPRESSED, MAX_RECORD, read_lines, read_text
 
 Columns = Sequence[Sequence[str]]  # for each wanted column, the names it may go by
 Row = tuple[str, Record]  # where it stands, for messages, and its cells by column; an empty row has none

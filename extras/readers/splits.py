@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from extras.readers.tables import CONLL_FORMATS, FORMATS, WORKBOOKS, format_of, simplified, unpacked_name
 from support.cli import Item, UserError, listed, note
-from support.tables import CONLL_FORMATS, FORMATS, WORKBOOKS, format_of, simplified, unpacked_name
+from support.examples import Splits
 
 Paths = dict[str, list[Path]]  # each split's files
 
@@ -23,7 +24,6 @@ JOINING = (
     "If the texts and the labels are in two files, join each split's two into a new folder, as in: "
     "mkdir -p NEW; paste {} {} | tr -d '\\r' > NEW/train.tsv. Then give --data NEW --text-column 1 --label-column 2"
 )
-SOLE_CONFIG = "plain_text"  # the folder of a Hub data set that holds one task
 
 
 class Claim(NamedTuple):
@@ -101,6 +101,19 @@ def to_evaluate(by_split: dict[str, list[Item]]) -> dict[str, list[Item]]:
     """With --eval-only train is left out, and test stands in for a missing dev."""
     scored = {split: items for split, items in by_split.items() if split != "train"}
     return {"dev": scored["test"]} if "test" in scored and "dev" not in scored else scored
+
+
+def leave_out_unlabelled(splits: Splits, paths: Paths) -> int:
+    """From train, in place. Returns their count. No split may be left with nothing to use."""
+    train = splits.get("train", [])
+    unlabelled = sum(example.label is None for example in train)
+    train[:] = [example for example in train if example.label is not None]
+    for split, examples in splits.items():
+        needs_labels = split == "dev" and "train" in splits
+        if not examples or (needs_labels and all(example.label is None for example in examples)):
+            what = "rows" if split == "test" else "labelled rows"
+            raise UserError(f"{', '.join(map(str, paths[split])) or split} has no {what}")
+    return unlabelled
 
 
 def visible(folder: Path) -> list[Path]:

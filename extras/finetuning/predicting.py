@@ -11,20 +11,21 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from extras.finetuning.jobs import Job
+from extras.finetuning.kinds import AnyRange, Labels, head_of
 from extras.huggingface import exporting
 from extras.own_task import OwnFiles, with_predictions
-from extras.own_task.kinds import AnyRange, Labels
+from extras.readers.benchmarks import GlueFiles
+from extras.readers.spelling import label_key
+from extras.readers.splits import claim_of
 from extras.spreadsheets import as_csv
-from finetune import DownstreamTask, Job, Outcome, Spans
+from finetune import Spans, Task
 from model import Network
-from support import checkpoint, identity
-from support.benchmarks import GlueTable
+from support import identity
 from support.checkpoint import Checkpoint, Head, Weights
 from support.cli import UserError, note
-from support.examples import label_key
 from support.files import Record, check_ours, make_folder, read_json, write_text
-from support.splits import claim_of
-from support.tables import read_rows
+from support.results import best_of
 
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
 JSON_LINES = (".jsonl", ".ndjson", ".json")
@@ -39,11 +40,11 @@ def check(jobs: Sequence[Job]) -> None:
     """Before any work."""
     for job in jobs:
         if job.settings.eval_only:
-            fitted_weights(job.source, job.task, aloud=True)
+            fitted_weights(job, aloud=True)
     if jobs[0].settings.predictions:
         check_path(Path(jobs[0].settings.predictions), jobs)
     if jobs[0].settings.save_best:
-        reasons = {exporting.why_not(job.source, job.task.kind.head, job.settings.pooling) for job in jobs}
+        reasons = {exporting.why_not(job.ckpt, head_of(job.kind), job.settings.pooling) for job in jobs}
         for reason in sorted(filter(None, reasons)):
             note(f"best.pt will work here, but cannot be exported whole, as {reason}")
 
@@ -69,16 +70,7 @@ def predicted_split(job: Job) -> str:
     return "test" if "test" in job.examples else "dev"
 
 
-def write_seed(job: Job, outcome: Outcome, folder: Path) -> None:
-    for split, found in outcome.splits.items():
-        if split.startswith("test") and isinstance(job.task.files, GlueTable):
-            write_submission(folder, job.task, split, found.predictions)
-    if job.settings.save_best and outcome.network:
-        checkpoint.write(folder / "best.pt", best_model(job, outcome.network))
-        print(f"{job.task.name}: saved {folder / 'best.pt'}")
-
-
-def write_submission(folder: Path, task: DownstreamTask, split: str, predicted: Sequence[Any]) -> None:
+def write_submission(folder: Path, task: Task, split: str, predicted: Sequence[Any]) -> None:
     name = task.title + MNLI_ENDINGS[split] if task.name == "mnli" else task.title
     if not task.classes:
         predicted = [f"{min(5, max(0, score)):.3f}" for score in predicted]
@@ -92,48 +84,49 @@ def write_submission(folder: Path, task: DownstreamTask, split: str, predicted: 
 
 
 def best_model(job: Job, network: Network) -> Checkpoint:
-    kind = job.task.kind
+    kind = job.kind
     settings = job.settings
     weights = {name: weight.cpu() for name, weight in network.state_dict().items()}
     labels = list(job.task.classes or ["score"])
     texts = 1 + any(example.text2 is not None for example in job.examples["dev"])
     multi_label = isinstance(kind, Labels) or None
-    head = Head(kind.head, job.task.name, labels, settings.pooling, settings.max_length, multi_label, texts)
-    inherited = job.source.defaults
+    head = Head(head_of(kind), job.task.name, labels, settings.pooling, settings.max_length, multi_label, texts)
+    inherited = job.ckpt.defaults
     longest = max((len(feature.ids) for feature in job.features.get("train", [])), default=0)
     return Checkpoint(
         weights=kind.stored(weights) if isinstance(kind, AnyRange) else weights,
-        arch=job.source.arch,
+        arch=job.ckpt.arch,
         config=network.encoder.config,
-        tokenizer=job.source.tokenizer,
+        tokenizer=job.ckpt.tokenizer,
         head=head._replace(max_answer=kind.max_answer) if isinstance(kind, Spans) else head,
         defaults=inherited._replace(length=max(inherited.length, longest), pooling=settings.pooling),
         settings=asdict(settings),
         code=identity.code_of("fine-tuning"),
-        rehearsal=job.source.rehearsal,
+        rehearsal=job.ckpt.rehearsal,
     )
 
 
-def fitted_weights(source: Checkpoint, task: DownstreamTask, aloud: bool = False) -> Weights:
+def fitted_weights(job: Job, aloud: bool = False) -> Weights:
     """A fine-tuned model's weights, with its outputs put in the order of the task's classes."""
+    task, ckpt = job.task, job.ckpt
     classes = task.classes
-    if source.head.kind != task.kind.head or bool(source.head.multi_label) != isinstance(task.kind, Labels):
+    if ckpt.head.kind != head_of(job.kind) or bool(ckpt.head.multi_label) != isinstance(job.kind, Labels):
         raise UserError(f"--eval-only needs a model fine-tuned for {task.name}, and this one has no such head")
-    labels = source.head.labels or ["score"]
+    labels = ckpt.head.labels or ["score"]
     if labels == list(classes):
-        return source.weights
+        return ckpt.weights
     theirs = [label_key(name) for name in labels]
     ours = [label_key(name) for name in classes]
     if sorted(theirs) == sorted(ours):
         order = [theirs.index(name) for name in ours]
-        return source.weights | {name: source.weights[name][order] for name in ("output.weight", "output.bias")}
+        return ckpt.weights | {name: ckpt.weights[name][order] for name in ("output.weight", "output.bias")}
     is_unnamed = all(name in (f"label_{number}", str(number)) for number, name in enumerate(theirs))
     if len(theirs) != (len(ours) or 1) or (ours and not is_unnamed):
         wanted = ", ".join(classes) or "a score"
         raise UserError(f"the model predicts {', '.join(labels)}, but {task.name} has {wanted}")
     if ours and aloud:
         note(f"the model does not name its classes, so they are taken to be {', '.join(classes)}, in that order")
-    return source.weights
+    return ckpt.weights
 
 
 # --predictions
@@ -141,9 +134,9 @@ def fitted_weights(source: Checkpoint, task: DownstreamTask, aloud: bool = False
 
 def finish(job: Job, job_folder: Path) -> None:
     """Once all its seeds have their results: the predictions of the seed with the best dev score."""
-    if isinstance(job.task.files, OwnFiles):
-        job.task.files.write_held_out(job, job_folder)
-    seed = max(job.settings.seeds, key=lambda one: read_json(job_folder / f"seed{one}/result.json")["best"] or 0)
+    if isinstance(job.files, OwnFiles):
+        job.files.write_held_out(job, job_folder)
+    seed = max(job.settings.seeds, key=lambda one: best_of(job_folder / f"seed{one}") or 0)
     path = Path(job.settings.predictions or job_folder / "predictions.csv")
     rows = list(predicted_rows(job_folder / f"seed{seed}", job, predicted_split(job)))
     if job.settings.predictions:
@@ -156,12 +149,13 @@ def finish(job: Job, job_folder: Path) -> None:
 
 def predicted_rows(folder: Path, job: Job, split: str) -> Iterator[Record]:
     """The input's rows, with the predictions that a seed's folder holds."""
-    files = job.task.files
+    files = job.files
     if isinstance(files, OwnFiles):
         yield from files.predicted_rows(folder, split, job.examples[split])
-    elif isinstance(files, GlueTable):
-        options = (files.texts, job.settings.encoding, files.header, files.quoted)
-        records = (fields for path in job.paths[split] for _, fields in read_rows(path, *options) if fields)
+    elif isinstance(files, GlueFiles):
+        records = (
+            fields for path in job.paths[split] for _, fields in files.rows(path, job.settings.encoding) if fields
+        )
         yield from with_predictions(records, folder / f"{split}.jsonl", only_predicted=False)
     else:
         answers = read_json(folder / f"{split}.json")

@@ -1,11 +1,9 @@
 """What --kind can name, each with its metrics: one class, a number of any range, several labels, or a tag a word."""
 
-import operator
-import re
 import statistics
 from array import array
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -15,35 +13,39 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from extras.conll import entity_tags, fitting_runs
-from finetune import ACCURACY, CORRELATIONS, Classes, Examples, Kind, Logits, Metric, Scores, likeliest_share
+from extras.conll import fitting_runs
+from extras.finetuning import metrics
+from finetune import Classes, Examples, Kind, Logits, Scores, Spans, accuracy, likeliest_share
 from model import Encoder, Network, initialise
 from objectives import IGNORE
 from support.cli import counted
 from support.tokenizer import Tokenizer
+from support.trivial import Guesses
 
 NEXT_WORD = "\n"  # between the words of a text that has a tag for each
-ENTITY_PART = re.compile(r"[BIMESLUW]([-_].+)?", re.IGNORECASE)
-Names = Sequence[Sequence[str]]  # for each example
-LabelSets = Sequence[Sequence[Hashable]]
 
 
-def fitted_kind(name: str, classes: Sequence[str], train: Examples) -> tuple[Kind, list[Metric]]:
-    """With no `train`, the kind is for a stored model, which gives a score in the user's units by itself."""
-    metrics = METRICS[name]
+def fitted_kind(name: str, classes: Sequence[str], train: Examples) -> tuple[Kind, list[str]]:
+    """With the names of its metrics. With no `train` it is for a stored model, which gives the user's units itself."""
+    names = list(KINDS[name].metrics)
     if name == "score":
         scores = [example.label for example in train]
-        return AnyRange(statistics.fmean(scores), float(np.std(scores)) or 1.0) if train else AnyRange(), metrics
+        return AnyRange(statistics.fmean(scores), float(np.std(scores)) or 1.0) if train else AnyRange(), names
     if name == "tags":
-        return Tags(classes), metrics if marks_entities(classes) else metrics[1:]
+        return Tags(classes), names if metrics.marks_entities(classes) else names[1:]
     if name == "labels":
         counts = Counter(label for example in train for label in example.label)
-        return Labels(classes, [(counts[label] + 0.5) / (len(train) + 1) for label in classes]), metrics
-    return Classes(), metrics
+        return Labels(classes, [(counts[label] + 0.5) / (len(train) + 1) for label in classes]), names
+    return OwnClasses(), names
 
 
-def macro_f1(predictions: Sequence[int], labels: Sequence[int]) -> float:
-    return labels_macro_f1([[one] for one in predictions], [[one] for one in labels])
+def head_of(kind: Kind) -> str:
+    """As checkpoints name it."""
+    return "span" if isinstance(kind, Spans) else "token" if isinstance(kind, Tags) else "sequence"
+
+
+class OwnClasses(Classes):
+    metrics = {"accuracy": accuracy, "macro_f1": metrics.macro_f1}
 
 
 # --kind score
@@ -56,12 +58,19 @@ class AnyRange(Scores):
     mean: float = 0.0
     deviation: float = 1.0
 
+    metrics = Scores.metrics | {"mean_error": metrics.mean_error}
+
+    @classmethod
+    def score(cls, metric: str, predictions: Any, labels: Any) -> float:
+        """The error is in the user's units, and not in points."""
+        return (1 if metric == "mean_error" else 100) * cls.metrics[metric](predictions, labels)
+
     def features(self, examples: Examples, tokenizer: Tokenizer, length: int, for_training: bool) -> list[Any]:
         if for_training:
             examples = [one._replace(label=(one.label - self.mean) / self.deviation) for one in examples]
         return super().features(examples, tokenizer, length, for_training)
 
-    def network(self, encoder: Encoder, classes: Sequence[str], pooling: str) -> Network:
+    def network(self, encoder: Encoder, classes: Sequence[str], pooling: str = "cls") -> Network:
         network = super().network(encoder, classes, pooling)
         network.output = initialise(FullPrecision(encoder.config.hidden, 1))
         return network
@@ -83,10 +92,6 @@ class FullPrecision(nn.Linear):
         return (x.float() * self.weight).sum(1, keepdim=True) + self.bias  # autocast would catch a matrix product
 
 
-def mean_error(predictions: Sequence[float], labels: Sequence[float]) -> float:
-    return float(np.abs(np.subtract(predictions, labels)).mean())
-
-
 # --kind labels
 
 
@@ -97,7 +102,7 @@ class Labels(Classes):
     classes: Sequence[str]
     shares: Sequence[float]  # of the training rows that have each label
 
-    trivial = "the most frequent label"
+    metrics = {"micro_f1": metrics.micro_f1, "macro_f1": metrics.labels_macro_f1}
 
     def features(self, examples: Examples, tokenizer: Tokenizer, length: int, for_training: bool) -> list[Any]:
         """A target lists its labels' numbers, and is filled up with the number after the last."""
@@ -108,7 +113,7 @@ class Labels(Classes):
             examples = [one._replace(label=target) for one, target in zip(examples, targets, strict=True)]
         return super().features(examples, tokenizer, length, for_training)
 
-    def network(self, encoder: Encoder, classes: Sequence[str], pooling: str) -> Network:
+    def network(self, encoder: Encoder, classes: Sequence[str], pooling: str = "cls") -> Network:
         """Each bias starts at its label's log odds. From 0, the whole network would be spent on saying no to all."""
         network = super().network(encoder, classes, pooling)
         network.get_parameter("output.bias").data.copy_(torch.tensor(self.shares).logit())
@@ -118,34 +123,16 @@ class Labels(Classes):
         has_label = logits.new_zeros(len(logits), len(self.classes) + 1).scatter(1, targets, 1.0)[:, :-1]
         return F.binary_cross_entropy_with_logits(logits, has_label)  # both (B, C)
 
-    def guesses(self, train: Examples, examples: Examples) -> list[list[Any]]:
+    def guesses(self, train: Examples, examples: Examples) -> Guesses:
         counts = Counter(label for example in examples for label in example.label or ())
         commonest = [label for label, _ in counts.most_common(1)]
-        return [[commonest for _ in examples]]
+        return Guesses("the most frequent label", [[commonest for _ in examples]])
 
     def predictions(self, examples: Examples, features: Sequence[Any], logits: Logits) -> list[Any]:
         return [[self.classes[number] for number in np.flatnonzero(one > 0).tolist()] for one in logits]
 
     def probabilities(self, examples: Examples, features: Sequence[Any], logits: Logits) -> list[Any]:
         return [(1 / (1 + np.exp(-one[one > 0]))).tolist() for one in logits]
-
-
-def tally(predictions: LabelSets, labels: LabelSets) -> tuple[Counter[Hashable], Counter[Hashable]]:
-    """For each label: how often it was rightly given, and how often it was given plus how often it was true."""
-    pairs = list(zip(predictions, labels, strict=True))
-    right = Counter(name for ours, true in pairs for name in ours if name in true)
-    return right, Counter(name for ours, true in pairs for name in [*ours, *true])
-
-
-def micro_f1(predictions: Names, labels: Names) -> float:
-    right, mentions = tally(predictions, labels)
-    return 2 * right.total() / max(1, mentions.total())
-
-
-def labels_macro_f1(predictions: LabelSets, labels: LabelSets) -> float:
-    """Over the labels that are given or true anywhere."""
-    right, mentions = tally(predictions, labels)
-    return sum(2 * right[name] / count for name, count in mentions.items()) / max(1, len(mentions))
 
 
 # --kind tags
@@ -170,8 +157,7 @@ class Tags(Kind):
 
     classes: Sequence[str]
 
-    head = "token"
-    trivial = "each word's most frequent tag"
+    metrics = {"entity_f1": metrics.entity_f1, "accuracy": metrics.word_accuracy}
 
     def features(self, examples: Examples, tokenizer: Tokenizer, length: int, for_training: bool) -> list[Words]:
         number_of = {name: number for number, name in enumerate(self.classes)}
@@ -195,7 +181,7 @@ class Tags(Kind):
             feature.target.extend([IGNORE] * (longest - len(feature.ids)))
         return features
 
-    def network(self, encoder: Encoder, classes: Sequence[str], pooling: str) -> Network:
+    def network(self, encoder: Encoder, classes: Sequence[str], pooling: str = "cls") -> Network:
         """B-X and I-X start with the same weights, so that a word's pieces learn their type together."""
         network = encoder.token_classifier(len(classes))
         weight = network.get_parameter("output.weight").data
@@ -214,12 +200,19 @@ class Tags(Kind):
     def probabilities(self, examples: Examples, features: Sequence[Any], logits: Logits) -> list[Any]:
         return [[likeliest_share(word) for word in words] for words in by_word(len(examples), features, logits)]
 
-    def guesses(self, train: Examples, examples: Examples) -> list[list[Any]]:
-        """A word that train lacks gets the commonest tag."""
-        seen = Counter(pair for one in train for pair in zip(one.text.split(NEXT_WORD), one.label, strict=True))
-        tag_of = {word: tag for (word, tag), _ in reversed(seen.most_common())}
-        ((commonest, _),) = Counter(tag for one in train or examples for tag in one.label or ()).most_common(1)
-        return [[[tag_of.get(word, commonest) for word in one.text.split(NEXT_WORD)] for one in examples]]
+    def guesses(self, train: Examples, examples: Examples) -> Guesses:
+        """With no `train`, every word gets the commonest tag of the examples themselves."""
+        pairs = [pair for one in train for pair in zip(one.text.split(NEXT_WORD), one.label, strict=True)]
+        tag_of = most_frequent_tagger(pairs or [(NEXT_WORD, tag) for one in examples for tag in one.label])
+        tags = [list(map(tag_of, one.text.split(NEXT_WORD))) for one in examples]
+        return Guesses("each word's most frequent tag", [tags])
+
+
+def most_frequent_tagger(pairs: Sequence[tuple[str, str]]) -> Callable[[str], str]:
+    """From a word to the tag that it has most often in these pairs. Any other word gets the commonest tag."""
+    tag_of = {word: tag for (word, tag), _ in reversed(Counter(pairs).most_common())}
+    ((commonest, _),) = Counter(tag for _, tag in pairs).most_common(1)
+    return lambda word: tag_of.get(word, commonest)
 
 
 def continuation(tag: str) -> str:
@@ -234,43 +227,4 @@ def by_word(sentences: int, features: Sequence[Words], logits: Logits) -> list[l
     return found
 
 
-def marks_entities(tags: Sequence[str]) -> bool:
-    """Whether they are BIO tags, or of its relatives BIOES, BMES and BILOU."""
-    return any(tag[0] in "OoBb" for tag in entity_tags(tags))
-
-
-def entities(sentences: Names) -> set[tuple[int, int, int, str]]:
-    """Each one's sentence, start, end and type. As in CoNLL's evaluator, an I with no B before it starts one.
-
-    Any tag that is no part of an entity, such as _, counts as O.
-    """
-    found = set()
-    for sentence, tags in enumerate(sentences):
-        parts = [tag[0].upper() if ENTITY_PART.fullmatch(tag) else "O" for tag in tags]
-        start = 0
-        for place, (tag, part, following) in enumerate(zip(tags, parts, [*parts[1:], "O"], strict=True)):
-            if part in "BIM" and following in "IMEL" and tags[place + 1][2:] == tag[2:]:
-                continue
-            if part != "O":
-                found.add((sentence, start, place, tag[2:]))
-            start = place + 1
-    return found
-
-
-def entity_f1(predictions: Names, labels: Names) -> float:
-    ours = entities(predictions)
-    true = entities(labels)
-    return 2 * len(ours & true) / max(1, len(ours) + len(true))
-
-
-def word_accuracy(predictions: Names, labels: Names) -> float:
-    right = sum(sum(map(operator.eq, ours, true)) for ours, true in zip(predictions, labels, strict=True))
-    return right / sum(map(len, labels))
-
-
-METRICS = {
-    "class": [ACCURACY, Metric("macro_f1", macro_f1)],
-    "score": [*CORRELATIONS, Metric("mean_error", mean_error, scale=1)],
-    "labels": [Metric("micro_f1", micro_f1), Metric("macro_f1", labels_macro_f1)],
-    "tags": [Metric("entity_f1", entity_f1), Metric("accuracy", word_accuracy)],
-}
+KINDS: dict[str, type[Kind]] = {"class": OwnClasses, "score": AnyRange, "labels": Labels, "tags": Tags}
