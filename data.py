@@ -71,7 +71,7 @@ def prepare(settings: Settings, out: Path) -> "Corpus":
     if is_built_in and (name == "train" or tokenizers.is_the_papers(name)):
         write_corpus(settings, out, Reader(), choose_tokenizer)
     else:
-        from extras import own_text
+        from extras.readers import own_text
 
         own_text.write_corpus(settings, out)
     return Corpus(out)

@@ -1,1 +1,1 @@
-"""Everything from outside the paper, one subject each. A command imports a module only when a flag needs it."""
+"""Everything from outside the paper, in a folder for each subject."""

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from extras import first_weights, huggingface
-from extras.encoders import ENCODERS
+from extras.encoders import ENCODERS, first_weights
+from extras.huggingface import importing
 from model import Encoder, Network
 from support import checkpoint, files
 from support.checkpoint import Checkpoint, load_weights
@@ -20,7 +20,7 @@ def load(name: str) -> Checkpoint:
     if path and path.is_file():
         found = replace(read(path), path=path, hash=files.digest(path))
     else:
-        found = huggingface.load(name, path)
+        found = importing.load(name, path)
     checkpoint.announce(name, found)
     return found
 

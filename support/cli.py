@@ -86,10 +86,10 @@ def owners(settings: type) -> dict[str, str]:
     return {field.name: owner for field in dataclasses.fields(settings) if (owner := field.metadata["only_for"])}
 
 
-def refuse_stray(settings: type, typed: Collection[str], chooser: str, chosen: Collection[str]) -> None:
+def refuse_stray(settings: type, flags: Collection[str], chooser: str, chosen: Collection[str]) -> None:
     """`chosen` are the objectives or tasks that the flag `chooser` names."""
     for name, owner in owners(settings).items():
-        if name in typed and owner not in chosen:
+        if name in flags and owner not in chosen:
             raise UserError(f"{flag(name)} goes with {chooser} {owner}")
 
 

@@ -26,18 +26,12 @@ VERSIONS = {"pretraining": 1, "fast pretraining": 2, "fine-tuning": 2, "probe": 
 
 NETWORK = ["model.py", "extras/encoders/*.py"]
 PRETRAINING = ["objectives.py", "data.py", "train.py", "support/optimizer.py"]
-PRETRAINING += ["extras/pretraining/*.py", "extras/systems/*.py"]
+PRETRAINING += ["extras/pretraining/*.py", "extras/objectives/*.py"]
 METHOD = {
     "pretraining": [*NETWORK, *PRETRAINING],
-    "fast pretraining": [*NETWORK, *PRETRAINING, "extras/fast.py", "extras/first_weights.py"],
-    "fine-tuning": [
-        *NETWORK,
-        "finetune.py",
-        "extras/finetuning/*.py",
-        "extras/first_weights.py",
-        "support/optimizer.py",
-    ],
-    "probe": [*NETWORK, "tools/probe.py", "extras/first_weights.py"],
+    "fast pretraining": [*NETWORK, *PRETRAINING],
+    "fine-tuning": [*NETWORK, "finetune.py", "extras/finetuning/*.py", "support/optimizer.py"],
+    "probe": [*NETWORK, "tools/probe.py"],
 }
 
 Code = dict[str, str]  # the "version", and the hash of each edited file by its name
@@ -120,15 +114,15 @@ def own_hashes(paths: Iterable[Path]) -> Code:
     return found
 
 
-def syntax_hash(source: bytes) -> str:
+def syntax_hash(text: bytes) -> str:
     try:
-        return files.digest(outline(ast.parse(source)))
+        return files.digest(outline(ast.parse(text)))
     except (SyntaxError, ValueError):  # running the file will say what is wrong with it
-        return bytes_hash(source)
+        return bytes_hash(text)
 
 
-def bytes_hash(source: bytes) -> str:
-    return files.digest(source.hex())
+def bytes_hash(text: bytes) -> str:
+    return files.digest(text.hex())
 
 
 def outline(node: object) -> object:

@@ -58,9 +58,9 @@ def record_of(task: Task, settings: object, flags: Flags, model_hash: str, examp
     """A job.json, from finetune.Settings or a subclass. Of those, `flags` were on the command line."""
     values = {"eval_only": False, "pooling": "cls"} | upgrade.ADDED_JOB_FLAGS | vars(settings)
     names = dict.fromkeys([*cli.named(type(settings), Role.RESULT), *upgrade.ADDED_JOB_FLAGS])
-    typed = {name: flags[name] for name in names if name in flags and name != "from_scratch"}
-    if isinstance(typed.get("lr"), float):  # it is stored as a list, since a search has several
-        typed["lr"] = [typed["lr"]]
+    stored_flags = {name: flags[name] for name in names if name in flags and name != "from_scratch"}
+    if isinstance(stored_flags.get("lr"), float):  # it is stored as a list, since a search has several
+        stored_flags["lr"] = [stored_flags["lr"]]
     train = examples.get("train", [])
     return {
         "task": task.name,
@@ -74,7 +74,7 @@ def record_of(task: Task, settings: object, flags: Flags, model_hash: str, examp
         "data": digest(task.classes, train, examples["dev"]),
         "splits": {split: digest(examples[split]) for split in examples if split != "train"},
         "code": identity.code_of("fine-tuning"),
-        "typed": typed,
+        "typed": stored_flags,
         "metrics": list(task.metrics),
         "trivial": {},
     }

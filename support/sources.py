@@ -72,7 +72,7 @@ def cut_point(text: str) -> int:
 
 @dataclass(frozen=True)
 class Reader:
-    """Opens the built-in sources by name, and counts the rows that it has to skip. extras/own_text opens any other."""
+    """Opens the built-in sources by name, and counts the rows that it has to skip. extras/ opens any other."""
 
     encoding: str | None = None
     text_column: str = "text"

@@ -17,9 +17,9 @@ import torch
 import warm
 
 import data
-from extras import other_tokenizers
+from extras.huggingface import other_tokenizers
+from extras.objectives import new_system
 from extras.pretraining import command, steps
-from extras.systems import new_system
 from objectives import Vocabulary
 from support import hub
 from support.cli import UserError

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import finetune
-from extras import other_tokenizers
+from extras.huggingface import other_tokenizers
 from support import sources
 from support import tokenizer as tokenizers
 from support.examples import Example

@@ -6,10 +6,10 @@ from helpers import load, log_of, read_json, run, set_up, step_of, torchrun
 
 import finetune
 import train
+from extras.objectives import SYSTEMS
 from extras.pretraining.command import optimizer_for
 from extras.pretraining.settings import Settings
 from extras.pretraining.steps import Loss, Terms
-from extras.systems import SYSTEMS
 from model import Config
 from support import feed, runtime
 from support.cli import UserError

@@ -35,7 +35,11 @@ def test_the_top_holds_the_five_files_alone_and_support_is_flat():
     assert sorted(path.stem for path in ROOT.glob("*.py")) == ["data", "finetune", "model", "objectives", "train"]
 
 
-DOORS = {"train": "extras.pretraining.command", "finetune": "extras.finetuning.command", "data": "extras.own_text"}
+DOORS = {
+    "train": "extras.pretraining.command",
+    "finetune": "extras.finetuning.command",
+    "data": "extras.readers.own_text",
+}
 
 
 def without_doors(module):

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import objectives
-from extras import other_tokenizers
+from extras.huggingface import other_tokenizers
 from objectives import FIRST_CHARS, IGNORE, OBJECTIVES, STOP_WORDS, TOKEN_TYPES, Vocabulary, loss_sum, predict
 from support import tokenizer as tokenizers
 

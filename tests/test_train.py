@@ -27,9 +27,9 @@ from helpers import (
 import data
 import train
 from extras.encoders import ENCODERS
+from extras.objectives import SYSTEMS
 from extras.pretraining.settings import Settings
 from extras.pretraining.steps import Loss, evaluate, micro_batches
-from extras.systems import SYSTEMS
 from objectives import IGNORE, OBJECTIVES
 from support.budget import Progress
 from support.runtime import Runtime

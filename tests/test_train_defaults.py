@@ -8,7 +8,7 @@ import pytest
 from helpers import load, read_json, refused, run
 
 import train
-from extras import fast
+from extras.pretraining import fast
 from extras.pretraining.command import with_defaults
 from extras.pretraining.settings import Settings
 from support import cli

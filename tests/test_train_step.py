@@ -13,9 +13,9 @@ import data
 import finetune
 import train
 from extras.encoders import ENCODERS
+from extras.objectives import SYSTEMS
 from extras.pretraining.command import optimizer_for
 from extras.pretraining.steps import Loss, Terms
-from extras.systems import SYSTEMS
 from model import Config, Encoder, SequenceClassifier, TokenClassifier
 from objectives import OBJECTIVES
 from support import feed

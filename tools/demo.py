@@ -13,7 +13,7 @@ from pathlib import Path
 import data
 import finetune
 import train
-from extras.spreadsheets import as_csv
+from extras.finetuning.spreadsheets import as_csv
 from support import cli, files
 
 __all__ = ["main"]

@@ -20,17 +20,18 @@ from torch import Tensor
 
 import data
 import train
-from extras import checkpoints, other_tokenizers
+from extras import checkpoints
+from extras.huggingface import other_tokenizers
+from extras.objectives import SYSTEMS, choices, members, new_system, objective_name, parts
+from extras.objectives.bart import BartBatch, BartNetwork
+from extras.objectives.base import System
+from extras.objectives.electra import ElectraBatch
+from extras.objectives.pairs import PairBatch
+from extras.objectives.sums import Sum
 from extras.pretraining.command import stop_words_for
 from extras.pretraining.settings import CORRUPTIONS
 from extras.pretraining.settings import Settings as RunSettings
 from extras.readers.text import SURROGATE
-from extras.systems import SYSTEMS, choices, members, new_system, objective_name, parts
-from extras.systems.bart import BartBatch, BartNetwork
-from extras.systems.base import System
-from extras.systems.electra import ElectraBatch
-from extras.systems.pairs import PairBatch
-from extras.systems.sums import Sum
 from model import Config, Encoder, MaskedLM, Network
 from objectives import IGNORE, OBJECTIVES, STOP_WORDS, Vocabulary, predict
 from support import checkpoint, cli, sources
@@ -59,16 +60,16 @@ class View:
     system: System
     batch: Any  # of one sequence
     tokenizer: Tokenizer
-    source: Checkpoint | None
+    ckpt: Checkpoint | None
 
     @cached_property
     def network(self) -> Network:
         """The checkpoint's, or an untrained one."""
         torch.manual_seed(0)
-        if not self.source:
+        if not self.ckpt:
             return self.system.network(Encoder(Config.of_size("tiny", self.tokenizer.size))).eval()
-        network = self.system.network(checkpoints.encoder_of(self.source))
-        return checkpoint.load_weights(network, self.source.weights).eval()
+        network = self.system.network(checkpoints.encoder_of(self.ckpt))
+        return checkpoint.load_weights(network, self.ckpt.weights).eval()
 
     def token(self, index: int) -> str:
         return printable(self.tokenizer, index)
@@ -92,7 +93,7 @@ class View:
             return classes[int(label)] if classes else self.token(int(label)), colour
 
         lines = {titles[0]: [cell(label) for label in labels.tolist()]}
-        if self.source and logits is not None:
+        if self.ckpt and logits is not None:
             predicted = logits if len(classes) == 1 else predict(logits)
             guesses = labels.masked_scatter(labels != IGNORE, predicted.to(labels))
             pairs = zip(guesses.tolist(), labels.tolist(), strict=True)
@@ -121,7 +122,7 @@ class View:
 
     def plain(self, original: Tensor) -> Lines:
         labels = self.batch.labels[0]
-        logits = self.network(self.batch.ids, self.batch.mask)[0, labels != IGNORE] if self.source else None
+        logits = self.network(self.batch.ids, self.batch.mask)[0, labels != IGNORE] if self.ckpt else None
         return self.corruption(original) | self.labels("", labels, logits)
 
     def by_part(self, original: Tensor) -> Lines:
@@ -133,7 +134,7 @@ class View:
     def pair(self) -> list[Lines]:
         labels = self.batch.labels[0]
         original = torch.where(labels == IGNORE, self.batch.ids[0], labels)
-        token_logits, pair_logits = self.logits() if self.source else (None, None)
+        token_logits, pair_logits = self.logits() if self.ckpt else (None, None)
         about_pair = self.labels("pair_", self.batch.pair_labels[0, :1], pair_logits, ["pair", "guessed"])
         return [self.corruption(original) | self.labels("", labels, token_logits), about_pair]
 
@@ -150,7 +151,7 @@ class View:
         end = self.tokenizer.sep_id
         corrupted = [(self.token(x), YELLOW if x == self.tokenizer.mask_id else None) for x in ids[1:-1].tolist()]
         lines: Lines = {"tokens": [(self.token(x), None) for x in original[1:-1]], "corrupted": corrupted}
-        if self.source and isinstance(self.network, BartNetwork):
+        if self.ckpt and isinstance(self.network, BartNetwork):
             limit = min(2 * len(original), self.network.encoder.config.max_length)
             written = self.network.rebuild(ids[None], end, limit)[0, 1:].tolist()
             pairs = zip_longest(written, original[1:])
@@ -187,16 +188,16 @@ def render(lines: Lines) -> str:
 
 
 @torch.no_grad()
-def fill_masks(sentence: str, source: Checkpoint) -> None:
+def fill_masks(sentence: str, ckpt: Checkpoint) -> None:
     """Print the likeliest tokens for each mask that a user typed. Nowhere else does a text become the mask token."""
-    tokenizer = Tokenizer(source.tokenizer)
+    tokenizer = Tokenizer(ckpt.tokenizer)
     first, *others = tokenizer.encode(MASK.split(sentence))
     for piece in others:
         first += [tokenizer.mask_id, *piece]
-    if len(first) > (most := source.config.max_length - 2):
+    if len(first) > (most := ckpt.config.max_length - 2):
         raise UserError(f"the sentence has {len(first)} tokens; give one of at most {most}")
     ids = torch.tensor([tokenizer.join(first)[0]])
-    network = checkpoint.load_weights(MaskedLM(checkpoints.encoder_of(source)), source.weights).eval()
+    network = checkpoint.load_weights(MaskedLM(checkpoints.encoder_of(ckpt)), ckpt.weights).eval()
     logits = network(ids, torch.ones_like(ids), scored=ids == tokenizer.mask_id)
     for number, probabilities in enumerate(logits[:, : tokenizer.size].softmax(1), 1):
         best = zip(*probabilities.topk(GUESSES), strict=True)
@@ -252,10 +253,10 @@ def visible_corruption(system: System, rows: data.Rows, seed: int) -> AnyBatch:
     return max(draws, key=variety)
 
 
-def objectives_to_show(settings: Settings, source: Checkpoint | None) -> list[str]:
-    if source is None:
+def objectives_to_show(settings: Settings, ckpt: Checkpoint | None) -> list[str]:
+    if ckpt is None:
         return [settings.objective] if settings.objective else list(OBJECTIVES)
-    kind = source.head.kind or ""
+    kind = ckpt.head.kind or ""
     name = settings.objective or kind
     if kind in ("", "sequence", "span", "token") or title(name) != title(kind):
         raise UserError(f"{settings.ckpt} has no head for {settings.objective or 'a pretraining objective'}")
@@ -272,11 +273,11 @@ def described(name: str, system: System) -> str:
 
 
 def systems_to_show(
-    names: list[str], settings: Settings, source: Checkpoint | None, tokenizer: Tokenizer
+    names: list[str], settings: Settings, ckpt: Checkpoint | None, tokenizer: Tokenizer
 ) -> list[System]:
     """As the checkpoint was trained, where no flag says otherwise."""
-    trained = RunSettings(**source.settings) if source else RunSettings()
-    length = source.config.max_length if source else trained.seq_len
+    trained = RunSettings(**ckpt.settings) if ckpt else RunSettings()
+    length = ckpt.config.max_length if ckpt else trained.seq_len
     uses_stop_words = any(part.file or part.name in ("token_type", "stop_word") for part in parts.split(names[0]))
     stop_words = stop_words_for(trained) if uses_stop_words else STOP_WORDS  # their file may be gone
     vocab = Vocabulary.from_texts(tokenizer.texts(), tokenizer.mask_id, stop_words)
@@ -292,23 +293,23 @@ def systems_to_show(
 
 def main(argv: Sequence[str] | None = None) -> None:
     settings = Settings(**cli.parse(Settings, __doc__, argv))
-    source = checkpoints.load(settings.ckpt) if settings.ckpt else None
+    ckpt = checkpoints.load(settings.ckpt) if settings.ckpt else None
     if SURROGATE.search(settings.sentence):
         raise UserError("the sentence is not valid in this terminal's encoding")
-    if source and settings.tokenizer:
+    if ckpt and settings.tokenizer:
         raise UserError("a checkpoint brings its own tokenizer: leave --tokenizer out")
     if MASK.search(settings.sentence):
-        if source and checkpoints.has_mlm_head(source):
-            return fill_masks(settings.sentence, source)
+        if ckpt and checkpoints.has_mlm_head(ckpt):
+            return fill_masks(settings.sentence, ckpt)
         cli.note("only a --ckpt with a masked-LM head can fill a mask, so here it is text")
-    names = objectives_to_show(settings, source)
+    names = objectives_to_show(settings, ckpt)
     if settings.corruptions and names != ["bart"]:
         raise UserError("--corruptions goes with --objective bart")
-    if source:
-        tokenizer = Tokenizer(source.tokenizer)
+    if ckpt:
+        tokenizer = Tokenizer(ckpt.tokenizer)
     else:
         tokenizer = other_tokenizers.load(settings.tokenizer) if settings.tokenizer else default_tokenizer()
-    systems = systems_to_show(names, settings, source, tokenizer)
+    systems = systems_to_show(names, settings, ckpt, tokenizer)
 
     with tempfile.TemporaryDirectory() as folder:
         rows = sequences_of(settings.sentence, tokenizer, Path(folder))
@@ -321,7 +322,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             if isinstance(system, Sum):
                 system.check_rules(torch.from_numpy(rows.batch([0, 1])))
             print(f"{name}: {described(name, system)}")
-            view = View(system, visible_corruption(system, rows, settings.seed), tokenizer, source)
+            view = View(system, visible_corruption(system, rows, settings.seed), tokenizer, ckpt)
             print(*map(render, view.blocks(torch.from_numpy(rows.row(0)))), sep="\n", end="\n\n")
     print("Another --seed corrupts other tokens. Where a label is shown as a dot, the token is not scored.")
 

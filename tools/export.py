@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from extras import checkpoints, onnx_export
-from extras.huggingface import exporting, families, staging
+from extras import checkpoints
+from extras.huggingface import exporting, families, onnx_export, staging
 from support import cli
 from support.cli import UserError, option
 
@@ -33,10 +33,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError(f"{folder} is not empty: choose another folder, or add --overwrite")
     if settings.onnx:
         onnx_export.check_installed()
-    source = checkpoints.load(settings.ckpt)
-    model_class = exporting.write(source, folder, with_head=not settings.encoder_only, with_onnx=settings.onnx)
+    ckpt = checkpoints.load(settings.ckpt)
+    model_class = exporting.write(ckpt, folder, with_head=not settings.encoder_only, with_onnx=settings.onnx)
     print(f"wrote a {model_class}{', its model.onnx' if settings.onnx else ''} and its tokenizer to {folder}")
-    if source.arch == families.MODERN.arch:
+    if ckpt.arch == families.MODERN.arch:
         print(f"Its class is in the folder's {exporting.MODELLING_FILE.name}, so load it with trust_remote_code=True")
 
 

@@ -18,8 +18,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from extras import checkpoints
-from extras.conll import PLACE, ConllFile, fitting_runs
 from extras.finetuning.kinds import NEXT_WORD, most_frequent_tagger
+from extras.readers.conll import PLACE, ConllFile, fitting_runs
 from extras.readers.splits import claim_of
 from extras.readers.tables import Layout
 from extras.readers.text import read_lines
@@ -217,15 +217,15 @@ def tagged_words(bank: Treebank) -> Hits:
     return {probe: [sum(map(bool, column([one], probe))) for one in bank.dev] for probe in PROBES}
 
 
-def probe_hits(source: Checkpoint, bank: Treebank, fresh: bool, device: torch.device) -> Hits:
-    torch.manual_seed(runtime.seed_of(source.settings.get("seed", 1), "weights"))
-    encoder = checkpoints.encoder_of(source, fresh).to(device).eval()
-    tokenizer = Tokenizer(source.tokenizer)
-    length = source.settings.get("seq_len") or min(source.defaults.length, 512)  # it has learnt no later position
+def probe_hits(ckpt: Checkpoint, bank: Treebank, fresh: bool, device: torch.device) -> Hits:
+    torch.manual_seed(runtime.seed_of(ckpt.settings.get("seed", 1), "weights"))
+    encoder = checkpoints.encoder_of(ckpt, fresh).to(device).eval()
+    tokenizer = Tokenizer(ckpt.tokenizer)
+    length = ckpt.settings.get("seq_len") or min(ckpt.defaults.length, 512)  # it has learnt no later position
     train = features(encoder, tokenizer, bank.train, length)
     dev = features(encoder, tokenizer, bank.dev, length)
     if not (train.isfinite().all() and dev.isfinite().all()):
-        raise UserError(f"the outputs of {source.path or 'the model'} are not numbers, so it cannot be probed")
+        raise UserError(f"the outputs of {ckpt.path or 'the model'} are not numbers, so it cannot be probed")
     return {probe: hits_of(bank.dev, probe, probed_tags(train, column(bank.train, probe), dev)) for probe in PROBES}
 
 
@@ -244,19 +244,19 @@ def identity_of(stored: Record) -> identity.Identity:
 
 def keep(folder: Path, name: str, bank: Treebank, fresh: bool, device: torch.device) -> Hits:
     """Probe a checkpoint into its results folder, unless that was done before."""
-    source = checkpoints.load(name)
-    model = {"hash": source.hash, "from_scratch": fresh}
-    about = {"format": FORMAT, "model": model, "data": bank.hash, "code": identity.code_of("probe")}
+    ckpt = checkpoints.load(name)
+    model = {"hash": ckpt.hash, "from_scratch": fresh}
+    record = {"format": FORMAT, "model": model, "data": bank.hash, "code": identity.code_of("probe")}
     for path in folder.glob(STORED.format("*")):
         stored = read_stored(path)
-        if not identity.differences(identity_of(stored), identity_of(about)):
+        if not identity.differences(identity_of(stored), identity_of(record)):
             path.touch()  # a report shows the latest
             return stored["hits"]
-    path = folder / STORED.format(digest(about)[:12])
+    path = folder / STORED.format(digest(record)[:12])
     make_folder(folder)
-    hits = probe_hits(source, bank, fresh, device)
+    hits = probe_hits(ckpt, bank, fresh, device)
     counts = {"words": tagged_words(bank), "hits": hits, **floors(bank)}
-    write_json(path, about | {"checkpoint": name, **accuracies(hits, bank), **counts})
+    write_json(path, record | {"checkpoint": name, **accuracies(hits, bank), **counts})
     return hits
 
 
@@ -284,11 +284,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         if settings.out:
             hits = keep(Path(settings.out), name, bank, settings.from_scratch, device)
         else:
-            source = checkpoints.load(name)
-            hits = probe_hits(source, bank, settings.from_scratch, device)
-            shape = (source.arch, source.config, source.tokenizer)
+            ckpt = checkpoints.load(name)
+            hits = probe_hits(ckpt, bank, settings.from_scratch, device)
+            shape = (ckpt.arch, ckpt.config, ckpt.tokenizer)
             if shape not in untrained and not settings.from_scratch:
-                untrained[shape] = {"checkpoint": name, **accuracies(probe_hits(source, bank, True, device), bank)}
+                untrained[shape] = {"checkpoint": name, **accuracies(probe_hits(ckpt, bank, True, device), bank)}
         models.append({"checkpoint": name, **accuracies(hits, bank)})
         show(f"fresh weights, in the shape of {name}" if settings.from_scratch else name, models[-1])
     for scores in untrained.values():

@@ -7,11 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import finetune
-from extras import checkpoints, own_task, systems
-from extras.finetuning import predicting, rate_search, resampling, seeds
+from extras import checkpoints
+from extras.finetuning import lr_search, predicting, resampling, seeds
 from extras.finetuning.jobs import Job
 from extras.finetuning.settings import Settings
-from extras.readers import benchmarks
+from extras.objectives import note_what_is_fine_tuned
+from extras.readers import benchmarks, own_task
 from extras.readers.splits import leave_out_unlabelled
 from finetune import MIN_LENGTH, TASKS, Spans, Task
 from support import cli, scoreboard
@@ -113,7 +114,7 @@ def run_job(job: Job, out: Path, runtime: Runtime) -> Path:
     job = with_fitted_defaults(finetune.with_features(job))
     show_examples(job)
     if len(job.lrs) > 1 and not settings.eval_only:
-        job = rate_search.with_best_rate(job, out, runtime)
+        job = lr_search.with_best_lr(job, out, runtime)
     job_folder = seeds.run_job(job, out, runtime)
     is_own = job.task.name == "custom" or (job.task.name == "squad" and "test" in job.examples)
     if settings.predictions or (is_own and not settings.dev_from_train):
@@ -128,7 +129,7 @@ def main(argv: Sequence[str]) -> None:
     finetune.runtime_of(flags)  # a device that cannot be used shows before any download
     ckpt = checkpoints.load(flags["ckpt"])
     if ckpt.pretraining:
-        systems.note_what_is_fine_tuned(ckpt.settings["objective"])
+        note_what_is_fine_tuned(ckpt.settings["objective"])
     jobs = read_jobs(flags, ckpt)
     predicting.check(jobs)
     finetune.run_jobs(jobs, run_job)

@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from extras.conll import fitting_runs
 from extras.finetuning import metrics
+from extras.readers.conll import fitting_runs
 from finetune import Classes, Examples, Kind, Logits, Scores, Spans, accuracy, likeliest_share
 from model import Encoder, Network, initialise
 from objectives import IGNORE

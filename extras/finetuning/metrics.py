@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from extras.conll import entity_tags
+from extras.readers.conll import entity_tags
 
 ENTITY_PART = re.compile(r"[BIMESLUW]([-_].+)?", re.IGNORECASE)
 Names = Sequence[Sequence[str]]  # for each example

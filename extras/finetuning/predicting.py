@@ -13,12 +13,12 @@ from typing import Any
 
 from extras.finetuning.jobs import Job
 from extras.finetuning.kinds import AnyRange, Labels, head_of
+from extras.finetuning.spreadsheets import as_csv
 from extras.huggingface import exporting
-from extras.own_task import OwnFiles, with_predictions
 from extras.readers.benchmarks import GlueFiles
+from extras.readers.own_task import OwnFiles, with_predictions
 from extras.readers.spelling import label_key
 from extras.readers.splits import claim_of
-from extras.spreadsheets import as_csv
 from finetune import Spans, Task
 from model import Network
 from support import identity

@@ -6,7 +6,7 @@ from typing import Any
 
 from extras.finetuning.jobs import Job
 from extras.finetuning.kinds import Tags
-from extras.own_task.splits import folds_of, hold_out
+from extras.readers.own_task.splits import folds_of, hold_out
 from finetune import Spans
 from support.cli import UserError
 from support.examples import sample

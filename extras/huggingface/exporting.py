@@ -8,9 +8,9 @@ from typing import Any
 from tokenizers import processors
 from torch import Tensor
 
-from extras import checkpoints, onnx_export, other_tokenizers
+from extras import checkpoints
 from extras.encoders.modernbert import ModernBertConfig
-from extras.huggingface import families
+from extras.huggingface import families, onnx_export, other_tokenizers
 from extras.huggingface.families import HEAD_CLASSES, Family
 from extras.huggingface.staging import staging
 from model import Config
@@ -31,14 +31,14 @@ LEFTOVERS += ["pytorch_model*.bin", "model-*-of-*.safetensors", "*.safetensors.i
 LEFTOVERS += ["generation_config.json", "model.onnx", "model.onnx.data", MODELLING_FILE.name]
 
 
-def why_not(source: Checkpoint, head: str | None, pooling: str | None) -> str | None:
+def why_not(ckpt: Checkpoint, head: str | None, pooling: str | None) -> str | None:
     """What keeps this encoder, under such a head, from being exported."""
-    config = source.config
-    if edited := identity.network_edits(source.code | identity.todays_edits()):
+    config = ckpt.config
+    if edited := identity.network_edits(ckpt.code | identity.todays_edits()):
         return f"an edit to {listed(sorted(edited))} may make it another network than the one that transformers builds"
-    family = families.BY_ARCH.get(source.arch)
+    family = families.BY_ARCH.get(ckpt.arch)
     if family is None:
-        return f"transformers has no class with the layers of --arch {source.arch}"
+        return f"transformers has no class with the layers of --arch {ckpt.arch}"
     has_odd_heads = family is families.MODERNBERT and config.hidden // config.heads % 2
     has_uneven_halves = family is families.CONVBERT and config.hidden % (2 * max(1, config.heads // 2))
     if has_odd_heads or has_uneven_halves:
@@ -50,19 +50,19 @@ def why_not(source: Checkpoint, head: str | None, pooling: str | None) -> str | 
     return None
 
 
-def write(source: Checkpoint, folder: Path, with_head: bool = True, with_onnx: bool = False) -> str:
+def write(ckpt: Checkpoint, folder: Path, with_head: bool = True, with_onnx: bool = False) -> str:
     """Fill `folder`, and return the name of the model's class."""
-    head = "mlm" if checkpoints.has_mlm_head(source) else source.head.kind
+    head = "mlm" if checkpoints.has_mlm_head(ckpt) else ckpt.head.kind
     if not with_head or head not in HEAD_CLASSES:
         head = None
-    if reason := why_not(source, head, source.head.pooling):
+    if reason := why_not(ckpt, head, ckpt.head.pooling):
         raise UserError(f"this model cannot be exported, as {reason}")
-    config = checkpoints.encoder_of(source).config  # building it checks the weights
-    tokenizer = Tokenizer(source.tokenizer)
-    weights = dict(source.weights)
+    config = checkpoints.encoder_of(ckpt).config  # building it checks the weights
+    tokenizer = Tokenizer(ckpt.tokenizer)
+    weights = dict(ckpt.weights)
 
     # RoBERTa counts positions from its padding id. With another tokenizer the model is a BERT, counting from 0.
-    family = families.BY_ARCH[source.arch]
+    family = families.BY_ARCH[ckpt.arch]
     if family is families.BERT and config.first_position == tokenizer.pad_id + 1:
         family = families.ROBERTA
     elif family is families.BERT and not config.segments:
@@ -75,21 +75,21 @@ def write(source: Checkpoint, folder: Path, with_head: bool = True, with_onnx: b
         note("transformers' ConvBERT convolves over padding, so it gives our outputs only on sequences that have none")
 
     stored = their_weights(weights, family, head)
-    trained_length = source.head.max_length if head else None
-    theirs = their_class(source, family, head) | their_config(config, family, tokenizer)
+    trained_length = ckpt.head.max_length if head else None
+    theirs = their_class(ckpt, family, head) | their_config(config, family, tokenizer)
     with staging(folder, LEFTOVERS) as draft:
         with files.replacing(draft / "model.safetensors") as file:
             file.write(families.safetensors().save(stored, metadata={"format": "pt"}))
-        write_tokenizer(tokenizer, head, config.segments, trained_length or source.defaults.length, draft)
-        files.write_json(draft / "config.json", theirs | {"plainbert": our_record(source, trained_length)})
+        write_tokenizer(tokenizer, head, config.segments, trained_length or ckpt.defaults.length, draft)
+        files.write_json(draft / "config.json", theirs | {"plainbert": our_record(ckpt, trained_length)})
         if family is families.MODERN:
             files.write_text(draft / MODELLING_FILE.name, MODELLING_FILE.read_text())
         if with_onnx:
-            onnx_export.write(source, head, input_names(config.segments), draft / "model.onnx")
+            onnx_export.write(ckpt, head, input_names(config.segments), draft / "model.onnx")
     return theirs["architectures"][0]
 
 
-def their_class(source: Checkpoint, family: Family, head: str | None) -> Record:
+def their_class(ckpt: Checkpoint, family: Family, head: str | None) -> Record:
     """The part of config.json that names the class and describes its head."""
     model_class = family.title + (HEAD_CLASSES[head] if head else "Model")
     theirs: Record = {"model_type": family.title.lower(), "architectures": [model_class]}
@@ -98,22 +98,22 @@ def their_class(source: Checkpoint, family: Family, head: str | None) -> Record:
         theirs["auto_map"] = {f"Auto{auto}": f"{MODELLING_FILE.stem}.PlainBert{own}" for auto, own in endings.items()}
         theirs["tokenizer_class"] = TOKENIZER_CLASS  # or the pipelines of transformers 4 load no tokenizer
     if family in POOLING_FAMILIES:
-        theirs["classifier_pooling"] = source.head.pooling or source.defaults.pooling
+        theirs["classifier_pooling"] = ckpt.head.pooling or ckpt.defaults.pooling
     if head in ("sequence", "token"):
-        labels = source.head.labels or []
+        labels = ckpt.head.labels or []
         theirs |= {"id2label": dict(enumerate(labels)), "label2id": {name: i for i, name in enumerate(labels)}}
-        if source.head.multi_label:
+        if ckpt.head.multi_label:
             theirs["problem_type"] = "multi_label_classification"
-        elif len(labels) == 1 and source.head.task:
+        elif len(labels) == 1 and ckpt.head.task:
             theirs["problem_type"] = "regression"  # or a pipeline would squash the score
     return theirs
 
 
-def our_record(source: Checkpoint, max_length: int | None) -> Record:
+def our_record(ckpt: Checkpoint, max_length: int | None) -> Record:
     """What transformers has no key for, so that the folder gets the checkpoint's defaults. It names no folder."""
-    settings = {key: source.settings[key] for key in RECORDED if key in source.settings}
-    head = {"pooling": source.head.pooling, "max_length": max_length, "max_answer": source.head.max_answer}
-    return head | {"rehearsal": source.rehearsal, "settings": settings, "defaults": source.defaults._asdict()}
+    settings = {key: ckpt.settings[key] for key in RECORDED if key in ckpt.settings}
+    head = {"pooling": ckpt.head.pooling, "max_length": max_length, "max_answer": ckpt.head.max_answer}
+    return head | {"rehearsal": ckpt.rehearsal, "settings": settings, "defaults": ckpt.defaults._asdict()}
 
 
 def their_weights(weights: dict[str, Tensor], family: Family, head: str | None) -> dict[str, Tensor]:

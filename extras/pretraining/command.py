@@ -15,14 +15,15 @@ from torch import Generator, nn
 
 import data
 import train
-from extras import checkpoints, fast, first_weights, systems
-from extras.compiling import Build, compile_step
-from extras.continuing import Start
-from extras.encoders import ENCODERS
+from extras import checkpoints
+from extras.encoders import ENCODERS, first_weights
+from extras.objectives import objective_for, parts, system_for
+from extras.objectives.base import System
+from extras.pretraining import fast
+from extras.pretraining.compiling import Build, compile_step
+from extras.pretraining.continuing import Start
 from extras.pretraining.settings import Settings
 from extras.pretraining.steps import Loss, Monitor, Setup, build_step, evaluate
-from extras.systems import parts
-from extras.systems.base import System
 from objectives import STOP_WORDS
 from support import cli, feed, identity, monitor, run_folder
 from support.checkpoint import Checkpoint
@@ -37,7 +38,7 @@ from support.runtime import Runtime, seed_of
 def with_defaults(flags: Flags, start: Start | None = None) -> Settings:
     """The command line's flags, over the first weights' defaults, over the recipe's, over the paper's."""
     fixed = start.all_flags() if start else flags
-    objective = systems.objective_for(Settings(**fixed), flags)
+    objective = objective_for(Settings(**fixed), flags)
     papers = Settings(**train.with_defaults(fixed, objective))
     defaults = fast.defaults(papers, fixed, is_fresh=not start) if papers.recipe == "fast" else {}
     if start:
@@ -71,7 +72,7 @@ def resolve(flags: Flags, start: Start | None = None) -> Settings:
 def set_up(settings: Settings, corpus: data.Corpus, runtime: Runtime, start: Start | None = None) -> Setup:
     """`start` is what --init or --continue-from names, if anything. Nothing is written to the run's folder yet."""
     stop_words = stop_words_for(settings)
-    system, own_inputs = systems.system_for(settings, corpus, train.vocabulary_of(corpus, stop_words))
+    system, own_inputs = system_for(settings, corpus, train.vocabulary_of(corpus, stop_words))
     sequences = train.training_sequences(settings, corpus, system.length)
     held_out = train.held_out_batch(system.batch, corpus.rows(system.length, settings.rows, held_out=True), settings)
 
@@ -98,7 +99,7 @@ def set_up(settings: Settings, corpus: data.Corpus, runtime: Runtime, start: Sta
 def stop_words_for(settings: Settings) -> frozenset[str]:
     if settings.stop_words.lower() == "english":
         return STOP_WORDS
-    from extras.own_text import read_stop_words
+    from extras.readers.own_text import read_stop_words
 
     return read_stop_words(settings.stop_words)
 

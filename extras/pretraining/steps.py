@@ -8,8 +8,8 @@ from torch import Generator, Tensor, nn
 
 import train
 from data import Rows
+from extras.objectives.base import System
 from extras.pretraining.settings import Settings
-from extras.systems.base import System
 from model import Network
 from objectives import loss_sum
 from support import feed, monitor

@@ -21,7 +21,7 @@ Cells = tuple[int, list[str]]  # of a row, after the number of its line
 
 JSON_FORMATS = {"jsonl", "ndjson", "jl", "json"}
 FORMATS = {"parquet", "arrow", "tsv", "csv", *JSON_FORMATS}
-WORKBOOKS = {"xlsx", "xlsm", "xlsb", "xls", "ods"}  # these two kinds are read in extras/
+WORKBOOKS = {"xlsx", "xlsm", "xlsb", "xls", "ods"}
 CONLL_FORMATS = {"conll", "conllu", "conll03", "conll2003", "iob", "iob2", "bio", "bioes", "bmes"}
 SEPARATORS = "\t,;|"
 QUOTED_IN_TSV = re.compile(r'(?<![^\t\n])"(?:[^"]++|"")*+"(?![^\t\n])')

@@ -12,8 +12,8 @@ import finetune
 import train
 from extras.encoders import ENCODERS
 from extras.finetuning import settings as fine_tuning
+from extras.objectives import SYSTEMS, parts
 from extras.pretraining.settings import Settings
-from extras.systems import SYSTEMS, parts
 from support import cli
 from tools import bench, compare, demo, download, explain, export, probe
 

@@ -12,8 +12,8 @@ import pytest
 import warm
 from helpers import ROOT, SMALL, assert_same_weights, is_alive, load, torchrun_command, wait_until, words
 
-from extras.systems import SYSTEMS
-from extras.systems.base import System
+from extras.objectives import SYSTEMS
+from extras.objectives.base import System
 from support import cli
 from support.optimizer import Optimizer
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import data
-from extras import other_tokenizers
+from extras.huggingface import other_tokenizers
 from support import sentences
 from support import tokenizer as tokenizers
 

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 import finetune
 import train
-from extras.finetuning import rate_search
+from extras.finetuning import lr_search
 from support.cli import UserError
 from support.results import read_merged
 from tools import compare
@@ -90,16 +90,16 @@ def test_a_rate_that_diverges_loses_the_search_and_does_not_stop_it(corpus, glue
 
 
 def test_of_rates_that_tie_the_middle_one_is_chosen():
-    assert rate_search.best_rate({1e-2: 0.0, 1e-4: 0.0, 1e-3: 0.0, 1.0: -math.inf}, "mlm") == 1e-3
+    assert lr_search.best_lr({1e-2: 0.0, 1e-4: 0.0, 1e-3: 0.0, 1.0: -math.inf}, "mlm") == 1e-3
     with pytest.raises(UserError, match="mlm diverged at every rate"):
-        rate_search.best_rate({1.0: -math.inf, 2.0: -math.inf}, "mlm")
+        lr_search.best_lr({1.0: -math.inf, 2.0: -math.inf}, "mlm")
 
 
 @pytest.mark.parametrize(
     ("scores", "is_noted"), [((1, 2, 3), True), ((3, 2, -math.inf), True), ((1, 3, 2), False), ((0, 0), False)]
 )
-def test_a_best_rate_at_the_edge_is_noted_as_it_is_chosen(capsys, scores, is_noted):
-    chosen = rate_search.best_rate(dict(zip([1e-4, 1e-3, 1e-2], scores, strict=False)), "mlm")
+def test_a_best_lr_at_the_edge_is_noted_as_it_is_chosen(capsys, scores, is_noted):
+    chosen = lr_search.best_lr(dict(zip([1e-4, 1e-3, 1e-2], scores, strict=False)), "mlm")
     assert (f"mlm is best at {chosen:g}, the edge" in capsys.readouterr().err) == is_noted
 
 

@@ -9,7 +9,7 @@ import pytest
 import scipy.stats
 
 from tools.compare import evidence, tables, verdict
-from tools.compare.rows import Job, Model, Row, Scoring
+from tools.compare.rows import Model, Row, Scoring, StoredJob
 from tools.compare.study import Arm, Comparison, Study
 
 STUDIES = 400
@@ -126,7 +126,7 @@ def row_of(name, *pretrainings, pretrained=True, arch="", size="tiny"):
             "dev_rows": 1,
             "settings": dict.fromkeys(["dropout", "max_length", "max_train", "max_eval"]),
         }
-        job = Job("rte", Path(f"{name}{number}"), 0, stored)
+        job = StoredJob("rte", Path(f"{name}{number}"), 0, stored)
         for seed, score in enumerate(scores):
             lines = [
                 json.dumps({"label": label, "prediction": label if place < 4 * score else wrong[label]})

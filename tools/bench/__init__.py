@@ -22,9 +22,9 @@ from torch import Tensor
 import data
 import finetune
 import train
-from extras import other_tokenizers
-from extras.own_text import OwnReader
+from extras.huggingface import other_tokenizers
 from extras.readers.benchmarks import GlueFiles, find_splits
+from extras.readers.own_text import OwnReader
 from extras.readers.splits import leave_out_unlabelled
 from model import Config
 from objectives import IGNORE, OBJECTIVES
@@ -151,8 +151,8 @@ def slow_corruption(settings: Settings, rounds: int) -> list[Record]:
     with started(flags, threads) as plain:
         delay = SLOWED_TO * statistics.median(plain.turn()[1] for _ in range(rounds))
         with started(flags, threads, delay) as slowed:
-            rates = [{"plainbert": plain.turn()[0], "plainbert, slowed": slowed.turn()[0]} for _ in range(rounds)]
-    return compared(rates, "tokens/s")
+            speeds = [{"plainbert": plain.turn()[0], "plainbert, slowed": slowed.turn()[0]} for _ in range(rounds)]
+    return compared(speeds, "tokens/s")
 
 
 def corruption() -> list[Record]:
@@ -198,8 +198,8 @@ def show(case: str, row: Record) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    given = cli.parse(Settings, __doc__, argv)
-    settings = Settings(**given)
+    flags = cli.parse(Settings, __doc__, argv)
+    settings = Settings(**flags)
     if not importlib.util.find_spec("transformers"):
         raise UserError("the benchmark needs its peer: pip install transformers")
     if settings.json:
@@ -222,11 +222,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         try:
             figures[case] = cases[case]()
         except UserError as error:
-            if "cases" in given or case in PRETRAINING:
+            if "cases" in flags or case in PRETRAINING:
                 raise UserError(f"{case}: {error}") from None
             cli.note(f"{case} is left out: {error}")
         for row in figures.get(case, []):
             print(show(case, row))
         if settings.json:  # after each case, so that a benchmark that is stopped keeps those that it finished
-            about = {"hardware": runtime.hardware(), "torch": str(torch.__version__), "settings": asdict(settings)}
-            files.write_json(Path(settings.json), {**about, "matrix_flops_per_second": peak, "cases": figures})
+            header = {"hardware": runtime.hardware(), "torch": str(torch.__version__), "settings": asdict(settings)}
+            files.write_json(Path(settings.json), {**header, "matrix_flops_per_second": peak, "cases": figures})

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 import data
 import finetune
 import train
-from extras.compiling import Compiled, compile_step
+from extras.objectives import new_system
+from extras.objectives.base import System
+from extras.pretraining.compiling import Compiled, compile_step
 from extras.pretraining.settings import Settings
 from extras.pretraining.steps import Loss, Terms
-from extras.systems import new_system
-from extras.systems.base import System
 from model import Config, Encoder, SequenceClassifier, true_positions
 from objectives import IGNORE, Vocabulary
 from support import feed

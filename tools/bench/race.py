@@ -54,11 +54,11 @@ def take_turns(entrants: dict[str, Work], runtime: Runtime, rounds: int, unit: s
 
 
 def compared(rounds: Sequence[dict[str, float]], unit: str) -> list[Record]:
-    """From each contender's rate in each round. A ratio is the median over the rounds of plainbert's rate to its."""
+    """From each contender's speed in each round. A ratio is the median over the rounds of plainbert's to its."""
     rows = []
     for name in rounds[0]:
-        ratios = [rates["plainbert"] / rates[name] for rates in rounds]
-        row = {"contender": name, "rate": statistics.median(rates[name] for rates in rounds), "unit": unit}
+        ratios = [speeds["plainbert"] / speeds[name] for speeds in rounds]
+        row = {"contender": name, "rate": statistics.median(speeds[name] for speeds in rounds), "unit": unit}
         rows.append(row | {"ratio": statistics.median(ratios), "ratio_range": [min(ratios), max(ratios)]})
     return rows
 

@@ -12,9 +12,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import data
 from extras import checkpoints
-from extras.continuing import Start
 from extras.encoders import ENCODERS
 from extras.pretraining.command import set_up
+from extras.pretraining.continuing import Start
 from extras.pretraining.settings import Settings
 from extras.pretraining.steps import Loss, build_step
 from model import Config

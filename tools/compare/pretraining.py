@@ -12,15 +12,15 @@ from typing import NamedTuple
 import data
 import train
 from extras import checkpoints
-from extras.continuing import Start
-from extras.finetuning import rate_search
-from extras.finetuning.rate_search import SEARCH, Trial
-from extras.own_text import is_prepared_as
+from extras.finetuning import lr_search
+from extras.finetuning.lr_search import SEARCH, Trial
+from extras.objectives import parts
 from extras.pretraining import command
+from extras.pretraining.continuing import Start
 from extras.pretraining.settings import RESULT_FLAGS
 from extras.pretraining.settings import Settings as RunSettings
 from extras.pretraining.steps import Setup
-from extras.systems import parts
+from extras.readers.own_text import is_prepared_as
 from support import checkpoint, cli, files, upgrade
 from support.cli import Flags, UserError, note
 from support.results import results_folder
@@ -44,7 +44,7 @@ class Wanted(NamedTuple):
 class Planned(NamedTuple):
     job: Command
     settings: RunSettings
-    about: checkpoint.Checkpoint | None  # its checkpoints but for their weights. None until its corpus is prepared
+    metadata: checkpoint.Checkpoint | None  # its checkpoints but for their weights. None until its corpus is prepared
 
 
 def preparation(settings: Settings) -> list[Command]:
@@ -91,11 +91,11 @@ class Planner:
         if not trials:
             yield from (self.plan(arm, seed) for seed in self.seeds)
             return
-        best = rate_search.best_rate({lr: -trial.score for lr, trial in trials.items()}, arm.flags[1])
+        best = lr_search.best_lr({lr: -trial.score for lr, trial in trials.items()}, arm.flags[1])
         for lr, seed in itertools.product(trials, self.seeds):
             run = self.plan(with_lr(arm, lr), seed)
             if lr == best or Path(run.settings.out, SEARCH).exists():  # as the choice of a narrower search
-                rate_search.write_search(Path(run.settings.out), trials, best)
+                lr_search.write_search(Path(run.settings.out), trials, best)
             if lr == best:
                 yield run
 

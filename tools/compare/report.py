@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from extras.spreadsheets import as_csv
+from extras.finetuning.spreadsheets import as_csv
 from support.cli import UserError, note
 from support.files import make_folder, write_text
 from support.runtime import Runtime

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from extras.finetuning.rate_search import read_search
+from extras.finetuning.lr_search import read_search
 from support import results, upgrade
 from support.cli import flag, show_value
 from support.files import Record, digest
@@ -50,10 +50,10 @@ class Row(NamedTuple):
     last: float
     lr: float | None  # None for a probe
     swings: np.ndarray | None  # see evidence.py. None if the predictions are gone
-    job: "Job"
+    job: "StoredJob"
 
 
-class Job(NamedTuple):
+class StoredJob(NamedTuple):
     """A model's fine-tunings on one task, or one of its probes."""
 
     task: str
@@ -84,7 +84,7 @@ def read_rows(models: dict[Run, Model], others: Sequence[Path], notes: list[str]
                 yield Row(model, seed, day, scoring, one["seed"], one["best"], one["last"], lr, swings, job)
 
 
-def jobs_of_run(run: Run, model: Model, notes: list[str]) -> Iterator[tuple[Owner, Job]]:
+def jobs_of_run(run: Run, model: Model, notes: list[str]) -> Iterator[tuple[Owner, StoredJob]]:
     """Those of each day's weights, and those of fresh weights in the same shape."""
     seed = run.settings["seed"]
     for day in range(1, run.settings["days"] + 1):
@@ -99,7 +99,7 @@ def jobs_of_run(run: Run, model: Model, notes: list[str]) -> Iterator[tuple[Owne
             yield (untrained, seed if job.task in probe.PROBES else None, None), job
 
 
-def scoring_of(job: Job, is_searched: bool) -> Scoring:
+def scoring_of(job: StoredJob, is_searched: bool) -> Scoring:
     stored = job.stored
     flags = upgrade.typed_flags(stored, is_searched)
     facts = {flag(name): show_value(value) for name, value in flags.items()} | stored["code"] | {"data": stored["data"]}
@@ -115,12 +115,12 @@ def holds_results(folder: Path) -> bool:
     )
 
 
-def read_jobs(folder: Path, model_hash: str | None, notes: list[str]) -> list[Job]:
+def read_jobs(folder: Path, model_hash: str | None, notes: list[str]) -> list[StoredJob]:
     """The latest job of each task, for the model with that hash or else for the latest model."""
     found = [*fine_tunings(folder), *probes(folder)]
     for own in sorted(folder.glob(f"{OWN_TASK}*")):
         found += [job._replace(task=own.name.removeprefix(OWN_TASK)) for job in fine_tunings(own)]
-    jobs: dict[str, Job] = {}
+    jobs: dict[str, StoredJob] = {}
     for job in sorted(found, key=lambda job: -job.written):
         model_hash = model_hash or job.stored["model"]["hash"]
         if job.stored["model"]["hash"] != model_hash:
@@ -130,18 +130,18 @@ def read_jobs(folder: Path, model_hash: str | None, notes: list[str]) -> list[Jo
     return list(jobs.values())
 
 
-def fine_tunings(folder: Path) -> Iterator[Job]:
+def fine_tunings(folder: Path) -> Iterator[StoredJob]:
     for stored in results.read_merged(folder) if (folder / "results.json").exists() else ():
         path = folder / stored["folder"]
         if stored["mean"] is not None:
             written = results.read_job(path)["used"] if path.exists() else 0
-            yield Job(stored["task"], path, written, stored, read_search(path.parent, stored["settings"]["lr"]))
+            yield StoredJob(stored["task"], path, written, stored, read_search(path.parent, stored["settings"]["lr"]))
 
 
-def probes(folder: Path) -> Iterator[Job]:
+def probes(folder: Path) -> Iterator[StoredJob]:
     """Each in the form of a fine-tuning that has one seed and no settings."""
     for path in folder.glob(probe.STORED.format("*")):
         stored = probe.read_stored(path) | {"metric": "accuracy", "settings": {}, "typed": {}}
         for name in probe.PROBES:
             runs = [{"seed": None, "best": stored[name], "last": stored[name]}]
-            yield Job(name, path, path.stat().st_mtime, stored | {"task": name, "runs": runs})
+            yield StoredJob(name, path, path.stat().st_mtime, stored | {"task": name, "runs": runs})

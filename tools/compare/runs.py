@@ -7,9 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from extras.finetuning.rate_search import SEARCH, read_search
+from extras.finetuning.lr_search import SEARCH, read_search
+from extras.objectives import parts
 from extras.pretraining.settings import RESULT_FLAGS, Settings
-from extras.systems import parts
 from support import checkpoint, cli, upgrade
 from support.budget import LIMITS
 from support.cli import Flags, flag, show_duration, show_value

@@ -122,7 +122,7 @@ def fine_tunings(settings: Settings, models: Sequence[Candidate], runs: Sequence
 
 def dropout_of_the_start(runs: Sequence[Planned]) -> list[str]:
     """For all models, if a run has another default than the model of its --init. That would pass for a gain."""
-    for init, after in {(init_of(run), run.about.defaults.dropout) for run in runs if run.about}:
+    for init, after in {(init_of(run), run.metadata.defaults.dropout) for run in runs if run.metadata}:
         if init and (before := checkpoints.load(init).defaults.dropout) != after:
             return ["--dropout", str(before)]
     return []
@@ -130,8 +130,8 @@ def dropout_of_the_start(runs: Sequence[Planned]) -> list[str]:
 
 def device_of(settings: Settings) -> str:
     """The fine-tunings', which serves the probes too."""
-    typed = cli.parse(FineTuningSettings, None, ["--task", "glue", "--ckpt", "any", *settings.finetune_args])
-    return typed.get("device", "auto")
+    flags = cli.parse(FineTuningSettings, None, ["--task", "glue", "--ckpt", "any", *settings.finetune_args])
+    return flags.get("device", "auto")
 
 
 def check(settings: Settings, run: Planned) -> None:
@@ -139,15 +139,15 @@ def check(settings: Settings, run: Planned) -> None:
     if not settings.dry_run and settings.probe:
         choose_device(device_of(settings))
     for group in task_groups(settings):
-        typed = cli.parse(FineTuningSettings, None, [*group.flags, "--ckpt", run.settings.out])
+        flags = cli.parse(FineTuningSettings, None, [*group.flags, "--ckpt", run.settings.out])
         if not settings.dry_run:
-            choose_device(typed.get("device", "auto"))
-        if run.about and ("data" in typed or not settings.dry_run):
-            for job in command.read_jobs(typed, run.about):
+            choose_device(flags.get("device", "auto"))
+        if run.metadata and ("data" in flags or not settings.dry_run):
+            for job in command.read_jobs(flags, run.metadata):
                 if job.labelled("dev") and not job.unseen("dev"):
                     raise UserError(f"every text of {job.paths['dev'][0]} is in training, so it can rank no model")
-        elif "data" in typed:
-            data_path(typed["data"])
+        elif "data" in flags:
+            data_path(flags["data"])
     for name in settings.baseline:
         if checkpoint.find(name) or not settings.dry_run:
             checkpoints.load(name)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import train
 from extras.finetuning.settings import TASK_CHOICES
-from extras.systems import choices, objective_name
+from extras.objectives import choices, objective_name
 from support import cli
 from support.cli import Flags, UserError, option
 
@@ -67,15 +67,15 @@ def read_flags(words: list[str], description: str | None = None) -> Settings:
     for at in reversed(range(len(words) - 1)):  # argparse would take a value such as "--compile" for a flag of ours
         if words[at] in ("--prepare", "--train-args", "--finetune-args"):
             words[at : at + 2] = ["=".join(words[at : at + 2])]
-    given = cli.parse(Settings, description, words)
-    if given.get("paper"):
-        given = PAPER | given
-    if "probe" in given or "task_args" in given:
-        given = {"tasks": ()} | given
-    given = {"sizes": ()} | given  # which leaves the size to train.py: that of --init, or else small
-    if "continue_from" in given:  # what is not given is as in that study
-        given = {"objectives": (), "pretrain_seeds": (), "data": ""} | given
-    settings = Settings(**given)
+    flags = cli.parse(Settings, description, words)
+    if flags.get("paper"):
+        flags = PAPER | flags
+    if "probe" in flags or "task_args" in flags:
+        flags = {"tasks": ()} | flags
+    flags = {"sizes": ()} | flags  # which leaves the size to train.py: that of --init, or else small
+    if "continue_from" in flags:  # what is not given is as in that study
+        flags = {"objectives": (), "pretrain_seeds": (), "data": ""} | flags
+    settings = Settings(**flags)
     if settings.ranks > 1 and settings.pretrain_jobs > 1:
         raise UserError("--ranks and --pretrain-jobs both share out the machine: give only one of them")
     if settings.tune and len(set(settings.lrs)) < 2:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from extras import own_task
-from extras.systems import SYSTEMS
+from extras.objectives import SYSTEMS
+from extras.readers import own_task
 from finetune import GLUE, TASKS
 from model import Config
 from objectives import OBJECTIVES

@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from extras.finetuning.rate_search import is_at_the_edge, show_trials
+from extras.finetuning.lr_search import is_at_the_edge, show_trials
 from support.cli import show_duration
 from support.files import Record
 from support.results import deviation
@@ -113,9 +113,9 @@ def learning_rates(study: Study) -> Lines:
     tasks = {name: one for name, one in study.columns.items() if len(one) == 1 and one[0].task not in PROBES}
     lines = [[*NAMES, "In pretraining", *tasks]]
     for arm in study.arms:
-        rates = [{run.settings["lr"] for run in arm.runs}]
-        rates += [{row.lr for (row,) in arm.by_seed(column)} for column in tasks.values()]
-        lines.append([arm.size, arm.label, *(", ".join(f"{rate:g}" for rate in sorted(own)) for own in rates)])
+        lrs = [{run.settings["lr"] for run in arm.runs}]
+        lrs += [{row.lr for (row,) in arm.by_seed(column)} for column in tasks.values()]
+        lines.append([arm.size, arm.label, *(", ".join(f"{lr:g}" for lr in sorted(own)) for own in lrs)])
     return lines
 
 

@@ -16,7 +16,8 @@ import data
 import finetune
 import train
 from extras import checkpoints as models
-from extras import other_tokenizers, own_task
+from extras.huggingface import other_tokenizers
+from extras.readers import own_task
 from tools import export
 
 BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
