@@ -97,7 +97,8 @@ def test_a_releases_runs_resume_by_their_commands_and_end_as_they_would_have(rel
 
 def test_a_releases_checkpoints_get_the_defaults_of_their_recipe(release):
     fast, paper = (models.read(Path(name, "last.pt")).defaults for name in ("fast", "paper"))
-    assert (fast.length, fast.pooling, fast.lr, fast.init_fast_lr) == (16, "mean", 1.5e-3, 1e-3)
+    assert (fast.length, fast.pooling, fast.lr) == (16, "mean", 1.5e-3)
+    assert fast.init_fast_lr == read_json("fast/config.json")["settings"]["lr"] / 5
     assert (paper.length, paper.pooling, paper.init_fast_lr, paper.init_max_lr) == (16, "cls", None, None)
 
 
@@ -122,6 +123,13 @@ def test_a_releases_study_reports_its_scores_and_is_added_to_without_retraining(
     compare.main([*shlex.split(release["compare"]), "--objectives", "mlm", "shuffle"])
     assert all(path.read_bytes() == content for path, content in written.items())
     assert [name.partition(",")[0] for name in table("study")][:2] == ["mlm", "shuffle"]
+
+
+def test_a_releases_export_opens_with_its_weights_and_defaults():
+    release = ROOT / "tests/fixtures/releases/0725df2"
+    exported, original = (models.load(str(release / name)) for name in ("exported", "own/last.pt"))
+    assert exported.defaults == original.defaults and exported.head.kind == "mlm"
+    assert all(weight.equal(original.weights[name]) for name, weight in exported.weights.items())
 
 
 def test_offsets_past_2_to_the_31_and_ids_past_65535():
