@@ -2,7 +2,8 @@
 
 The protocol is the paper's (appendix C.3 and Table 2). That command trains on batches of 32 for at most 20 epochs. Its
 learning rate rises to 3e-5 over 6% of the steps, and then falls to 0. It scores the dev set after each 1% of the steps,
-and stops once five scores in a row are below the best. The result is the mean of five seeds' best dev scores.
+and after warm-up it stops once five scores in a row are below the best. The result is the mean of five seeds' best
+dev scores. The checkpoint of a rehearsal, which train.py runs when it has no corpus, gets only a short trial.
 
 The file has the flags, the nine tasks and their files, and the loop; then the batches, the heads and the metrics.
 Shapes: B sequences, T tokens, C classes. `main` hands whatever is beyond the paper to extras/.
@@ -77,7 +78,7 @@ class Settings:
     """The defaults are the paper's for GLUE."""
 
     task: tuple[str, ...] = paper(cli.REQUIRED, "one or more", [*GLUE, "squad", "glue"], Role.INPUT, nargs="+")
-    ckpt: str = paper(cli.REQUIRED, "a path, or a name such as day5.pt under runs/", cli.path, Role.INPUT)
+    ckpt: str = paper(cli.REQUIRED, "a path, or a name that one run under runs/ has", cli.path, Role.INPUT)
     data: str | None = paper(None, "a GLUE root, or a task's folder or file (default: the Hub)", cli.path, Role.INPUT)
     seeds: tuple[int, ...] = paper((1, 2, 3, 4, 5), "one fine-tuning for each", cli.at_least(0), Role.OTHER, nargs="+")
     epochs: float = paper(20.0, "the most passes over the training set (default: 20; 10 for SQuAD)", cli.positive)
@@ -260,7 +261,10 @@ def loop(
     runtime: Runtime,
     stops_above: float = -math.inf,
 ) -> History:
-    """Train, and leave the best weights in `network`. In the paper it may stop early at any best score."""
+    """Train, and leave the best weights in `network`.
+
+    extras/ may let early stopping wait until the best score reaches `stops_above`. The paper has no such threshold.
+    """
     settings = job.settings
     steps, eval_every = step_counts(job)
     warm_up = math.ceil(WARM_UP_SHARE * steps)
@@ -558,7 +562,8 @@ class Classes(Kind):
         return features
 
     def network(self, encoder: Encoder, classes: Sequence[str], pooling: str = "cls") -> Network:
-        return encoder.sequence_classifier(len(classes) or 1, pooling)  # a model.SequenceClassifier, for BERT
+        """For BERT, a model.SequenceClassifier: the first token's state, a dense layer with tanh, and a linear one."""
+        return encoder.sequence_classifier(len(classes) or 1, pooling)
 
     def loss(self, logits: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
         return F.cross_entropy(logits, targets)  # (B, C) and (B,)
@@ -701,9 +706,9 @@ def runtime_of(flags: Flags) -> Runtime:
 
 def read_jobs(argv: Sequence[str]) -> list[Job]:
     """A job for each task, unless a flag, the checkpoint or a file is beyond the paper."""
-    flags = cli.parse_papers(Settings, __doc__, argv)
+    flags = cli.parse_paper_flags(Settings, __doc__, argv)
     runtime_of(flags)  # a device that cannot be used shows before any download
-    ckpt = checkpoint.load_papers(flags["ckpt"])
+    ckpt = checkpoint.load_paper_model(flags["ckpt"])
     return [read_job(TASKS[name], flags, ckpt) for name in task_names(flags["task"])]
 
 
@@ -718,8 +723,8 @@ def run_jobs(jobs: Sequence[AnyJob], run: Callable[[AnyJob, Path, Runtime], Path
 
 def main(argv: Sequence[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
-    jobs = cli.if_the_papers(read_jobs, argv)  # all are read before any is trained, so that a mistake shows first
-    if jobs is None:
+    jobs = cli.unless_beyond_the_paper(read_jobs, argv)  # all are read first, so that a mistake shows at once
+    if jobs is None:  # a flag, the checkpoint or a file is beyond the paper
         from extras.finetuning import command
 
         return command.main(argv)

@@ -2,7 +2,7 @@
 
 The recipe is the paper's (section 3 and Table 2). That command trains on 64 sequences of up to 512 tokens a step, 32 on
 each GPU. Its learning rate rises to 5e-5 over 10,000 steps, and then falls to 0. It stops after five days of training
-or 15 epochs, whichever comes first.
+or 15 epochs, whichever comes first. Until `python data.py wikibooks` has made the corpus, it is only a short rehearsal.
 
 - A step's sequences and their corruption depend on the seed and the step alone, and its dropout also on the rank.
   So there is no random state to save, and a resumed run equals an unbroken one.
@@ -111,7 +111,7 @@ def with_defaults(flags: Flags, objective: Objective) -> Flags:
         "epochs": 15 if size == "small" else 10,
         "batch_size": 32 if size == "base" else 64,  # over both of the paper's GPUs
         # 1e-4 for mlm, token_type and first_char, and 5e-5 for shuffle, random and shuffle_random.
-        # At size base, first_char has 5e-5 and shuffle 1e-5.
+        # At size base, first_char has 5e-5 and shuffle 1e-5. objectives.OBJECTIVES holds them.
         "lr": objective.lr_base if size == "base" else objective.lr,
     }
     if corpus == "sample":
@@ -179,7 +179,7 @@ class MicroBatch(NamedTuple):
 
 class Step(NamedTuple):
     micro_batches: list[MicroBatch]  # this rank's
-    n_scored: Tensor  # the N of equations 1 and 2, over all ranks and micro-batches
+    n_scored: Tensor  # on all ranks. It is the N of equations 1 and 2, but for the batch, as in the authors' code
     tokens: int  # over all ranks
     epoch: float  # once the step is taken
 
@@ -197,6 +197,7 @@ def build_step(settings: Settings, sequences: data.Rows, vocab: Vocabulary, runt
 def corrupt(
     settings: Settings, vocab: Vocabulary, sequences: data.Rows, numbers: Sequence[int], rng: Generator
 ) -> Batch:
+    """shuffle_random, for one, moves 10% of the tokens, replaces 10%, and labels each original, shuffled or random."""
     ids = torch.from_numpy(sequences.batch(numbers))  # (B, T)
     rate = [settings.rate] if settings.rate else []
     corrupted, labels = OBJECTIVES[settings.objective].corrupt(ids, vocab, rng, *rate)
@@ -238,7 +239,7 @@ def train_step(
                     loss = own_loss(network, micro, step.n_scored)
                 else:
                     logits = network(micro.ids, micro.packing, scored=micro.scored.tokens)  # (S, outputs)
-                    loss = loss_sum(logits, micro.scored.labels) / step.n_scored  # equation 1 or 2
+                    loss = loss_sum(logits, micro.scored.labels) / step.n_scored  # cross-entropy: equation 1 or 2
             optimizer.backward(loss * runtime.ranks)  # DDP averages over ranks, where we want the sum
         total += loss.detach()
     norm = optimizer.gradient_norm()
@@ -248,7 +249,7 @@ def train_step(
 
 
 def adamw(network: nn.Module, runtime: Runtime) -> torch.optim.AdamW:
-    """With no weight decay on biases and norms."""
+    """The paper says Adam. In the authors' code the weight decay is decoupled, and spares biases and norms."""
     groups: list[Record] = [
         {"params": [weight for weight in network.parameters() if weight.ndim >= 2]},
         {"params": [weight for weight in network.parameters() if weight.ndim < 2], "weight_decay": 0.0},
@@ -267,7 +268,8 @@ def schedule(done: Progress, budget: Budget, decay_share: float = 1.0) -> float:
     rising = max(rising_by_steps, rising_by_share)
 
     spent = budget.share(done.step, done.seconds)  # of the steps or of the time, whichever is more
-    peak_at = min(WARM_UP_SHARE, spent * WARM_UP_STEPS / max(done.step, 1))  # as a share of the run
+    spent_in_warm_up_steps = spent * WARM_UP_STEPS / max(done.step, 1)  # at the pace so far
+    peak_at = min(WARM_UP_SHARE, spent_in_warm_up_steps)  # the share of the run at which warm-up ends
     falling = (1 - spent) / min(1 - peak_at, decay_share)
     return min(1.0, rising, falling)
 
@@ -432,8 +434,8 @@ def folder_of(
 
 def main(argv: Sequence[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
-    flags = cli.if_the_papers(partial(cli.parse_papers, Settings, __doc__), argv)
-    if flags is None:
+    flags = cli.unless_beyond_the_paper(partial(cli.parse_paper_flags, Settings, __doc__), argv)
+    if flags is None:  # a flag or the objective is beyond the paper
         from extras.pretraining import command
 
         return command.main(argv)

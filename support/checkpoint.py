@@ -107,7 +107,7 @@ def write_tensors(path: Path, stored: Record) -> None:
         torch.save(stored, file)
 
 
-def load_papers(name: str) -> Checkpoint:
+def load_paper_model(name: str) -> Checkpoint:
     """What --ckpt names, if train.py made it as in the paper: with no flag beyond that, and at size small or more."""
     path = find(name)
     if path and path.is_file():

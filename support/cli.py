@@ -112,7 +112,7 @@ def parse(settings: type, description: str | None, argv: Sequence[str] | None = 
     return with_tuples(vars(parser.parse_args(argv)))
 
 
-def parse_papers(settings: type, description: str | None, argv: Sequence[str]) -> Flags:
+def parse_paper_flags(settings: type, description: str | None, argv: Sequence[str]) -> Flags:
     """As `parse`, for the paper's flags. extras/ may know any other flag or value."""
     if HAS_EXTRAS and {"-h", "--help"}.intersection(argv):
         raise BeyondThePaper("extras/ has more flags to show")
@@ -122,7 +122,7 @@ def parse_papers(settings: type, description: str | None, argv: Sequence[str]) -
         raise BeyondThePaper(error) from None
 
 
-def if_the_papers(read: Callable[[Sequence[str]], Item], argv: Sequence[str]) -> Item | None:
+def unless_beyond_the_paper(read: Callable[[Sequence[str]], Item], argv: Sequence[str]) -> Item | None:
     """What `read` makes of a command line, or None if extras/ has to take that."""
     try:
         return read(argv)

@@ -34,8 +34,10 @@ def test_the_same_work_is_one_job_with_the_same_bits_on_either_side(task, glue, 
 )
 def test_another_flag_task_model_or_layout_goes_through_it(glue, papers_model, checkpoints, flags):
     papers = words(f"--task rte --ckpt {papers_model} --data {glue}")
-    assert cli.if_the_papers(finetune.read_jobs, papers)
-    assert cli.if_the_papers(finetune.read_jobs, papers + words(flags.format(small=checkpoints["mlm"]))) is None
+    assert cli.unless_beyond_the_paper(finetune.read_jobs, papers)
+    assert (
+        cli.unless_beyond_the_paper(finetune.read_jobs, papers + words(flags.format(small=checkpoints["mlm"]))) is None
+    )
 
 
 HEADER = "sentence1\tsentence2\tlabel\n"
