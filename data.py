@@ -280,10 +280,13 @@ class Rows:
     def __len__(self) -> int:
         return len(self.index)
 
-    def longest(self) -> int:
-        """The longest sequence's tokens, with the two special ones. In a large corpus, that of an even sample."""
+    def lengths(self) -> np.ndarray:
+        """The sequences' tokens, with the two special ones. In a large corpus, those of an even sample."""
         starts, stops = self.index[:: 1 + len(self) // 2000].T
-        return int((stops - starts).max()) + 2
+        return stops - starts + 2
+
+    def longest(self) -> int:
+        return int(self.lengths().max())
 
     def row(self, number: int) -> np.ndarray:
         """<s> text </s>, with another </s> wherever a document ends inside it."""

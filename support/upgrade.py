@@ -18,6 +18,7 @@ ADDED_RUN_RESULTS = {
     "recipe": "paper",
     "arch": "bert",
     "final_rate": None,
+    "short_steps": 0,
     "loss_weights": (),
     "temperature": 2.0,
     "corruptions": ("permute", "infill"),

@@ -19,7 +19,7 @@ from extras import checkpoints
 from extras.encoders import ENCODERS, first_weights
 from extras.objectives import objective_for, parts, system_for
 from extras.objectives.base import System
-from extras.pretraining import fast
+from extras.pretraining import fast, lengths
 from extras.pretraining.compiling import Build, compile_step
 from extras.pretraining.continuing import Start
 from extras.pretraining.settings import Settings
@@ -92,7 +92,8 @@ def set_up(settings: Settings, corpus: data.Corpus, runtime: Runtime, start: Sta
     folder.max_loss *= math.inf if has_numbers else max(settings.loss_weights, default=1)
     code = identity.pretraining_code(settings.recipe, folder.own_files)
     folder.metadata = replace(folder.metadata, code=code, defaults=defaults_after(settings, folder.metadata, start))
-    run = Setup(settings, system, network, sequences, held_out, folder, peak_lr=settings.lr)
+    short = corpus.rows(min(lengths.SHORT_LENGTH, system.length), settings.rows) if settings.short_steps else None
+    run = Setup(settings, system, network, sequences, held_out, folder, settings.lr, short)
     return start.continue_run(run) if start else run
 
 
@@ -126,6 +127,8 @@ def announce(run: Setup, runtime: Runtime) -> None:
         for (prefix, classes), own in zip(run.system.heads.items(), by_head, strict=False):
             monitor.note_lopsided_labels(prefix.removesuffix("_") or run.settings.objective, own, classes)
     monitor.announce(run.settings.objective, run.network, len(run.sequences), runtime)
+    if run.settings.recipe == "fast" or run.short:
+        cli.say(lengths.account(run.settings, run.sequences, run.short))
 
 
 # The run.
@@ -143,7 +146,7 @@ def pretrain(run: Setup, optimizer: Optimizer, runtime: Runtime) -> None:
     own_loss = None
     if settings.compile or type(run.system).loss_sums is not System.loss_sums:
         network, own_loss = Loss(run.network, run.system), log.terms
-    build: Build = partial(build_step, run.system, run.sequences, run.seen, runtime)
+    build: Build = partial(build_step, run.system, run.sequences, run.seen, runtime, short=run.short)
     if settings.compile and not folder.budget.is_spent(folder.saved):
         network, build = compile_step(network, build, runtime)
 

@@ -184,7 +184,7 @@ def inherited(flags: Flags, earlier: Checkpoint) -> Flags:
             raise UserError(f"--continue-from keeps {flag(key)} {was[key]}. {advice}")
 
     dropped = [*OF_ONE_LAUNCH, *LIMITS] if flags.keys() & LIMITS else OF_ONE_LAUNCH
-    settings = {key: value for key, value in was.items() if key not in dropped}
+    settings = {key: value for key, value in was.items() if key not in dropped} | {"short_steps": 0}
     if was.get("final_rate"):  # it goes on at the rate that it was moving to
         settings |= {"rate": was["final_rate"], "final_rate": None}
     return settings

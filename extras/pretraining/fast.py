@@ -1,6 +1,6 @@
 """--recipe fast: its defaults and its optimizer.
 
-Its first weights are in first_weights.py.
+The shape of its steps is in lengths.py, and its first weights are in extras/encoders/first_weights.py.
 
 The optimizer is Muon (Jordan et al. 2024) for the hidden matrices, and AdamW for all else. Muon steps along the
 momentum with its singular values all set to about 1, so rare directions learn as fast as common ones.
@@ -10,12 +10,14 @@ Nor can it skip a step without waiting for the GPU.
 
 import functools
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from extras.pretraining import lengths
 from extras.pretraining.settings import Settings
 from model import Config
 from support.cli import Flags
@@ -23,8 +25,6 @@ from support.defaults import Defaults
 from support.optimizer import Optimizer
 
 ARCH = "modern"
-LONG = {"seq_len": 256, "batch_size": 16}  # for it at size tiny. Fine-tuning cuts its texts at this length too
-SHORT = {"seq_len": 64}  # for modernbert at size tiny: a CPU takes eight times the steps, and longer ones gain nothing
 
 
 class Tuning(NamedTuple):
@@ -57,18 +57,11 @@ def by_width(lr: float, hidden: int) -> float:
 
 
 def defaults(settings: Settings, flags: Flags, is_fresh: bool) -> Flags:
-    """Trained first weights bring their own learning rate, and keep the paper's batches."""
-    found: Flags = {"arch": ARCH, "dropout": 0.0}
-    if not is_fresh:
-        return found
+    """Trained first weights bring their own learning rate."""
     arch = flags.get("arch", ARCH)
-    hidden = Config.of_size(settings.size, 1).hidden
-    found["lr"] = by_width(BOLD_LR if arch == ARCH else CAUTIOUS_LR, hidden)
-    if settings.size == "tiny" and settings.data != "sample":
-        if arch == ARCH and flags.get("seq_len") in (None, LONG["seq_len"]):
-            found |= LONG
-        elif arch == "modernbert":
-            found |= SHORT
+    found = {"arch": arch, "dropout": 0.0} | lengths.defaults(replace(settings, arch=arch), flags, is_fresh)
+    if is_fresh:
+        found["lr"] = by_width(BOLD_LR if arch == ARCH else CAUTIOUS_LR, Config.of_size(settings.size, 1).hidden)
     return found
 
 

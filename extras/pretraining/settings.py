@@ -14,6 +14,10 @@ OBJECTIVE_HELP = (
     f"{', '.join(OBJECTIVES)}; from extras/, repeated, mlm_nsp, mlm_sop, mlm_whole_word, mlm_span, "
     "electra, bart, distill; your own, as my.py:NAME; or a sum, as mlm+shuffle"
 )
+SHORT_HELP = (
+    "so many first steps, within 70% of the run, have sequences of 64 tokens "
+    "(default: 1,000 with --recipe fast from fresh weights, unless you give --seq-len or --batch-size; else 0)"
+)
 CORRUPTIONS = ("permute", "rotate", "infill", "delete", "mask")  # BART's, in the order in which they are applied
 
 arch_name = cli.checked(str, ENCODERS.get, "bert, modern, modernbert, convbert or electra")
@@ -36,6 +40,7 @@ class Settings(train.Settings):
     init: str | None = beyond(None, "start from a checkpoint, or a Hugging Face folder or id", cli.path, Role.INPUT)
     continue_from: str | None = beyond(None, "extend this checkpoint's run by the budget given", cli.path, Role.INPUT)
     final_rate: float | None = beyond(None, "the corruption rate moves from --rate to this over the run", cli.fraction)
+    short_steps: int = beyond(0, SHORT_HELP, cli.at_least(0))
     loss_weights: tuple[float, ...] = beyond((), "one for each part of a sum (default: 1)", cli.positive, nargs="+")
     teacher: str | None = beyond(
         None, "a masked LM's checkpoint, folder or Hub id", cli.path, Role.INPUT, only_for="distill"

@@ -9,6 +9,7 @@ from torch import Generator, Tensor, nn
 import train
 from data import Rows
 from extras.objectives.base import System
+from extras.pretraining import lengths
 from extras.pretraining.settings import Settings
 from model import Network
 from objectives import loss_sum
@@ -30,25 +31,41 @@ class Setup:
     held_out: train.Batch
     folder: RunFolder
     peak_lr: float
+    short: Rows | None = None  # the same text, for the --short-steps
     seen: int = 0  # sequences, by the runs that it continues
 
 
-def build_step(system: System, sequences: Rows, seen: int, runtime: Runtime, step: int, progress: float) -> train.Step:
+def build_step(
+    system: System, full: Rows, seen: int, runtime: Runtime, step: int, progress: float, short: Rows | None = None
+) -> train.Step:
     """With train.build_step's draws, and a count for each term. `progress` is the share of the budget that is spent."""
     settings = system.settings
-    numbers = sequences.for_step(step, settings.batch_size, settings.seed, seen)
+    sequences, count = lengths.of_step(settings, full, short, step, progress)
+    numbers = sequences.for_step(step, count, settings.seed, seen)
     rng = Generator().manual_seed(seed_of(settings.seed, "corruption", step))
     batch = system.batch(sequences, numbers, rng, progress)
     counts = torch.tensor(system.counts(batch)).squeeze()
-    epoch = (seen + (step + 1) * settings.batch_size) / len(sequences)
+    epoch = (seen + (step + 1) * settings.batch_size) / len(full)
     return train.Step(micro_batches(system, batch, runtime), counts, int(batch.mask.sum()), epoch)
 
 
 def micro_batches(system: System, batch: train.Batch, runtime: Runtime) -> list[Any]:
-    dealt = train.deal(batch, system.settings, runtime)
-    if system.settings.compile:  # dealt out again, so that micro-batches are alike and a few shapes hold them all
+    settings = system.settings
+    dealt = train.deal(batch, settings, runtime)
+    if dealt and not settings.micro_batch_size and (settings.recipe == "fast" or settings.short_steps):
+        dealt = by_tokens(torch.cat(dealt), batch.mask.sum(1), runtime)
+    if settings.compile:  # dealt out again, so that micro-batches are alike and a few shapes hold them all
         dealt = [torch.cat(dealt)[number :: len(dealt)] for number in range(len(dealt))]
     return [system.pack(train.take(batch, chosen)) for chosen in dealt]
+
+
+def by_tokens(mine: Tensor, sequence_lengths: Tensor, runtime: Runtime) -> list[Tensor]:
+    """A rank's sequences as micro-batches of about the paper's tokens. By their number, short ones would make many."""
+    totals = sequence_lengths[mine].cumsum(0)
+    usual = 32 * 512 if runtime.device.type == "cuda" else 4096
+    count = max(1, round(int(totals[-1]) / usual))
+    places = (totals - 1) * count // totals[-1]
+    return [mine[places == place] for place in places.unique()]
 
 
 class Loss(nn.Module):
