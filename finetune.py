@@ -98,6 +98,7 @@ class Settings:
     precision: str = machine("auto", PRECISION_HELP, list(PRECISIONS))
 
     out: str | None = output(None, "the results folder (default: beside the checkpoint)", cli.path)
+    allow_edits: bool = output(False, "keep the seeds that are there, although you have edited the code since", bool)
 
 
 def with_defaults(flags: Flags, task: str, ckpt: Checkpoint) -> Flags:
@@ -356,7 +357,7 @@ def run_seeds(
     further_files: Sequence[str] = (),
 ) -> Path:
     """`run` each seed that has not stored its files. Returns the job's folder, which is named by its `record`."""
-    job_folder = results.open_job(out, record, job.settings.seeds)
+    job_folder = results.open_job(out, record, job.settings.seeds, job.settings.allow_edits)
     best = []
     for seed in dict.fromkeys(job.settings.seeds):
         with results.working_on(job_folder, seed) as folder:

@@ -136,11 +136,15 @@ class Layer(nn.Module):
         if keep is not None:  # tokens never meet again after the last attention, so unscored ones can go
             x, context = x.index_select(0, keep), context.index_select(0, keep)  # (S, H)
         x = self.attention_norm(x + self.dropout(self.attention_out(context)))
-        return self.output_norm(x + self.dropout(self.down(F.gelu(self.up(x)))))
+        return self.output_norm(x + self.dropout(self.feed_forward(x)))
 
-    def attend(self, x: Tensor, packing: Packing) -> Tensor:
-        """`attention` within each sequence, by the fastest way that the device has."""
-        return self_attention(self.qkv(x), packing, self.heads, self.dropout)
+    def attend(self, x: Tensor, packing: Packing, rotate: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """`attention` within each sequence, by the device's fastest way. `rotate` is for rotary positions."""
+        qkv = self.qkv(x)  # (N, 3H)
+        return self_attention(rotate(qkv) if rotate else qkv, packing, self.heads, self.dropout)
+
+    def feed_forward(self, x: Tensor) -> Tensor:
+        return self.down(F.gelu(self.up(x)))
 
 
 def attention(qkv: Tensor, mask: Tensor | None, heads: int, dropout: Dropout) -> Tensor:
@@ -311,6 +315,8 @@ def self_attention(qkv: Tensor, packing: Packing, heads: int, dropout: Dropout, 
     """
     if reach is not None and not torch.compiler.is_exporting() and reach + 1 >= packing.mask.size(1):
         reach = None  # it sees everything anyway; but an exported graph must serve longer sequences too
+    if not KERNELS_EQUAL_ATTENTION:
+        return packing.pack(attention(packing.pad(qkv), packing.seen(reach), heads, dropout))
     if packing.flash and suits_flash(qkv.dtype, head_size=qkv.size(1) // (3 * heads)):
         return flash_attention(qkv, packing, heads, dropout, reach)
     if is_eager_cpu(qkv) and reach is None:
@@ -324,6 +330,13 @@ def fused_attention(qkv: Tensor, mask: Tensor | None, heads: int, dropout: Dropo
         return attention(qkv, mask, heads, dropout)
     q, k, v = split_heads(qkv, heads)
     return F.scaled_dot_product_attention(q, k, v, mask, dropout.rate).transpose(1, 2).flatten(2)
+
+
+def kernels_equal_attention() -> bool:
+    """PyTorch's kernels stand in for `attention` only while they give its numbers, so an edit to it always holds."""
+    qkv = 2 * torch.randn(1, 512, 48, generator=torch.Generator().manual_seed(0))
+    mask = (torch.arange(512) < 500)[None, None, None]
+    return torch.allclose(attention(qkv, mask, 2, Dropout(0.0)), fused_attention(qkv, mask, 2, Dropout(0.0)), atol=1e-4)
 
 
 def is_eager_cpu(x: Tensor) -> bool:
@@ -399,3 +412,6 @@ class Dropout(nn.Dropout):
         draws = source.random_raw(x.numel() // 4 + 1).view(np.uint16)[: x.numel()]
         keep = torch.from_numpy((draws >= dropped).view(np.uint8)).view(x.shape)
         return (x * keep).mul_(2**16 / (2**16 - dropped))
+
+
+KERNELS_EQUAL_ATTENTION = kernels_equal_attention()

@@ -98,6 +98,7 @@ class Settings:
     eval_every: int | None = output(None, "steps between held-out losses (default: 5,000, and each day)", cli.count)
     save_every: float = output(15 * 60, "training time between saves", cli.duration)
     exit_after: float | None = output(None, "save and stop this long after the launch", cli.duration)
+    allow_edits: bool = output(False, "resume the run although you have edited the code since, and record that", bool)
 
 
 REHEARSAL = {"day_length": 20.0, "seq_len": 128, "batch_size": 8, "log_every": 10}  # a short run on the built-in sample
@@ -287,8 +288,10 @@ def budget_of(settings: Settings, sequences: int) -> Budget:
 def pretrain(settings: Settings, flags: Flags) -> None:
     """Set up the text, the network and the run's folder, and then train. Each rank is a process that runs this."""
     runtime = Runtime(settings.device, settings.precision)
-    objective = OBJECTIVES[settings.objective]
     corpus = open_corpus(settings)
+    inputs = run_folder.inputs_of(corpus.meta, corpus.tokenizer)
+    settings = run_folder.settled(settings, flags, inputs)  # a run that has begun keeps the settings that it began with
+    objective = OBJECTIVES[settings.objective]
     vocab = vocabulary_of(corpus)
     sequences = training_sequences(settings, corpus, settings.seq_len)
     batch_of = partial(corrupt, settings, vocab)
@@ -440,8 +443,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         return command.main(argv)
     settings = Settings(**with_defaults(flags, OBJECTIVES[flags.get("objective", Settings.objective)]))
-    settings = replace(settings, out=flags.get("out", default_folder(settings)))
-    pretrain(run_folder.settled(settings, flags), flags)  # a run that has begun keeps the settings that it began with
+    pretrain(replace(settings, out=flags.get("out", default_folder(settings))), flags)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from extras.encoders import ENCODERS, first_weights
 from extras.huggingface import importing
-from model import Encoder, Network
+from model import Encoder, MaskedLM, Network
 from support import checkpoint, files
 from support.checkpoint import Checkpoint, load_weights
 from support.tokenizer import Tokenizer
@@ -21,7 +21,7 @@ def load(name: str) -> Checkpoint:
         found = replace(read(path), path=path, hash=files.digest(path))
     else:
         found = importing.load(name, path)
-    checkpoint.announce(name, found)
+    checkpoint.announce(name, found, ENCODERS)
     return found
 
 
@@ -35,6 +35,15 @@ def encoder_of(ckpt: Checkpoint, fresh: bool = False, dropout: float | None = No
     if fresh and ckpt.defaults.init_fast_lr:  # only the fast recipe sets it
         first_weights.set_up(Network(encoder), Tokenizer(ckpt.tokenizer))
     return encoder
+
+
+def with_head(encoder: Encoder, head: str | None, outputs: int, pooling: str) -> Network:
+    """`head` is one that can be exported, or None."""
+    if head is None:
+        return Network(encoder)
+    if head == "mlm":
+        return MaskedLM(encoder)
+    return encoder.sequence_classifier(outputs, pooling) if head == "sequence" else encoder.token_classifier(outputs)
 
 
 def has_mlm_head(ckpt: Checkpoint) -> bool:

@@ -23,7 +23,7 @@ HUB_TEXTS = {"mnli": ["premise", "hypothesis"], "mrpc": ["sentence1", "sentence2
 def download(task: str, advice: str = "Give a local copy with --data DIR") -> Path:
     """The task's folder of Parquet files, from the Hub or its cache."""
     repo, config = ("rajpurkar/squad", SOLE_CONFIG) if task == "squad" else ("nyu-mll/glue", task)
-    folder = hub.fetch(repo, "dataset", [f"{config}/*.parquet"], advice) / config
+    folder = hub.fetch_data(repo, f"{config}/*.parquet", advice) / config
     if not folder.is_dir():  # the cache holds only other tasks
         raise hub.failure(repo, None, advice)
     return folder

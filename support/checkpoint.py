@@ -1,5 +1,6 @@
 """Checkpoints: typed in memory, and on disk one file of tensors and plain values, written whole or not at all."""
 
+import contextlib
 import pickle
 import zipfile
 from collections.abc import Mapping
@@ -10,9 +11,9 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from model import Config, Encoder
+from model import Config, Encoder, Network
 from objectives import OBJECTIVES
-from support import files, hub, identity, upgrade
+from support import files, fingerprint, hub, identity, upgrade
 from support.cli import BeyondThePaper, Flags, UserError, first_line, listed, note
 from support.defaults import Defaults
 from support.files import Record
@@ -66,6 +67,8 @@ class Checkpoint:
     defaults: Defaults
     settings: Flags = field(default_factory=dict)  # of the command that trained it
     code: identity.Code = field(default_factory=dict)  # of that command
+    earlier_code: list[Record] = field(default_factory=list)  # and of its first steps, after --allow-edits
+    outputs: fingerprint.Outputs = field(default_factory=dict)  # none in a published model or an old checkpoint
     rehearsal: bool = False
     pretraining: Pretraining | None = None  # in a run's files
     resume: Resume | None = None  # in last.pt
@@ -76,7 +79,22 @@ class Checkpoint:
     def with_weights_of(self, network: nn.Module) -> "Checkpoint":
         """Weights that the network has no place for stay, such as a pooler that only fine-tuning uses."""
         trained = {name: weight.cpu() for name, weight in network.state_dict().items()}
-        return replace(self, weights=self.weights | trained)
+        return replace(self, weights=self.weights | trained).with_outputs_of(network)
+
+    def with_outputs_of(self, network: nn.Module) -> "Checkpoint":
+        with contextlib.suppress(Exception):  # an edited network may run only on a GPU, and must still be saved
+            return replace(self, outputs=self.outputs_of(network))
+        return self
+
+    def outputs_of(self, network: nn.Module) -> fingerprint.Outputs:
+        """With the checkpoint's weights."""
+        assert isinstance(network, Network)
+        return fingerprint.outputs_of(network, self.weights, self.head.kind, self.defaults.length)
+
+    def network_edits(self, code: identity.Code) -> identity.Code:
+        """Those that may touch its network. Only a checkpoint that has no `outputs` goes by them."""
+        sources = ("model.py",) if self.arch == "bert" else ("model.py", "extras/encoders/")
+        return {name: hash for name, hash in code.items() if name.startswith(sources)}
 
     def stored(self) -> Record:
         stored = {
@@ -89,6 +107,8 @@ class Checkpoint:
             "defaults": self.defaults._asdict(),
             "settings": self.settings,
             "code": self.code,
+            "earlier_code": self.earlier_code,
+            "outputs": self.outputs,
             "rehearsal": self.rehearsal,
         }
         if self.pretraining:
@@ -119,12 +139,19 @@ def load_paper_model(name: str) -> Checkpoint:
     raise BeyondThePaper(f"{name} is not one of the paper's models, so it needs extras/")
 
 
-def announce(name: str, found: Checkpoint) -> None:
-    """Which file a bare name has led to, and whether the network has been edited since that was trained."""
+def announce(name: str, found: Checkpoint, encoders: Encoders = BERT) -> None:
+    """Which file a bare name has led to, and whether the encoder that is here is the one that was trained."""
     if found.path and found.path != Path(name):
         note(f"{name} is {found.path}")
-    if edited := identity.changed(identity.network_edits(found.code), identity.network_edits(identity.todays_edits())):
-        note(f"{name} was trained with another {listed(edited)}, so its weights may not suit the network that is here")
+    edited = listed(identity.changed(found.network_edits(found.code), found.network_edits(identity.todays_edits())))
+    if edited and not found.outputs:
+        note(f"{name} was trained with another {edited}, so its weights may not suit the network that is here")
+    elif edited and not fingerprint.agree(
+        found.outputs, found.outputs_of(Network(encoder_of(found, encoders=encoders)))
+    ):
+        note(
+            f"{name} was trained with another {edited}, and its weights give other outputs in the encoder that is here"
+        )
 
 
 def find(name: str) -> Path | None:
@@ -170,12 +197,13 @@ def read(path: Path, encoders: Encoders = BERT) -> Checkpoint:
                 raise UserError(f"{path} is damaged: its checksum does not match")
 
     stored = upgrade.checkpoint(stored)
-    if encoder := encoders.get(stored["arch"]):
-        config = encoder.config_type(**stored["architecture"])
-    else:  # its weights, its tokenizer and its record can still be read
-        config = Config(**{field.name: stored["architecture"][field.name] for field in fields(Config)})
+    config_type = encoders.get(stored["arch"], Encoder).config_type  # of an unknown encoder, the rest can still be read
+    known = {field.name for field in fields(config_type)}  # an edit that is undone may have added others
+    config = config_type(**{name: value for name, value in stored["architecture"].items() if name in known})
     head = Head(*map(stored["head"].get, Head._fields))
-    records: Record = {key: stored[key] for key in ("settings", "code", "rehearsal") if key in stored}
+    records: Record = {
+        key: stored[key] for key in stored.keys() & {"settings", "code", "earlier_code", "outputs", "rehearsal"}
+    }
     if stored.keys() >= set(Pretraining._fields):
         records["pretraining"] = Pretraining(*(stored[key] for key in Pretraining._fields))
     if "resume" in stored:

@@ -5,8 +5,9 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,6 +16,7 @@ import filelock
 from support.cli import UserError, first_line
 
 Record = dict[str, Any]  # a JSON object
+DRAFT = ".partial"  # within a folder that is being staged
 
 
 @contextlib.contextmanager
@@ -46,6 +48,38 @@ def remove_drafts(folder: Path) -> None:
     """Clear away what a killed `replacing` left. The caller holds the folder's lock."""
     for draft in folder.glob(".*-[0-9]*.tmp"):
         draft.unlink()
+
+
+@contextlib.contextmanager
+def staging(folder: Path, own_files: Sequence[str], check: Callable[[], None]) -> Iterator[Path]:
+    """A draft whose files replace those of `folder` that match `own_files`, if the block ends well.
+
+    The first of those patterns says that the folder is whole. It goes first and comes last, so that a mixture never
+    loads. `check` may refuse a folder that holds files, unless a killed command left them, which this one then mends.
+    """
+    draft = folder / DRAFT
+    is_new = not folder.exists()
+    make_folder(folder)
+    with passing_lock(folder / f"{DRAFT}.lock", busy=f"{folder} is being written by another process"):
+        is_half_moved = draft.exists() and not (folder / own_files[0]).exists()
+        try:
+            if any(folder.glob("[!.]*")) and not is_half_moved:
+                check()
+            draft.mkdir(exist_ok=True)
+            for leftover in draft.iterdir():
+                leftover.unlink()
+            yield draft
+        except BaseException:
+            is_empty = not any(folder.glob("[!.]*"))
+            if is_empty or not is_half_moved:  # or else the draft still marks the files as ours
+                shutil.rmtree(folder if is_new and is_empty else draft, ignore_errors=True)
+            raise
+        for pattern in own_files:
+            for path in folder.glob(pattern):
+                path.unlink()
+        for path in sorted(draft.iterdir(), key=lambda path: path.name == own_files[0]):
+            path.replace(folder / path.name)
+        draft.rmdir()
 
 
 def write_text(path: Path, text: str) -> None:
@@ -99,6 +133,17 @@ def lock(path: Path, busy: str | None = None) -> contextlib.AbstractContextManag
         return filelock.FileLock(path).acquire(blocking=not busy)
     except filelock.Timeout:
         raise UserError(busy) from None
+
+
+@contextlib.contextmanager
+def passing_lock(path: Path, busy: str) -> Iterator[None]:
+    """As `lock`, in a folder that is to be shipped, so it leaves no file."""
+    with lock(path, busy):
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):  # Windows refuses, and removes it by itself
+                path.unlink()
 
 
 def digest(*parts: object) -> str:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -57,12 +57,34 @@ def failure(repo: str, error: Exception | None, advice: str) -> UserError:
     return UserError(f"could not get {repo} from the Hugging Face Hub ({cause}). {advice}")
 
 
-def fetch(repo: str, kind: str, patterns: list[str], advice: str) -> Path:
-    """The cached folder of `repo`, with the files that match. Offline, what is cached serves."""
+def fetch_model(repo: str, names: Sequence[str], advice: str) -> Path:
+    """The cached folder of `repo`, with those of these files that it has. Offline, what is cached serves.
+
+    They are asked for by name, as transformers does, since a mirror may serve no listing.
+    """
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    is_online = answers()
+    paths = []
+    for name in names:
+        try:
+            paths.append(hf_hub_download(repo, name, revision=REVISIONS.get(repo), local_files_only=not is_online))
+        except Exception as error:
+            is_absent = isinstance(error, EntryNotFoundError)
+            if not is_absent or (is_online and isinstance(error, LocalEntryNotFoundError)):  # which is an outage
+                raise failure(repo, error if is_online else None, advice) from None
+    if not paths:
+        raise failure(repo, FileNotFoundError(f"it has no {names[0]}") if is_online else None, advice)
+    return Path(paths[0]).parent
+
+
+def fetch_data(repo: str, pattern: str, advice: str) -> Path:
+    """The cached folder of a data set, with the files that match. Offline, what is cached serves."""
     from huggingface_hub import snapshot_download
 
     is_online = answers()
-    options: dict[str, Any] = {"repo_type": kind, "allow_patterns": patterns, "local_files_only": not is_online}
+    options: dict[str, Any] = {"repo_type": "dataset", "allow_patterns": [pattern], "local_files_only": not is_online}
     try:
         return Path(snapshot_download(repo, revision=REVISIONS.get(repo), tqdm_class=QuietBar, **options))
     except Exception as error:

@@ -1,8 +1,8 @@
-"""Is it the same work? Whatever resumes, reuses or averages work asks `differences`.
+"""Is it the same work, and where does it go? Whatever resumes, reuses or averages work asks here.
 
 Work is the same if its settings, the contents of its inputs and its code are. The code counts by its stage's version,
-and by a hash of each of the method's files that a user has edited. So an upgrade redoes nothing unless it changes a
-result, and an edit always shows. Comments, docstrings and layout are no part of a file's hash.
+and by a hash of each source file that a user has edited. So an upgrade redoes nothing unless it changes a result, and
+an edit always shows. Comments, docstrings and layout are no part of a file's hash.
 
 shipped.json has the hashes of the unedited files. `python -m support.identity` writes it anew, for a change that is to
 ship. Do not run that for an experiment, whose results would then pass for those of the shipped code.
@@ -10,13 +10,13 @@ ship. Do not run that for an experiment, whose results would then pass for those
 
 import ast
 import functools
-from collections.abc import Iterable, Sequence
-from fnmatch import fnmatch
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from support import files
-from support.cli import Flags, flag, show_value
+from support.cli import Flags, UserError, flag, show_value
 
 ROOT = Path(__file__).parents[1]
 SHIPPED = ROOT / "support/shipped.json"
@@ -24,14 +24,11 @@ SHIPPED = ROOT / "support/shipped.json"
 # A stage's version is raised whenever its results change: tests/promises/test_golden.py fails until it is.
 VERSIONS = {"pretraining": 1, "fast pretraining": 2, "fine-tuning": 2, "probe": 2}
 
-NETWORK = ["model.py", "extras/encoders/*.py"]
-PRETRAINING = ["objectives.py", "data.py", "train.py", "support/optimizer.py"]
-PRETRAINING += ["extras/pretraining/*.py", "extras/objectives/*.py"]
-METHOD = {
-    "pretraining": [*NETWORK, *PRETRAINING],
-    "fast pretraining": [*NETWORK, *PRETRAINING],
-    "fine-tuning": [*NETWORK, "finetune.py", "extras/finetuning/*.py", "support/optimizer.py"],
-    "probe": [*NETWORK, "tools/probe.py"],
+# A stage runs its own sources, and those that are no stage's own: model.py, support/ and the rest of extras/.
+OWN_SOURCES = {
+    "pretraining": ("train.py", "data.py", "objectives.py", "extras/pretraining/", "extras/objectives/"),
+    "fine-tuning": ("finetune.py", "extras/finetuning/", "extras/readers/"),
+    "probe": ("tools/probe.py", "extras/finetuning/", "extras/readers/"),
 }
 
 Code = dict[str, str]  # the "version", and the hash of each edited file by its name
@@ -57,52 +54,71 @@ def changed(was: Flags, now: Flags) -> list[str]:
     return [name for name in was | now if was.get(name) != now.get(name)]
 
 
+def place_for(now: Identity, stored: Mapping[Path, Identity], usual: Path, allow_edits: bool = False) -> Path:
+    """Where work goes: to the first of `stored` that holds it, or else to the `usual` place, with a hash if need be."""
+    same = [path for path, was in stored.items() if not differences(was, now)]
+    if allow_edits and not same:
+        same = [path for path, was in stored.items() if not differences(with_edits_of(now, was), now)]
+        if len(same) > 1:
+            raise UserError(f"--allow-edits could mean {' or '.join(map(str, same))}: move the others away")
+    while not same and usual in stored:
+        usual = usual.with_name(f"{usual.name}-{files.digest(now)[:6]}")
+    return same[0] if same else usual
+
+
+def with_edits_of(now: Identity, was: Identity) -> Identity:
+    return was._replace(code=now.code | {name: was.code[name] for name in was.code.keys() & {"version"}})
+
+
 # The code.
 
 
 def code_of(stage: str, own_files: Iterable[Path] = ()) -> Code:
     """As it is now. `own_files` are a user's objective and the files that it imports."""
-    return {"version": str(VERSIONS[stage]), **among(todays_edits(), METHOD[stage]), **own_hashes(own_files)}
+    own = OWN_SOURCES[stage.removeprefix("fast ")]
+    others = tuple(source for sources in OWN_SOURCES.values() for source in sources if source not in own)
+    edited = {name: hash for name, hash in todays_edits().items() if not name.startswith(others)}
+    return {"version": str(VERSIONS[stage]), **edited, **own_hashes(own_files)}
 
 
 def pretraining_code(recipe: str, own_files: Iterable[Path] = ()) -> Code:
-    """A change to the fast recipe leaves the paper's runs as they are."""
+    """A new version of the fast recipe leaves the paper's runs as they are."""
     return code_of("fast pretraining" if recipe == "fast" else "pretraining", own_files)
 
 
 @functools.cache
 def todays_edits() -> Code:
-    """The method's files that are not as they were shipped. They are read once, as the running code was."""
+    """The sources that are not as they were shipped. They are read once, as the running code was."""
     shipped = files.read_json(SHIPPED)
-    touched = {name: text for name, text in method_files().items() if shipped["bytes"].get(name) != bytes_hash(text)}
+    touched = {name: text for name, text in sources().items() if shipped["bytes"].get(name) != bytes_hash(text)}
     hashes = {name: syntax_hash(text) for name, text in touched.items()}  # parsing every file would slow each launch
     return {name: hash for name, hash in hashes.items() if shipped["syntax"].get(name) != hash}
 
 
-def method_files() -> dict[str, bytes]:
-    paths = sorted({path for patterns in METHOD.values() for pattern in patterns for path in ROOT.glob(pattern)})
-    return {path.relative_to(ROOT).as_posix(): path.read_bytes() for path in paths}
+def sources() -> dict[str, bytes]:
+    """A file that a user has put at the top counts if a source imports it. An editor's hidden copies do not."""
+    paths = [ROOT / name for name in ("model.py", "objectives.py", "data.py", "train.py", "finetune.py")]
+    paths += sorted([*ROOT.glob("support/**/*.py"), *ROOT.glob("extras/**/*.py"), *ROOT.glob("tools/probe.py")])
+    found = {}
+    for path in paths:
+        name = path.relative_to(ROOT).as_posix()
+        if name not in found and "/." not in name:
+            found[name] = path.read_bytes()
+            imported = re.findall(r"\n *(?:from|import) (\w+)", "\n" + found[name].decode(errors="replace"))
+            paths += [one for module in imported if (one := ROOT / f"{module}.py").exists()]
+    return found
 
 
 def todays_hashes() -> dict[str, Code]:
     """As shipped.json has them."""
-    texts = method_files()
     return {
-        "bytes": {name: bytes_hash(text) for name, text in texts.items()},
-        "syntax": {name: syntax_hash(text) for name, text in texts.items()},
+        "bytes": {name: bytes_hash(text) for name, text in sources().items()},
+        "syntax": {name: syntax_hash(text) for name, text in sources().items()},
     }
 
 
 def edits(code: Code) -> Code:
     return {name: hash for name, hash in code.items() if name != "version"}
-
-
-def network_edits(code: Code) -> Code:
-    return among(code, NETWORK)
-
-
-def among(code: Code, patterns: Sequence[str]) -> Code:
-    return {name: hash for name, hash in code.items() if any(fnmatch(name, pattern) for pattern in patterns)}
 
 
 def own_hashes(paths: Iterable[Path]) -> Code:

@@ -5,9 +5,10 @@ import sys
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from tqdm import tqdm
 
+from model import Network
 from objectives import predict
 from support import cli
 from support.budget import Progress
@@ -105,9 +106,10 @@ class Monitor:
             cli.say(f"stopped and saved at step {done.step:,}; the same command resumes")
 
 
-def announce(objective: str, network: nn.Module, sequences: int, runtime: Runtime) -> None:
+def announce(objective: str, network: Network, sequences: int, runtime: Runtime) -> None:
     parameters = sum(weight.numel() for weight in network.parameters())
     cli.say(f"{objective}, {parameters:,} parameters, {sequences:,} sequences, on {runtime.hardware()}")
+    cli.say(f"the encoder is in {type(network.encoder).__module__.replace('.', '/')}.py")
 
 
 def sampled(sequences: int) -> range:

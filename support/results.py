@@ -15,6 +15,7 @@ from support import checkpoint, cli, identity, upgrade
 from support.cli import STOP_SIGNALS, Flags, Role, UserError, catching
 from support.examples import Splits
 from support.files import Record, check_ours, digest, lock, make_folder, read_json, write_json
+from support.identity import Identity, differences, place_for
 from support.optimizer import Diverged
 from support.seed_state import RESUME_FILE
 
@@ -80,17 +81,17 @@ def record_of(task: Task, settings: object, flags: Flags, model_hash: str, examp
     }
 
 
-def differences(was: Record, now: Record, with_splits: bool = True) -> list[str]:
-    """What keeps two jobs from being the same. A split that only one of them has does not."""
-    shared = was["splits"].keys() & now["splits"].keys() if with_splits else set()
+def identity_of(job: Record, splits: Collection[str] = ()) -> Identity:
+    """That of its training, and of these scored `splits`."""
+    settings = job["model"] | job["settings"]
+    inputs = {"--ckpt": settings.pop("hash"), "metric": job["metric"], "train or dev set": job["data"]}
+    inputs |= {f"{split} set": job["splits"][split] for split in splits if split != "dev"}
+    return Identity(settings, inputs, job["code"])
 
-    def identity_of(job: Record) -> identity.Identity:
-        settings = job["model"] | job["settings"]
-        inputs = {"--ckpt": settings.pop("hash"), "metric": job["metric"], "train or dev set": job["data"]}
-        inputs |= {f"{split} set": job["splits"][split] for split in sorted(shared - {"dev"})}
-        return identity.Identity(settings, inputs, job["code"])
 
-    return identity.differences(identity_of(was), identity_of(now))
+def comparable(job: Record, now: Record) -> Identity:
+    """A stored job's identity, beside that of `now`. A split that only one of them has makes no difference."""
+    return identity_of(job | {"splits": now["splits"] | job["splits"]}, now["splits"])
 
 
 def read_seeds(job_folder: Path) -> list[Record]:
@@ -103,15 +104,17 @@ def read_job(job_folder: Path) -> Record:
     return upgrade.job(read_json(job_folder / "job.json", FORMAT), read_seeds(job_folder))
 
 
-def open_job(out: Path, now: Record, seeds: Sequence[int]) -> Path:
+def open_job(out: Path, now: Record, seeds: Sequence[int], allow_edits: bool = False) -> Path:
     """The job's folder. If the same job has begun, that is the one that has most of these seeds."""
     parent = out / now["task"]
     make_folder(parent)
     with lock(out / ".lock"):
-        stored = {path.parent: read_job(path.parent) for path in sorted(parent.glob("*/job.json"))}
-        same = [folder for folder in stored if not differences(stored[folder], now)]
-        new = parent / digest({key: now[key] for key in ("model", "settings", *BASIS, "splits", "code")})[:12]
-        folder = max(same, key=lambda one: sum((one / f"seed{seed}").exists() for seed in seeds), default=new)
+        folders = sorted(path.parent for path in parent.glob("*/job.json"))
+        folders.sort(key=lambda one: -sum((one / f"seed{seed}").exists() for seed in seeds))
+        stored = {folder: read_job(folder) for folder in folders}
+        usual = parent / digest({key: now[key] for key in ("model", "settings", *BASIS, "splits", "code")})[:12]
+        identities = {folder: comparable(job, now) for folder, job in stored.items()}
+        folder = place_for(identity_of(now, now["splits"]), identities, usual, allow_edits)
         splits = stored.get(folder, now)["splits"] | now["splits"]
         make_folder(folder)
         write_json(folder / "job.json", {"format": FORMAT, **now, "used": time.time(), "splits": splits})
@@ -158,7 +161,7 @@ def reuse_training(seed_folder: Path, now: Record) -> str | None:
     jobs = {one: read_job(one.parent) for one in folders if any(one.glob("res*"))}  # result.json or resume.pt
     if not jobs or (seed_folder / RESUME_FILE).exists():
         return None
-    for folder in [one for one in jobs if not differences(jobs[one], now, with_splits=False)]:
+    for folder in [one for one in jobs if not differences(identity_of(jobs[one]), identity_of(now))]:
         if (folder / RESUME_FILE).exists():
             checkpoint.write_tensors(seed_folder / RESUME_FILE, checkpoint.read_tensors(folder / RESUME_FILE))
             return f"going on from {folder}, whose training is the same"
@@ -167,9 +170,10 @@ def reuse_training(seed_folder: Path, now: Record) -> str | None:
             weights = checkpoint.read(folder / "best.pt").weights
             checkpoint.write_tensors(seed_folder / RESUME_FILE, {"history": history, "best_weights": weights})
             return f"predicting anew with {folder / 'best.pt'}"
-    closest = min(jobs, key=lambda one: len(differences(jobs[one], now)))
-    if changes := differences(jobs[closest], now):
-        return f"run again, as it differs from {closest}: {', '.join(changes)}"
+    changes = {one: differences(comparable(jobs[one], now), identity_of(now, now["splits"])) for one in jobs}
+    closest = min(jobs, key=lambda one: len(changes[one]))
+    if changes[closest]:
+        return f"run again, as it differs from {closest}: {', '.join(changes[closest])}"
     return f"run again, as {closest} lacks a file that is asked for"
 
 
@@ -265,10 +269,8 @@ def unlike(jobs: Sequence[Record]) -> str | None:
     first, *others = jobs
     for job in others:
         has_same_flags = "typed" in job and job["typed"] == first.get("typed")
-        was, now = (
-            identity.Identity({} if has_same_flags else one["settings"], {}, one["code"]) for one in (first, job)
-        )
-        if changes := identity.differences(was, now):
+        was, now = (Identity({} if has_same_flags else one["settings"], {}, one["code"]) for one in (first, job))
+        if changes := differences(was, now):
             return f"beside {first['task']}, {job['task']} has {', '.join(changes)}"
     return None
 

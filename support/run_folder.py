@@ -56,20 +56,8 @@ def read_config(folder: Path) -> Record:
 
 
 def begun_run(folder: Path) -> Record:
-    """Its config.json, or nothing if no run has been saved there."""
-    return read_config(folder) if (folder / "last.pt").exists() else {}
-
-
-def folder_for(usual: str, code: Code, own_files: Sequence[Path]) -> str:
-    """The `usual` folder, unless the method has been edited since a run began there. The edit then gets its own."""
-    own = f"{usual}-{files.digest(identity.edits(code))[:6]}"
-    if Path(own).exists():
-        return own
-    config = begun_run(Path(usual))
-    edited = config and identity.changed(identity.edits(upgrade.code(config["code"], own_files)), identity.edits(code))
-    if edited:
-        note(f"{usual} was trained with another {cli.listed(edited)}, so this is a new run, in {own}")
-    return own if edited else usual
+    """Its config.json, or nothing if no run has left weights or scores there."""
+    return read_config(folder) if (folder / "last.pt").exists() or any(folder.glob("day*")) else {}
 
 
 def identity_of(settings: Flags, inputs: identity.Inputs, code: Code, result_flags: Collection[str]) -> Identity:
@@ -93,15 +81,40 @@ def goes_on(config: Record, settings: Flags, flags: Collection[str], result_flag
     return agrees and (config["typed"] is None or config["typed"].keys() == named.keys())
 
 
-def settled(settings: Settings, flags: Flags, own_files: Sequence[Path] = ()) -> Settings:
-    """The settings, given what is on the disk. After an edit to the method, the same command gets a new folder.
-
-    A command that goes on with a run takes the settings that the run began with, in place of today's defaults.
-    """
+def folder_for(
+    settings: object, flags: Flags, inputs: identity.Inputs, own_files: Sequence[Path] = (), others: Sequence[Path] = ()
+) -> Path:
+    """Where the run goes, if its `settings` name the usual folder. A study may hold it among `others` too."""
     today = upgrade.run_settings(vars(settings))
+    result_flags = result_flags_of(type(settings))
+    now = identity_of(today, inputs, identity.pretraining_code(today["recipe"], own_files), result_flags)
+    usual = Path(today["out"])
+    name = re.compile(re.escape(usual.name) + "(-[0-9a-f]{6})*")
+    named = sorted(folder for folder in usual.parent.glob("*") if name.fullmatch(folder.name))
+    stored = {}
+    for folder in [*named, *others]:
+        if config := begun_run(folder):
+            was = today if folder in named and goes_on(config, today, flags, result_flags) else config["settings"]
+            stored[folder] = identity_of(was, config["inputs"], upgrade.code(config["code"], own_files), result_flags)
+    folder = identity.place_for(now, stored, usual, today["allow_edits"])
+    if folder != usual and folder not in stored:
+        latest = max(stored.keys() & named, key=lambda one: one.stat().st_mtime)
+        note(f"{other_work(latest, stored[latest], now)} This is a new run, in {folder}")
+    return folder
+
+
+def other_work(folder: Path, was: Identity, now: Identity) -> str:
+    if identity.differences(identity.with_edits_of(now, was), now):
+        return f"{folder} holds another run than this one, which has {', '.join(identity.differences(was, now))}."
+    edited = cli.listed(identity.changed(was.code, now.code))
+    return f"{folder} was trained before you edited {edited}. To go on with it anyway, add --allow-edits."
+
+
+def settled(settings: Settings, flags: Flags, inputs: identity.Inputs, own_files: Sequence[Path] = ()) -> Settings:
+    """With the run's folder. If the run has begun, also with the settings that it began with, for today's defaults."""
     if "out" not in flags:
-        today["out"] = folder_for(today["out"], identity.pretraining_code(today["recipe"], own_files), own_files)
-        settings = type(settings)(**vars(settings) | {"out": today["out"]})
+        settings = type(settings)(**vars(settings) | {"out": str(folder_for(settings, flags, inputs, own_files))})
+    today = upgrade.run_settings(vars(settings))
     result_flags = result_flags_of(type(settings))
     config = begun_run(Path(today["out"]))
     if not config or not goes_on(config, today, flags, result_flags):
@@ -115,6 +128,17 @@ def settled(settings: Settings, flags: Flags, own_files: Sequence[Path] = ()) ->
     shown = cli.show_flags(kept)
     note(f"{today['out']} keeps the settings that it began with: {shown}. For today's defaults, change --out")
     return type(settings)(**vars(settings) | kept)
+
+
+def accept_edits(folder: Path, code: Code, own_files: Sequence[Path], step: int) -> None:
+    """For --allow-edits. From now on the run counts as one of this `code`, and its config.json keeps the earlier."""
+    stored = files.read_json(folder / "config.json")
+    was = upgrade.code(stored["code"], own_files)
+    if edited := identity.changed(identity.edits(was), identity.edits(code)):
+        earlier = [*stored.get("earlier_code", []), {"code": was, "until_step": step}]
+        now = code | {"version": was["version"]}
+        files.write_json(folder / "config.json", stored | {"code": now, "earlier_code": earlier})
+        note(f"{folder} took {step:,} steps before you edited {cli.listed(edited)}, as its config.json now records")
 
 
 # What a run records beside its weights.
@@ -193,13 +217,14 @@ class RunFolder:
         last = checkpoint.read(path)
         if not (last.pretraining and last.resume):
             raise UserError(f"{path} holds weights only: start a new run from it with --continue-from or --init")
-        inputs = last.pretraining.inputs
         last = replace(last, code=upgrade.code(last.code, self.own_files))
-        was = identity_of(last.settings, inputs, last.code, self.result_flags)
+        accepted = upgrade.code(read_config(self.path).get("code", last.code), self.own_files)
+        assert last.pretraining
+        was = identity_of(last.settings, last.pretraining.inputs, accepted, self.result_flags)
         now = identity_of(self.settings, self.inputs, self.metadata.code, self.result_flags)
-        if changes := identity.differences(was, now):
-            advice = f"Repeat its command to resume, or choose another --out. To extend it, use --continue-from {path}"
-            raise UserError(f"{self.path} holds another run than this one, which has {', '.join(changes)}. {advice}")
+        if identity.differences(identity.with_edits_of(now, was) if self.settings["allow_edits"] else was, now):
+            advice = f"For a new run, choose another --out. To extend that one, use --continue-from {path}"
+            raise UserError(f"{other_work(self.path, was, now)} {advice}")
         return replace(last, config=self.metadata.config)  # with any settings that only its own encoder knows
 
     def resume(self, optimizer: Optimizer, flags: Flags) -> None:
@@ -210,7 +235,7 @@ class RunFolder:
             optimizer.load_state_dict(last.resume.optimizer)
             reached = last.pretraining
             self.saved = Progress(reached.step, reached.epoch, reached.tokens, reached.seconds)
-            if last.code != self.metadata.code:
+            if last.code["version"] != self.metadata.code["version"]:
                 note("the steps so far were taken by another version of plainbert. To redo them, change --out")
         if self.runtime.sum(torch.tensor(self.saved.step)) != self.saved.step * self.runtime.ranks:
             raise UserError(f"the ranks see different checkpoints in {self.path}: --out must be on a shared disk")
@@ -222,11 +247,13 @@ class RunFolder:
             else:
                 self.check_nothing_lost()
             if not (last and (self.path / "config.json").exists()):
-                self.write_config(only(self.settings, flags.keys() & self.result_flags))
+                self.write_config(only(self.settings, flags.keys() & self.result_flags), last or self.metadata)
+            accept_edits(self.path, self.metadata.code, self.own_files, self.saved.step)
+            self.metadata = replace(self.metadata, earlier_code=read_config(self.path).get("earlier_code", []))
             with open(self.path / "log.jsonl", "ab") as log:  # steps after the checkpoint will be taken again
                 log.truncate(min(log.tell(), last.resume.log_bytes) if last and last.resume else 0)
 
-    def write_config(self, flags: Flags) -> None:
+    def write_config(self, flags: Flags, latest: Checkpoint) -> None:
         config = {
             "format": FORMAT,
             "settings": self.settings,
@@ -235,7 +262,8 @@ class RunFolder:
             "hardware": self.runtime.hardware(),
             "corpus": self.sources,
             "rehearsal": self.metadata.rehearsal,
-            "code": self.metadata.code,
+            "code": latest.code,
+            "earlier_code": latest.earlier_code,
         }
         files.write_json(self.path / "config.json", config)
 
@@ -269,7 +297,7 @@ class RunFolder:
                 with contextlib.suppress(Exception):  # the fault may be in the loss itself
                     loss = self.trial_loss()
                 self.save(optimizer, done, True, loss)
-                cli.say(f"saved at step {done.step:,}; the same command resumes")
+                cli.say(f"saved at step {done.step:,}; the same command resumes, with --allow-edits if you edit code")
             raise
 
     def save(self, optimizer: Optimizer, done: Progress, stopping: bool, trial_loss: float) -> None:

@@ -1,8 +1,6 @@
 """The folder of a prepared corpus: put in place at once, and checked when it is opened."""
 
 import contextlib
-import re
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -16,37 +14,27 @@ from support.sentences import Encoded
 from support.sources import Source
 
 FORMAT = 1
-OWN_FILE = re.compile(r"(tokens|sentences|documents)\.bin|(meta|tokenizer)\.json|(rows|counts)-.*\.npy")
+OWN_FILES = [
+    "meta.json",
+    "tokenizer.json",
+    "tokens.bin",
+    "sentences.bin",
+    "documents.bin",
+    "rows-*.npy",
+    "counts-*.npy",
+]
 
 
-@contextlib.contextmanager
-def staging(out: Path, overwrite: bool) -> Iterator[Path]:
-    """A folder whose files become the corpus `out` if the block ends well. meta.json, moved last, says "whole"."""
-    draft = out / ".partial"
-    is_new = not out.exists()
-    files.make_folder(out)
-    present = [path for path in out.iterdir() if not path.name.startswith(".")]
-    is_corpus = (out / "meta.json").exists() and (out / "tokens.bin").exists()
-    if present and not (is_corpus or draft.exists()):
-        raise UserError(f"{out} holds other files and is not a corpus: choose another --out")
-    if is_corpus and not overwrite:
-        raise UserError(f"{out} is a corpus already: use it as it is, choose another --out, or add --overwrite")
-    with files.lock(out / ".lock", busy=f"{out} is being prepared by another process"):
-        draft.mkdir(exist_ok=True)
-        for leftover in draft.iterdir():  # of a preparation that was killed
-            leftover.unlink()
-        try:
-            yield draft
-        except BaseException:
-            if is_new or is_corpus or not present:  # otherwise the draft marks leftovers as ours
-                shutil.rmtree(out if is_new else draft, ignore_errors=True)
-            raise
-        for path in sorted(present, key=lambda path: path.name != "meta.json"):
-            if OWN_FILE.fullmatch(path.name):
-                path.unlink()
-        for path in sorted(draft.iterdir(), key=lambda path: path.name == "meta.json"):
-            path.replace(out / path.name)
-        draft.rmdir()
+def staging(out: Path, overwrite: bool) -> contextlib.AbstractContextManager[Path]:
+    """A folder whose files become the corpus `out` if the block ends well."""
+
+    def check() -> None:
+        if not ((out / "meta.json").exists() and (out / "tokens.bin").exists()):
+            raise UserError(f"{out} holds other files and is not a corpus: choose another --out")
+        if not overwrite:
+            raise UserError(f"{out} is a corpus already: use it as it is, choose another --out, or add --overwrite")
+
+    return files.staging(out, OWN_FILES, check)
 
 
 def origin_of(settings: Flags, sources: Sequence[Source]) -> str:
@@ -72,7 +60,7 @@ def read_meta(folder: Path) -> files.Record:
     if not folder.exists():
         raise UserError(f"no corpus at {folder}: prepare one with python data.py TEXT --out {folder}")
     if not (folder / "meta.json").exists():
-        if (folder / ".partial").exists():
+        if (folder / files.DRAFT).exists():
             raise UserError(f"the preparation of {folder} did not finish: run data.py again")
         raise UserError(f"{folder} is not a prepared corpus: run python data.py {folder} --out corpora/NAME first")
     return files.read_json(folder / "meta.json", FORMAT)

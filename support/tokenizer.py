@@ -164,7 +164,7 @@ def is_the_papers(name: str | Path) -> bool:
 
 def load(name: str | Path) -> Tokenizer:
     """RoBERTa's from the Hub, or a prepared corpus's."""
-    folder = hub.fetch(ROBERTA, "model", ["tokenizer.json"], HUB_ADVICE) if name == ROBERTA else Path(name)
+    folder = hub.fetch_model(ROBERTA, ["tokenizer.json"], HUB_ADVICE) if name == ROBERTA else Path(name)
     return read(folder / "tokenizer.json")
 
 

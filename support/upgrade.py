@@ -24,7 +24,7 @@ ADDED_RUN_RESULTS = {
     "corruptions": ("permute", "infill"),
 }
 ADDED_RUN_INPUTS = {"stop_words": "english", "init": None, "continue_from": None, "teacher": None}
-ADDED_TO_RUNS = ADDED_RUN_RESULTS | ADDED_RUN_INPUTS | {"compile": False, "tensorboard": False}
+ADDED_TO_RUNS = ADDED_RUN_RESULTS | ADDED_RUN_INPUTS | {"compile": False, "tensorboard": False, "allow_edits": False}
 ADDED_JOB_FLAGS = {"freeze_embeddings": False, "folds": None, "dev_from_train": False}
 ADDED_TO_JOBS = ADDED_JOB_FLAGS | {"dropout": 0.1, "patience": 5, "paper's stopping rule": False}
 ADDED_TO_MUON = {
@@ -121,3 +121,8 @@ def export_record(config: Record, tokenizer_config: Record, has_task_head: bool)
     if "transformers_version" in config or not (has_our_tokenizer and has_task_head):
         return None
     return {"max_length": tokenizer_config.get("model_max_length"), "pooling": config.get("classifier_pooling", "cls")}
+
+
+def export_weights(stored: Record) -> Record:
+    """Of a `modern` encoder. Its masked-LM head had a bare bias, and no decoder."""
+    return {"decoder.bias" if name == "bias" else name: weight for name, weight in stored.items()}

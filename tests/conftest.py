@@ -16,10 +16,12 @@ from helpers import (
     ROOT,
     SMALL,
     conllu,
+    copy_of_plainbert,
     on_ranks,
     patterned_text,
     read_json,
     run,
+    script,
     squad_file,
 )
 from hypothesis import settings
@@ -183,6 +185,28 @@ def glue(tmp_path_factory):
         questions = [(f"q{i}", "the cat had?", text, "12 kittens", text.index("12")) for i, text in enumerate(contexts)]
         (root / "squad" / f"{split}-v1.1.json").write_text(squad_file(questions))
     return root
+
+
+@pytest.fixture
+def checkout():
+    """Commands of a copy of plainbert, and edits to it."""
+
+    class Checkout:
+        root = copy_of_plainbert()
+
+        def run(self, command, *arguments, status=0):
+            program = f"import runpy, sys; sys.path.insert(0, sys.argv.pop(1)); runpy.run_module({command!r}, "
+            Path("launch.py").write_text(program + "run_name='__main__', alter_sys=True)")
+            done = script("launch.py", self.root, *arguments)
+            assert done.returncode == status, done.stderr
+            return done.stdout + done.stderr
+
+        def edit(self, name, old, new):
+            text = (self.root / name).read_text()
+            assert old in text
+            (self.root / name).write_text(text.replace(old, new))
+
+    return Checkout()
 
 
 @pytest.fixture

@@ -114,7 +114,7 @@ def on_ranks(ranks, *arguments, script=ROOT / "train.py"):
 
 
 def resolved(given):
-    return command.resolve(given)
+    return command.with_defaults(given)
 
 
 def set_up(settings, corpus):
@@ -175,7 +175,7 @@ def days(folder):
 
 def from_hub(repo):
     try:
-        return hub.fetch(repo, "model", ["config.json", *other_tokenizers.FILES], "")
+        return hub.fetch_model(repo, ["config.json", *other_tokenizers.FILES], "")
     except UserError as error:
         pytest.skip(f"needs the Hub: {error}")
 

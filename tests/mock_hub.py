@@ -56,7 +56,7 @@ class Handler(BaseHTTPRequestHandler):
         elif repo := re.fullmatch(r"/api/datasets/([^/]+/[^/]+)(/revision/\w+)?", path):
             self.answer(200, json.dumps({"id": repo[1], "sha": COMMIT}).encode())
         else:
-            self.answer(404, b"", {"X-Error-Code": "EntryNotFound"})
+            self.answer(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
 
     do_HEAD = do_POST = do_GET
 

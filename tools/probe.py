@@ -247,12 +247,11 @@ def keep(folder: Path, name: str, bank: Treebank, fresh: bool, device: torch.dev
     ckpt = checkpoints.load(name)
     model = {"hash": ckpt.hash, "from_scratch": fresh}
     record = {"format": FORMAT, "model": model, "data": bank.hash, "code": identity.code_of("probe")}
-    for path in folder.glob(STORED.format("*")):
-        stored = read_stored(path)
-        if not identity.differences(identity_of(stored), identity_of(record)):
-            path.touch()  # a report shows the latest
-            return stored["hits"]
-    path = folder / STORED.format(digest(record)[:12])
+    stored = {path: identity_of(read_stored(path)) for path in folder.glob(STORED.format("*"))}
+    path = identity.place_for(identity_of(record), stored, folder / STORED.format(digest(record)[:12]))
+    if path in stored:
+        path.touch()  # a report shows the latest
+        return read_stored(path)["hits"]
     make_folder(folder)
     hits = probe_hits(ckpt, bank, fresh, device)
     counts = {"words": tagged_words(bank), "hits": hits, **floors(bank)}

@@ -42,7 +42,7 @@ class Layer(model.Layer):
         self.kernel = nn.Linear(half, self.heads * SPAN)
         self.attention_out = nn.Linear(2 * half, hidden)
 
-    def attend(self, x: Tensor, packing: Packing) -> Tensor:
+    def attend(self, x: Tensor, packing: Packing) -> Tensor:  # type: ignore[override]
         qkv = self.qkv(x)
         key = self.span_key(self.span_mix(x, packing))
         weights = self.kernel(qkv.chunk(3, dim=1)[0] * key).unflatten(1, (self.heads, SPAN)).softmax(-1)  # (N, A, K)

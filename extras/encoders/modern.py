@@ -12,15 +12,17 @@ Shapes are as in model.py.
 import dataclasses
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+import model
 from extras.encoders.convbert import RowConvolution
 from extras.encoders.rotary import Angles, rotary_angles, rotated
-from model import Config, Dropout, Encoder, Packing, self_attention
+from model import Config, Encoder, Packing
 
 WIDTH = 5  # tokens under the convolution
 ROTARY_BASE = 10_000
+# A stored optimizer knows a layer's weights by their places.
+STORED_ORDER = ["mix_norm", "mix", "attention_norm", "qkv", "attention_out", "feed_forward_norm", "up", "down"]
 
 
 class ModernEncoder(Encoder):
@@ -42,26 +44,24 @@ class ModernEncoder(Encoder):
         return self.final_norm(last(x, packing, angles, keep))
 
 
-class Layer(nn.Module):
-    def __init__(self, config: Config) -> None:
-        super().__init__()
-        hidden = config.hidden
-        self.heads = config.heads
-        self.mix_norm = nn.LayerNorm(hidden, config.norm_eps)
-        self.mix = RowConvolution(hidden, WIDTH)
-        self.attention_norm = nn.LayerNorm(hidden, config.norm_eps)
-        self.qkv = nn.Linear(hidden, 3 * hidden)
-        self.attention_out = nn.Linear(hidden, hidden)
-        self.feed_forward_norm = nn.LayerNorm(hidden, config.norm_eps)
-        self.up = nn.Linear(hidden, config.feed_forward)
-        self.down = nn.Linear(config.feed_forward, hidden)
-        self.dropout = Dropout(config.dropout)
+class Layer(model.Layer):
+    """The attention and the feed-forward network are model.Layer's, so an edit to those holds here too."""
 
-    def forward(self, x: Tensor, packing: Packing, angles: Angles, keep: Tensor | None = None) -> Tensor:
+    def __init__(self, config: Config) -> None:
+        mix = RowConvolution(config.hidden, WIDTH)  # first, as the order of the random draws decides a seed's weights
+        super().__init__(config)
+        self.mix_norm = nn.LayerNorm(config.hidden, config.norm_eps)
+        self.mix = mix
+        self.feed_forward_norm = self.output_norm
+        del self.output_norm
+        for name in STORED_ORDER:
+            if name in self._modules:
+                self._modules[name] = self._modules.pop(name)
+
+    def forward(self, x: Tensor, packing: Packing, angles: Angles, keep: Tensor | None = None) -> Tensor:  # type: ignore[override]
         x = x + self.dropout(self.mix(self.mix_norm(x), packing))
-        qkv = self.qkv(self.attention_norm(x)).unflatten(1, (3, self.heads, -1))  # (N, 3, A, D)
-        context = self_attention(rotated(qkv, angles), packing, self.heads, self.dropout)
+        context = self.attend(self.attention_norm(x), packing, lambda qkv: rotated(qkv, self.heads, angles))
         if keep is not None:
             x, context = x.index_select(0, keep), context.index_select(0, keep)
         x = x + self.dropout(self.attention_out(context))
-        return x + self.dropout(self.down(F.gelu(self.up(self.feed_forward_norm(x)))))
+        return x + self.dropout(self.feed_forward(self.feed_forward_norm(x)))

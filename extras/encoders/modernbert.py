@@ -117,8 +117,8 @@ class Layer(nn.Module):
         self.dropout = Dropout(config.dropout)
 
     def forward(self, x: Tensor, packing: Packing, angles: Angles, reach: int | None, keep: Tensor | None) -> Tensor:
-        qkv = self.qkv(self.attention_norm(x)).unflatten(1, (3, self.heads, -1))  # (N, 3, A, D)
-        context = self_attention(rotated(qkv, angles), packing, self.heads, self.dropout, reach)
+        qkv = rotated(self.qkv(self.attention_norm(x)), self.heads, angles)
+        context = self_attention(qkv, packing, self.heads, self.dropout, reach)
         if keep is not None:
             x, context = x.index_select(0, keep), context.index_select(0, keep)
         x = x + self.dropout(self.attention_out(context))

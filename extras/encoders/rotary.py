@@ -42,8 +42,9 @@ class Rotation(torch.autograd.Function):
         return rotate(gradient, cos, sin, direction=-1), None, None
 
 
-def rotated(qkv: Tensor, angles: Angles) -> Tensor:
-    """From (N, 3, A, D) to (N, 3H), with the queries and keys turned."""
+def rotated(qkv: Tensor, heads: int, angles: Angles) -> Tensor:
+    """(N, 3H), with the queries and keys turned."""
+    qkv = qkv.unflatten(1, (3, heads, -1))  # (N, 3, A, D)
     if not torch.compiler.is_exporting():
         return Rotation.apply(qkv, *angles).flatten(1)
     cos, sin = angles  # ONNX has no writing in place

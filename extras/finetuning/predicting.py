@@ -46,7 +46,7 @@ def check(jobs: Sequence[Job]) -> None:
     if jobs[0].settings.save_best:
         reasons = {exporting.why_not(job.ckpt, head_of(job.kind), job.settings.pooling) for job in jobs}
         for reason in sorted(filter(None, reasons)):
-            note(f"best.pt will work here, but cannot be exported whole, as {reason}")
+            note(f"best.pt will work here, and with tools.export --onnx, but not in transformers, as {reason}")
 
 
 def check_path(path: Path, jobs: Sequence[Job]) -> None:
@@ -93,7 +93,7 @@ def best_model(job: Job, network: Network) -> Checkpoint:
     head = Head(head_of(kind), job.task.name, labels, settings.pooling, settings.max_length, multi_label, texts)
     inherited = job.ckpt.defaults
     longest = max((len(feature.ids) for feature in job.features.get("train", [])), default=0)
-    return Checkpoint(
+    best = Checkpoint(
         weights=kind.stored(weights) if isinstance(kind, AnyRange) else weights,
         arch=job.ckpt.arch,
         config=network.encoder.config,
@@ -104,6 +104,7 @@ def best_model(job: Job, network: Network) -> Checkpoint:
         code=identity.code_of("fine-tuning"),
         rehearsal=job.ckpt.rehearsal,
     )
+    return best.with_outputs_of(network)
 
 
 def fitted_weights(job: Job, aloud: bool = False) -> Weights:

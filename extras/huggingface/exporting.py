@@ -10,11 +10,10 @@ from torch import Tensor
 
 from extras import checkpoints
 from extras.encoders.modernbert import ModernBertConfig
-from extras.huggingface import families, onnx_export, other_tokenizers
+from extras.huggingface import families, other_tokenizers, stock
 from extras.huggingface.families import HEAD_CLASSES, Family
-from extras.huggingface.staging import staging
-from model import Config
-from support import files, identity
+from model import Config, Network
+from support import checkpoint, files, fingerprint, identity
 from support.checkpoint import Checkpoint
 from support.cli import UserError, listed, note
 from support.files import Record
@@ -25,48 +24,76 @@ RECORDED = ("seed", "text_column", "label_column")
 POOLING_FAMILIES = (families.MODERN, families.MODERNBERT)  # whose classifier can pool by the mean
 TOKENIZER_CLASS = "PreTrainedTokenizerFast"  # which takes tokenizer.json as it is
 MODELLING_FILE = Path(__file__).with_name("modeling_plainbert.py")
-# Another model's files, which would be read as part of this one.
-LEFTOVERS = ["added_tokens.json", "special_tokens_map.json", "vocab.txt", "vocab.json", "merges.txt", "modules.json"]
-LEFTOVERS += ["pytorch_model*.bin", "model-*-of-*.safetensors", "*.safetensors.index.json", "*.bin.index.json"]
-LEFTOVERS += ["generation_config.json", "model.onnx", "model.onnx.data", MODELLING_FILE.name]
+# What a new export replaces. Another model's files would be read as part of this one.
+MODEL_FILES = ["config.json", "model.onnx", "model.onnx.data", "model.safetensors", MODELLING_FILE.name]
+MODEL_FILES += ["added_tokens.json", "special_tokens_map.json", "vocab.txt", "vocab.json", "merges.txt", "modules.json"]
+MODEL_FILES += ["pytorch_model*.bin", "model-*-of-*.safetensors", "*.safetensors.index.json", "*.bin.index.json"]
+MODEL_FILES += ["generation_config.json"]
 
 
-def why_not(ckpt: Checkpoint, head: str | None, pooling: str | None) -> str | None:
-    """What keeps this encoder, under such a head, from being exported."""
-    config = ckpt.config
-    if edited := identity.network_edits(ckpt.code | identity.todays_edits()):
-        return f"an edit to {listed(sorted(edited))} may make it another network than the one that transformers builds"
+def head_of(ckpt: Checkpoint) -> str | None:
+    """Its head, if that can be exported."""
+    head = "mlm" if checkpoints.has_mlm_head(ckpt) else ckpt.head.kind
+    return head if head in HEAD_CLASSES else None
+
+
+def pooling_of(ckpt: Checkpoint) -> str:
+    return ckpt.head.pooling or ckpt.defaults.pooling
+
+
+def family_of(ckpt: Checkpoint) -> Family | None:
+    """RoBERTa counts positions from its padding id. With another tokenizer the model is a BERT, counting from 0."""
     family = families.BY_ARCH.get(ckpt.arch)
+    if family is families.BERT and ckpt.config.first_position == Tokenizer(ckpt.tokenizer).pad_id + 1:
+        return families.ROBERTA
+    return families.DISTILBERT if family is families.BERT and not ckpt.config.segments else family
+
+
+def trained_network(ckpt: Checkpoint, head: str | None) -> Network:
+    """The checkpoint's network. It is refused if the code that is here builds another than the one that was trained."""
+    outputs = len(ckpt.weights.get("output.bias", [0]))
+    network = checkpoints.with_head(checkpoints.encoder_of(ckpt), head, outputs, pooling_of(ckpt))
+    checkpoint.load_weights(network, ckpt.weights)
+    then, now = (ckpt.network_edits(code) for code in (ckpt.code, identity.todays_edits()))
+    if ckpt.outputs:
+        is_same = fingerprint.agree(ckpt.outputs, ckpt.outputs_of(network))
+    elif then or not (family := family_of(ckpt)):
+        is_same = then == now
+    else:
+        is_same = stock.is_unchanged(family, ckpt.config, head, pooling_of(ckpt))
+    if not is_same:
+        edited = listed(identity.changed(then, now)) or "the network in model.py or extras/encoders/"
+        advice = f"make {edited} as it was for the training{', or add --encoder-only' if head else ''}"
+        raise UserError(f"this model was trained as another network than the one that is here: {advice}")
+    return network.eval()
+
+
+def why_not(ckpt: Checkpoint, head: str | None, pooling: str) -> str | None:
+    """What keeps this encoder, under such a head, from loading in transformers."""
+    config = ckpt.config
+    family = family_of(ckpt)
     if family is None:
         return f"transformers has no class with the layers of --arch {ckpt.arch}"
     has_odd_heads = family is families.MODERNBERT and config.hidden // config.heads % 2
     has_uneven_halves = family is families.CONVBERT and config.hidden % (2 * max(1, config.heads // 2))
     if has_odd_heads or has_uneven_halves:
         return f"transformers' {family.title} cannot split a width of {config.hidden} into {config.heads} heads"
+    if not stock.is_unchanged(family, config, None, pooling):
+        return f"you have edited the encoder, and the class {family.title}Model would give other outputs"
     if head and head not in family.heads:
-        return f"transformers' {family.title} has another classifier than ours: export with --encoder-only"
+        return f"transformers' {family.title} has another classifier than ours (--encoder-only leaves that out)"
     if head == "sequence" and pooling == "mean" and family not in POOLING_FAMILIES:
-        return "only modern's and modernbert's classifier pools by the mean: add --encoder-only, or use --pooling cls"
+        return "only modern's and modernbert's classifier pools by the mean (see --encoder-only, and --pooling cls)"
+    if not stock.is_unchanged(family, config, head, pooling):
+        return f"you have edited the head, and {family.title}'s would give other outputs (--encoder-only leaves it out)"
     return None
 
 
-def write(ckpt: Checkpoint, folder: Path, with_head: bool = True, with_onnx: bool = False) -> str:
-    """Fill `folder`, and return the name of the model's class."""
-    head = "mlm" if checkpoints.has_mlm_head(ckpt) else ckpt.head.kind
-    if not with_head or head not in HEAD_CLASSES:
-        head = None
-    if reason := why_not(ckpt, head, ckpt.head.pooling):
-        raise UserError(f"this model cannot be exported, as {reason}")
-    config = checkpoints.encoder_of(ckpt).config  # building it checks the weights
-    tokenizer = Tokenizer(ckpt.tokenizer)
+def write_model(ckpt: Checkpoint, config: Config, head: str | None, folder: Path) -> str:
+    """The files from which transformers builds the model, if `why_not` has no objection. Returns its class's name."""
+    family = family_of(ckpt)
+    assert family
     weights = dict(ckpt.weights)
-
-    # RoBERTa counts positions from its padding id. With another tokenizer the model is a BERT, counting from 0.
-    family = families.BY_ARCH[ckpt.arch]
-    if family is families.BERT and config.first_position == tokenizer.pad_id + 1:
-        family = families.ROBERTA
-    elif family is families.BERT and not config.segments:
-        family = families.DISTILBERT
     if family is not families.ROBERTA:
         if "encoder.positions.weight" in weights:
             weights["encoder.positions.weight"] = weights["encoder.positions.weight"][config.first_position :]
@@ -74,18 +101,12 @@ def write(ckpt: Checkpoint, folder: Path, with_head: bool = True, with_onnx: boo
     if family is families.CONVBERT:
         note("transformers' ConvBERT convolves over padding, so it gives our outputs only on sequences that have none")
 
-    stored = their_weights(weights, family, head)
-    trained_length = ckpt.head.max_length if head else None
-    theirs = their_class(ckpt, family, head) | their_config(config, family, tokenizer)
-    with staging(folder, LEFTOVERS) as draft:
-        with files.replacing(draft / "model.safetensors") as file:
-            file.write(families.safetensors().save(stored, metadata={"format": "pt"}))
-        write_tokenizer(tokenizer, head, config.segments, trained_length or ckpt.defaults.length, draft)
-        files.write_json(draft / "config.json", theirs | {"plainbert": our_record(ckpt, trained_length)})
-        if family is families.MODERN:
-            files.write_text(draft / MODELLING_FILE.name, MODELLING_FILE.read_text())
-        if with_onnx:
-            onnx_export.write(ckpt, head, input_names(config.segments), draft / "model.onnx")
+    with files.replacing(folder / "model.safetensors") as file:
+        file.write(families.safetensors().save(their_weights(weights, family, head), metadata={"format": "pt"}))
+    theirs = their_class(ckpt, family, head) | their_config(config, family, Tokenizer(ckpt.tokenizer))
+    files.write_json(folder / "config.json", theirs | {"plainbert": our_record(ckpt, head)})
+    if family is families.MODERN:
+        files.write_text(folder / MODELLING_FILE.name, MODELLING_FILE.read_text())
     return theirs["architectures"][0]
 
 
@@ -98,7 +119,7 @@ def their_class(ckpt: Checkpoint, family: Family, head: str | None) -> Record:
         theirs["auto_map"] = {f"Auto{auto}": f"{MODELLING_FILE.stem}.PlainBert{own}" for auto, own in endings.items()}
         theirs["tokenizer_class"] = TOKENIZER_CLASS  # or the pipelines of transformers 4 load no tokenizer
     if family in POOLING_FAMILIES:
-        theirs["classifier_pooling"] = ckpt.head.pooling or ckpt.defaults.pooling
+        theirs["classifier_pooling"] = pooling_of(ckpt)
     if head in ("sequence", "token"):
         labels = ckpt.head.labels or []
         theirs |= {"id2label": dict(enumerate(labels)), "label2id": {name: i for i, name in enumerate(labels)}}
@@ -109,11 +130,15 @@ def their_class(ckpt: Checkpoint, family: Family, head: str | None) -> Record:
     return theirs
 
 
-def our_record(ckpt: Checkpoint, max_length: int | None) -> Record:
+def our_record(ckpt: Checkpoint, head: str | None) -> Record:
     """What transformers has no key for, so that the folder gets the checkpoint's defaults. It names no folder."""
     settings = {key: ckpt.settings[key] for key in RECORDED if key in ckpt.settings}
-    head = {"pooling": ckpt.head.pooling, "max_length": max_length, "max_answer": ckpt.head.max_answer}
-    return head | {"rehearsal": ckpt.rehearsal, "settings": settings, "defaults": ckpt.defaults._asdict()}
+    lengths = {"max_length": ckpt.head.max_length if head else None, "max_answer": ckpt.head.max_answer}
+    return (
+        {"pooling": ckpt.head.pooling}
+        | lengths
+        | {"rehearsal": ckpt.rehearsal, "settings": settings, "defaults": ckpt.defaults._asdict()}
+    )
 
 
 def their_weights(weights: dict[str, Tensor], family: Family, head: str | None) -> dict[str, Tensor]:
@@ -191,7 +216,9 @@ def input_names(segments: int) -> list[str]:
     return ["input_ids", "attention_mask", *(["token_type_ids"] if segments > 1 else [])]
 
 
-def write_tokenizer(tokenizer: Tokenizer, head: str | None, segments: int, max_length: int, folder: Path) -> None:
+def write_tokenizer(ckpt: Checkpoint, head: str | None, segments: int, folder: Path) -> None:
+    tokenizer = Tokenizer(ckpt.tokenizer)
+    max_length = (ckpt.head.max_length if head else None) or ckpt.defaults.length
     if segments > 1:  # the definition must give the segment ids that `join` implies, where RoBERTa's gives only 0
         cls, sep = tokenizer.specials["cls"], tokenizer.specials["sep"]
         tokenizer.backend.post_processor = processors.TemplateProcessing(
@@ -199,7 +226,9 @@ def write_tokenizer(tokenizer: Tokenizer, head: str | None, segments: int, max_l
             pair=[cls, "$A", *[sep] * len(tokenizer.pair_separator), "$B:1", f"{sep}:1"],
             special_tokens=[(cls, tokenizer.cls_id), (sep, tokenizer.sep_id)],
         )
-    files.write_text(folder / "tokenizer.json", json.dumps(tidying(tokenizer, head), ensure_ascii=False))
+    truncation = {"direction": "Right", "max_length": max_length, "strategy": "LongestFirst", "stride": 0}
+    definition = tidying(tokenizer, head) | {"truncation": truncation}
+    files.write_text(folder / "tokenizer.json", json.dumps(definition, ensure_ascii=False))
     settings = {
         "tokenizer_class": TOKENIZER_CLASS,
         "model_max_length": max_length,

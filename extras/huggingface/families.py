@@ -200,7 +200,7 @@ MODERN = Family(  # no stock class has it, so its classes are in modeling_plainb
     layers="layers",
     layer={name: name for name in MODERN_LAYER},
     heads={
-        "mlm": {"transform": "transform", "norm": "transform_norm", "bias": "bias"},
+        "mlm": {"transform": "transform", "norm": "transform_norm", "bias": "decoder.bias"},
         "sequence": {"pooler": "pre_classifier", "output": "classifier"},
         **TOKEN_HEADS,
     },

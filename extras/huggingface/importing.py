@@ -66,14 +66,14 @@ def with_our_record(imported: Checkpoint, record: Record) -> Checkpoint:
 def download(repo: str) -> Path:
     """The small files come first, so that a model that cannot be imported is refused before its weights are fetched."""
     advice = "Give a checkpoint file or a local model folder"
-    folder = hub.fetch(repo, "model", ["config.json", "modules.json", *other_tokenizers.FILES], advice)
+    folder = hub.fetch_model(repo, ["config.json", "modules.json", *other_tokenizers.FILES], advice)
     if not (folder / "config.json").exists():
         return folder
     read_config(read_json(folder / "config.json"), repo)
     other_tokenizers.check(folder)
     for name in WEIGHT_FILES:  # a model may hold its weights in several forms, of which one will do
-        if (hub.fetch(repo, "model", [name], advice) / name).exists():
-            return hub.fetch(repo, "model", weight_files(folder), advice)
+        if (hub.fetch_model(repo, ["config.json", name], advice) / name).exists():
+            return hub.fetch_model(repo, ["config.json", *weight_files(folder)], advice)
     return folder
 
 
@@ -94,6 +94,8 @@ def our_weights(stored: Weights, theirs: Record, family: Family, config: Config,
         stored.setdefault("decoder.bias", torch.zeros(config.vocab_size))
         if "decoder.weight" in stored:
             stored.setdefault("model.embeddings.tok_embeddings.weight", stored["decoder.weight"])
+
+    stored = upgrade.export_weights(stored) if family is families.MODERN else stored
 
     with torch.device("meta"):  # only for the names and shapes of its weights
         encoder = ENCODERS[family.arch](config)

@@ -47,7 +47,7 @@ def load(name: str | Path) -> Tokenizer:
         return papers.load(name)
     path = Path(name)
     if hub.is_hub_id(str(name)):
-        path = hub.fetch(str(name), "model", FILES, HUB_ADVICE)
+        path = hub.fetch_model(str(name), FILES, HUB_ADVICE)
     if path.is_dir():
         path /= check(path)[0]
     if not path.exists():

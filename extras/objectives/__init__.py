@@ -6,7 +6,7 @@ from dataclasses import replace
 from data import Corpus
 from extras import checkpoints
 from extras.objectives import bart, distill, electra, pairs, parts, sums, words
-from extras.objectives.base import System
+from extras.objectives.base import PaperSystem, System
 from extras.pretraining.settings import Settings
 from objectives import OBJECTIVES, Objective, Vocabulary
 from support import cli, identity
@@ -86,7 +86,7 @@ def new_system(
     objective = OBJECTIVES.get(settings.objective)
     if objective is None or len(objective.classes) == 1:
         return SYSTEMS.get(settings.objective, sums.Sum)(settings, tokenizer, vocab, teacher)
-    system = System(settings, tokenizer, vocab)
+    system = PaperSystem(settings, tokenizer, vocab)
     system.objective = objective
     system.default_rate = parts.default_rate(objective) or 0
     return system

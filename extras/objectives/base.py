@@ -11,7 +11,7 @@ Its batch is any named tuple of (B, T) tensors with `ids`, `mask` and `labels`. 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from model import Encoder, Network
 from objectives import OBJECTIVES, Vocabulary, loss_sum
 from support.checkpoint import Checkpoint
 from support.tokenizer import Tokenizer
-from train import Batch, MicroBatch, count_scored, with_head
+from train import Batch, MicroBatch, corrupt, count_scored, with_head
 
 Heads = dict[str, tuple[str, ...]]  # each head's prefix in the log, and its classes; none means the vocabulary
 Outputs = list[tuple[Tensor, Tensor]]  # each head's logits and labels
@@ -79,6 +79,13 @@ class System:
         """Each term of the loss, before its division by its count."""
         logits = network(micro.ids, micro.packing, scored=micro.scored.tokens)
         return [loss_sum(logits, micro.scored.labels)], [(logits, micro.scored.labels)]
+
+
+class PaperSystem(System):
+    """One of objectives.py's. train.py corrupts its batches and evaluates it, so an edit there holds for any recipe."""
+
+    def batch(self, sequences: Rows, numbers: Sequence[int], rng: Generator, progress: float = 0.0) -> Any:
+        return corrupt(replace(self.settings, rate=self.rate(progress)), self.vocab, sequences, numbers, rng)
 
 
 def moving_rate(settings: Settings, default: float, progress: float) -> float:

@@ -1,7 +1,7 @@
 """Behind train.py's door: any of its command lines, set up for its loop.
 
 The loop, the step's update, AdamW and the schedule are train.py's. So are the forward pass and the loss, unless the
-objective has a loss of its own or is compiled.
+objective has a loss of its own or is compiled. The paper's objectives also get train.py's corruption and evaluation.
 """
 
 import itertools
@@ -23,7 +23,7 @@ from extras.pretraining import fast, lengths
 from extras.pretraining.compiling import Build, compile_step
 from extras.pretraining.continuing import Start
 from extras.pretraining.settings import Settings
-from extras.pretraining.steps import Loss, Monitor, Setup, build_step, evaluate
+from extras.pretraining.steps import Loss, Monitor, Setup, build_step, evaluation_of
 from objectives import STOP_WORDS
 from support import cli, feed, identity, monitor, run_folder
 from support.checkpoint import Checkpoint
@@ -60,12 +60,6 @@ def default_folder(settings: Settings, flags: Flags) -> str:
     return "-".join(words)
 
 
-def resolve(flags: Flags, start: Start | None = None) -> Settings:
-    """Today's defaults, unless the command goes on with a run that has begun."""
-    settings = with_defaults(flags, start)
-    return run_folder.settled(settings, flags, parts.files(settings.objective))
-
-
 # The set-up.
 
 
@@ -85,7 +79,7 @@ def set_up(settings: Settings, corpus: data.Corpus, runtime: Runtime, start: Sta
         if settings.recipe == "fast":
             first_weights.set_up(network, corpus.tokenizer)
 
-    folder = train.folder_of(settings, network, sequences, held_out, partial(evaluate, system, network), runtime)
+    folder = train.folder_of(settings, network, sequences, held_out, evaluation_of(system, network), runtime)
     folder.own_files = parts.files(settings.objective)
     folder.inputs = own_inputs | run_folder.inputs_of(corpus.meta, corpus.tokenizer, stop_words)
     has_numbers = any(len(classes) == 1 for classes in system.heads.values())  # a squared error has no scale to go by
@@ -138,7 +132,7 @@ def pretrain(run: Setup, optimizer: Optimizer, runtime: Runtime) -> None:
     settings = run.settings
     folder = run.folder
     log = Monitor(run, optimizer)
-    held_out_figures = partial(evaluate, run.system, run.network, run.held_out, runtime)
+    held_out_figures = partial(evaluation_of(run.system, run.network), run.held_out, runtime)
     if settings.init and not folder.saved.step:
         log.write(folder.saved, held_out_figures())
 
@@ -161,9 +155,13 @@ def pretrain(run: Setup, optimizer: Optimizer, runtime: Runtime) -> None:
 def main(argv: Sequence[str]) -> None:
     flags = cli.parse(Settings, train.__doc__, argv)
     start = Start.of(flags, checkpoints.load)
-    settings = resolve(flags, start)
+    settings = with_defaults(flags, start)
     runtime = Runtime(settings.device, settings.precision)
-    run = set_up(settings, train.open_corpus(settings), runtime, start)
+    corpus = train.open_corpus(settings)
+    run = set_up(settings, corpus, runtime, start)
+    settings = run_folder.settled(settings, flags, run.folder.inputs, run.folder.own_files)
+    if settings != run.settings:  # it has another folder, or goes on with the settings that it began with
+        run = set_up(settings, corpus, runtime, start)
     runtime.tune(run.network.encoder.config)
     announce(run, runtime)
 

@@ -23,7 +23,8 @@ from support.tokenizer import Tokenizer
 
 COPY = "started-from-{}.pt"  # in a run's folder, with the hash of the file that it stands for
 FIXED = ("objective", "seq_len", "rows", "seed", "recipe", "arch")  # these decide the network or the order of the data
-OF_ONE_LAUNCH = ("out", "exit_after", "init", "continue_from", "device", "precision", "micro_batch_size", "compile")
+OF_ONE_LAUNCH = ["out", "exit_after", "allow_edits", "init", "continue_from"]
+OF_ONE_LAUNCH += ["device", "precision", "micro_batch_size", "compile"]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """What train.py's loop needs of a system: its steps, its loss, its held-out figures and its lines of the log."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +10,7 @@ from torch import Generator, Tensor, nn
 
 import train
 from data import Rows
-from extras.objectives.base import System
+from extras.objectives.base import PaperSystem, System
 from extras.pretraining import lengths
 from extras.pretraining.settings import Settings
 from model import Network
@@ -91,6 +93,12 @@ class Terms:
         means = loss_of(micro) / counts
         self.means.append(means.detach())
         return means.sum()
+
+
+def evaluation_of(system: System, network: Network) -> Callable[[train.Batch, Runtime], Record]:
+    if isinstance(system, PaperSystem):
+        return partial(train.evaluate, system.settings, network)
+    return partial(evaluate, system, network)
 
 
 @torch.no_grad()

@@ -89,7 +89,7 @@ def workspace(corpus, checkpoints, glue, bank, pets, in_process, monkeypatch):
         shutil.copytree(folder, name)
     for name in MODELS:
         run(export.main, checkpoints["mlm"], name)
-    monkeypatch.setattr(hub, "fetch", lambda *arguments: corpus)  # for the default tokenizer
+    monkeypatch.setattr(hub, "fetch_model", lambda *arguments: corpus)  # for the default tokenizer
     for module in (benchmarks, own_benchmarks):
         monkeypatch.setattr(module, "download", lambda task: glue)
 
@@ -138,7 +138,7 @@ def test_the_first_guides_edit_applies_and_starts_a_run_of_its_own(corpus):
     assert was in (source := (copy / "model.py").read_text())
     (copy / "model.py").write_text(source.replace(was, now))
     done = script(copy / "train.py", *arguments)
-    assert "another model.py, so this is a new run" in done.stderr and len(list(Path("runs").glob("*/day5.pt"))) == 2
+    assert "before you edited model.py" in done.stderr and len(list(Path("runs").glob("*/day5.pt"))) == 2
 
 
 @pytest.mark.parametrize("path", [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))])

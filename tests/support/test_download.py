@@ -12,7 +12,9 @@ from helpers import ROOT, patterned_text, pieces, refused, run, words
 from mock_hub import MockHub
 
 import data
+from extras import checkpoints as models
 from support import hub
+from tools import export
 
 RNG = random.Random(0)
 SHARDS = [[patterned_text(RNG, 3) for _ in range(60)] + [None] for _ in range(4)]
@@ -91,6 +93,18 @@ def test_what_is_fetched_unasked_is_pinned(server, corpus, monkeypatch):
     assert any(hub.REVISIONS["wikimedia/wikipedia"] in path for path in asked) and not any("main" in p for p in asked)
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda repo, revision, **options: revision or "latest")
-    for repo in ("nyu-mll/glue", "rajpurkar/squad", "FacebookAI/roberta-base"):
-        assert len(hub.fetch(repo, "dataset", [], "").name) == 40
-    assert hub.fetch("me/mine", "model", [], "").name == "latest"
+    for repo in ("nyu-mll/glue", "rajpurkar/squad"):
+        assert len(hub.fetch_data(repo, "", "").name) == 40
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repo, name, revision, **options: f"{revision}/{name}")
+    assert len(hub.fetch_model("FacebookAI/roberta-base", ["file"], "").name) == 40
+    assert hub.fetch_model("me/mine", ["file"], "").name == "None"
+
+
+def test_a_model_comes_from_a_mirror_that_serves_no_listing_and_then_from_the_cache(server, checkpoints, monkeypatch):
+    run(export.main, checkpoints["mlm"], "exported")
+    server.files = {path.name: path.read_bytes() for path in Path("exported").iterdir()}
+    server.fault = lambda path: path.startswith("/api/") and 404
+    assert models.load("me/model").hash == models.load("exported").hash
+    monkeypatch.setattr(hub, "answers", lambda: False)
+    assert models.load("me/model").hash == models.load("exported").hash
+    assert "cannot be reached" in refused(export.main, "me/other other")

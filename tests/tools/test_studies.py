@@ -93,6 +93,17 @@ def test_runs_of_an_edited_method_are_not_ranked_with_the_others(conduct, monkey
     assert not [lead for lead in leads() if {lead["Pretraining"], lead["Other"]} == {"mlm", "random"}]
 
 
+def test_with_allow_edits_a_study_keeps_its_work_and_ranks_a_new_arm_with_it(conduct, monkeypatch):
+    conduct("--objectives mlm --tasks cola")
+    before = files_of("study/runs")
+    monkeypatch.setattr(identity, "todays_edits", lambda: {"support/monitor.py": "abcdef12"})
+    text = conduct("--objectives mlm shuffle --tasks cola --allow-edits")
+    assert before.items() <= files_of("study/runs").items() and len(list(Path("study/runs").iterdir())) == 2
+    assert len(leads()) == 3 and "`--allow-edits` let runs of `mlm` count" in text and "Old scores" not in text
+    after = files_of("study/runs")
+    assert conduct("--objectives mlm shuffle --tasks cola") == text and files_of("study/runs") == after
+
+
 @pytest.mark.parametrize("kind", ["data", "settings"])
 def test_arms_that_were_scored_differently_share_no_lead_or_mark_until_they_are_scored_alike(conduct, glue, kind):
     shutil.copytree(glue, "other")

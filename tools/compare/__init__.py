@@ -17,7 +17,7 @@ from support.runtime import Runtime
 from tools import probe
 from tools.compare import report, scoring
 from tools.compare.commands import Command, execute
-from tools.compare.pretraining import Planner, preparation
+from tools.compare.pretraining import Planner, accept_edits, preparation
 from tools.compare.rows import holds_results
 from tools.compare.settings import Settings, read_flags
 
@@ -74,6 +74,8 @@ def conduct(settings: Settings, planner: Planner) -> None:
     models = scoring.models_of(settings, runs)
     if not settings.dry_run:
         files.make_folder(Path(settings.out))
+        for run in [*trials, *runs] if settings.allow_edits else []:
+            accept_edits(run)
     pretrain("pretraining", [run.job for run in runs], settings)
     if bank:
         probe_all(models, bank, settings)

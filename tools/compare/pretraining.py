@@ -17,14 +17,13 @@ from extras.finetuning.lr_search import SEARCH, Trial
 from extras.objectives import parts
 from extras.pretraining import command
 from extras.pretraining.continuing import Start
-from extras.pretraining.settings import RESULT_FLAGS
 from extras.pretraining.settings import Settings as RunSettings
 from extras.pretraining.steps import Setup
 from extras.readers.own_text import is_prepared_as
-from support import checkpoint, cli, files, upgrade
-from support.cli import Flags, UserError, note
+from support import checkpoint, cli, files, run_folder
+from support.cli import Flags, UserError
 from support.results import results_folder
-from support.run_folder import goes_on, identity_of, only, read_config, read_log, title
+from support.run_folder import only, read_config, read_log, title
 from support.runtime import Runtime, choose_device
 from tools.compare.commands import Command
 from tools.compare.rows import holds_results
@@ -158,7 +157,7 @@ def arms_of(settings: Settings) -> Iterator[Wanted]:
     owned = ["--objective", "--size", "--seed", "--data", "--out", "--continue-from"]
     refuse_owned("--also", [word for words in settings.also for word in words], owned)
     refuse_owned("--train-args", settings.train_args, [*owned, "--lr"] if settings.lrs else owned)
-    shared = list(settings.train_args)
+    shared = [*settings.train_args, *(["--allow-edits"] if settings.allow_edits else [])]
     for name in ("data", "days", "epochs"):
         if value := getattr(settings, name):
             shared += [cli.flag(name), str(value)]
@@ -236,24 +235,20 @@ def folder_ending(flags: Sequence[str]) -> str:
 
 
 def folder_for(run: Setup, flags: Flags, usual: Path) -> Path:
-    """That in which the study has this run, under any name. Else the usual one, unless that holds another run."""
-    settings = asdict(run.settings)
-    now = identity_of(settings, run.folder.inputs, run.folder.metadata.code, RESULT_FLAGS)
-    own = usual.with_name(f"{usual.name}-{files.digest(now)[:6]}")
-    for folder in [usual, own, *sorted(usual.parent.glob("*"))]:
-        if config := read_config(folder):
-            is_named = folder in (usual, own)
-            keeps_its_defaults = is_named and goes_on(config, settings, flags, RESULT_FLAGS)
-            code = upgrade.code(config["code"], run.folder.own_files)
-            was = identity_of(
-                settings if keeps_its_defaults else config["settings"], config["inputs"], code, RESULT_FLAGS
-            )
-            if was == now and (is_named or only(config["settings"], SPEED) == only(settings, SPEED)):
-                return folder
-    if not read_config(usual):
-        return usual
-    note(f"{usual} holds a run with other settings, inputs or code, so this one goes into {own}")
-    return own
+    """The study may hold the run under another name, as when a budget is added. That must have the same speed too."""
+    speed = only(asdict(run.settings), SPEED)
+    configs = {folder: read_config(folder) for folder in sorted(usual.parent.glob("*"))}
+    others = [folder for folder, config in configs.items() if config and only(config["settings"], SPEED) == speed]
+    settings = replace(run.settings, out=str(usual))
+    return run_folder.folder_for(settings, flags, run.folder.inputs, run.folder.own_files, others)
+
+
+def accept_edits(run: Planned) -> None:
+    """A finished run gets no train.py command, which would record them."""
+    if run.metadata and run.job.is_complete:
+        folder = Path(run.settings.out)
+        steps = max((line["step"] for line in read_log(folder)), default=0)
+        run_folder.accept_edits(folder, run.metadata.code, parts.files(run.settings.objective), steps)
 
 
 def final_file(run: RunSettings) -> Path:

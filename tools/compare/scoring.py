@@ -79,7 +79,7 @@ def models_of(settings: Settings, runs: Sequence[Planned]) -> list[Candidate]:
 
 
 def task_groups(settings: Settings) -> list[TaskGroup]:
-    shared = list(settings.finetune_args)
+    shared = [*settings.finetune_args, *(["--allow-edits"] if settings.allow_edits else [])]
     owned = ["--task", "--ckpt", "--out", "--from-scratch", *(["--lr"] if settings.finetune_lrs else [])]
     refuse_owned("--finetune-args", shared, owned)
     if settings.task_data:

@@ -53,6 +53,7 @@ class Settings:
     train_args: tuple[str, ...] = option((), 'more flags for train.py, as in "--recipe fast"', arguments)
     finetune_args: tuple[str, ...] = option((), 'more flags for finetune.py, as in "--epochs 3"', arguments)
     paper: bool = option(False, "the paper's whole grid: 18 runs of five days, and BERT-base", bool)
+    allow_edits: bool = option(False, "keep the runs and scores that are there, although you have edited code", bool)
     dry_run: bool = option(False, "print the jobs by stage, and run nothing", bool)
     report_only: bool = option(False, "train nothing; report on what is there", bool)
     runs: tuple[str, ...] = option((), "more run or results folders to report on", cli.path, nargs="+")

@@ -184,6 +184,8 @@ def old_scores(study: Study) -> Iterator[str]:
             f"**Old scores:** other code than is here now pretrained {in_words(old.values())}. "
             f"To leave them out or to have them redone, move these out of the study: {', '.join(old)}"
         )
+    if mixed := [named(arm) for arm in study.arms if any(run.config.get("earlier_code") for run in arm.runs)]:
+        yield f"`--allow-edits` let runs of {in_words(mixed)} count that began under other code. See their config.json."
     tuner, prober = identity.code_of("fine-tuning"), identity.code_of("probe")
     rows = [(arm, row) for arm in study.arms for row in arm.rows]
     if scored := [named(arm) for arm, row in rows if row.job.stored["code"] != (tuner if row.lr else prober)]:

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 import transformers
 from helpers import PATTERNS, load, read_json, read_jsonl, refused, run
-from huggingface_hub.errors import GatedRepoError
+from huggingface_hub.errors import EntryNotFoundError, GatedRepoError
 
 import data
 import finetune
@@ -315,15 +315,15 @@ def fetched(monkeypatch):
     """The folder stock stands in for a model on the Hub. Yields the names of the files downloaded."""
     names = []
 
-    def snapshot(repo, allow_patterns, **options):
+    def download(repo, name, **options):
         Path("cache").mkdir(exist_ok=True)
-        for name in allow_patterns:
-            if Path("stock", name).exists():
-                names.append(Path(shutil.copy(Path("stock", name), "cache")).name)
-        return "cache"
+        if not Path("stock", name).exists():
+            raise EntryNotFoundError("404")
+        names.append(name)
+        return shutil.copy(Path("stock", name), "cache")
 
     monkeypatch.setattr(hub, "answers", lambda: True)
-    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     return names
 
 
@@ -349,5 +349,5 @@ def test_a_gated_model_names_the_login(fetched, monkeypatch):
     def refuse(*arguments, **options):
         raise GatedRepoError("401", response=mock.Mock(headers={}))
 
-    monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
     assert "hf auth login" in refused(export.main, "some/model exported")

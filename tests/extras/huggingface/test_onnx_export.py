@@ -1,13 +1,15 @@
 """ONNX Runtime gives our outputs, at other batch sizes and lengths than the export saw. Each export takes seconds."""
 
 import dataclasses
+import os
+import sys
 from pathlib import Path
 
 import onnxruntime
 import pytest
 import torch
 import transformers
-from helpers import PATTERNS, run
+from helpers import PATTERNS, ROOT, run
 
 from extras import checkpoints as models
 from extras.encoders import ENCODERS
@@ -34,9 +36,12 @@ def test_the_graph_gives_our_outputs(checkpoints, capfd, arch):
     for weight in ours.eval().parameters():
         weight.data += 0.2 * torch.randn_like(weight)
     about = {"arch": arch, "config": ours.encoder.config, "head": Head(head, labels=["a", "b"], pooling="cls")}
-    checkpoint.write(Path("ours.pt"), dataclasses.replace(stored, **about, weights=ours.state_dict()))
+    checkpoint.write(Path("ours.pt"), dataclasses.replace(stored, **about, weights={}).with_weights_of(ours))
     run(export.main, "ours.pt exported --onnx")
     assert "aten" not in "".join(capfd.readouterr())  # torch prints a graph that it had to trace a second time
+
+    for path in Path("exported").iterdir():
+        assert not any(os.fsencode(folder) in path.read_bytes() for folder in (ROOT, sys.prefix, Path.cwd())), path
 
     session = onnxruntime.InferenceSession("exported/model.onnx")
     tokenizer = transformers.AutoTokenizer.from_pretrained("exported", trust_remote_code=True)
