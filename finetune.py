@@ -29,6 +29,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
+import support.threads  # noqa: F401
+
 import numpy as np
 import torch
 import torch.nn.functional as F

@@ -152,7 +152,7 @@ def attention(qkv: Tensor, mask: Tensor | None, heads: int, dropout: Dropout) ->
     q, k, v = split_heads(qkv, heads)  # (B, A, T, D)
     scores = (q * q.size(-1) ** -0.5) @ k.transpose(2, 3)  # (B, A, T, T)
     if mask is not None:
-        scores = scores + torch.where(mask, 0.0, torch.finfo(scores.dtype).min)
+        scores = scores + torch.where(mask, 0.0, torch.finfo(scores.dtype).min).to(scores.dtype)
     context = dropout(scores.softmax(-1)) @ v  # (B, A, T, D)
     return context.transpose(1, 2).flatten(2)
 
@@ -307,6 +307,8 @@ def send(tensor: Tensor, device: torch.device | str) -> Tensor:
 
 # Faster ways to the same numbers. None of them is part of the method.
 
+HAS_AMX = bool(torch.cpu.get_capabilities().get("amx_bf16"))  # Intel's matrix units
+
 
 def self_attention(qkv: Tensor, packing: Packing, heads: int, dropout: Dropout, reach: int | None = None) -> Tensor:
     """What `attention` gives on the padded sequences, from (N, 3H) to (N, H).
@@ -325,8 +327,9 @@ def self_attention(qkv: Tensor, packing: Packing, heads: int, dropout: Dropout, 
 
 
 def fused_attention(qkv: Tensor, mask: Tensor | None, heads: int, dropout: Dropout) -> Tensor:
-    """`attention` as one kernel, which the CPU has only without dropout."""
-    if dropout.rate and is_eager_cpu(qkv):
+    """`attention` as one kernel. The CPU's has no dropout, and in bf16 it needs AMX to be the faster way."""
+    is_slower = qkv.dtype == torch.bfloat16 and not HAS_AMX and qkv.size(1) <= 512
+    if is_eager_cpu(qkv) and (dropout.rate or is_slower):
         return attention(qkv, mask, heads, dropout)
     q, k, v = split_heads(qkv, heads)
     return F.scaled_dot_product_attention(q, k, v, mask, dropout.rate).transpose(1, 2).flatten(2)

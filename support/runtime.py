@@ -16,13 +16,13 @@ import torch.distributed as dist
 import torch.distributed.nn  # if imported after the process group starts, it keeps the group's threads alive at exit
 from torch import Tensor
 
-from model import Config, Dropout, Packing, self_attention, send, suits_flash
+from model import HAS_AMX, Config, Dropout, Packing, self_attention, send, suits_flash
 from support import cli
 from support.cli import UserError, first_line, note
 
 PRECISIONS = {"auto": None, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PRECISION_HELP = "auto is bf16 where that is fast, and otherwise fp16 on a GPU and fp32 on a CPU"
-NARROW = 128  # up to this hidden size, casting and planning for each new shape cost a CPU more than bf16 saves
+NARROW = 128  # below this hidden size, casting and planning for each new shape cost a CPU more than bf16 saves
 M_TRIM_THRESHOLD = -1  # from malloc.h
 M_MMAP_MAX = -4
 
@@ -52,7 +52,8 @@ class Runtime:
 
     def tune(self, config: Config) -> None:
         """Set up for training such an encoder."""
-        if self.precision_flag == "auto" and self.device.type == "cpu" and config.hidden <= NARROW:
+        is_narrow = config.hidden <= NARROW if HAS_AMX else config.hidden < NARROW  # planning for AMX takes longer
+        if self.precision_flag == "auto" and self.device.type == "cpu" and is_narrow:
             self.precision = "fp32"
         keep_freed_memory()
         # An H100 prefers cuDNN where there is a mask. It plans anew for each shape, and may round dropout coarsely.

@@ -5,6 +5,8 @@ import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
+import support.threads  # noqa: F401
+
 import numpy as np
 import pytest
 import torch
@@ -15,6 +17,7 @@ from helpers import (
     PATTERNS,
     ROOT,
     SMALL,
+    FullStops,
     conllu,
     copy_of_plainbert,
     on_ranks,
@@ -59,16 +62,6 @@ def batches_built_here(request, monkeypatch):
     """As they are off Linux, unless a test is marked. Forking this process costs more than a tiny run does."""
     if not request.node.get_closest_marker("workers") and not request.node.get_closest_marker("gpu"):
         monkeypatch.setattr(feed, "sys", SimpleNamespace(platform="any other"))
-
-
-class FullStops(sentences.Splitter):
-    """Every full stop ends a sentence. That is true of the patterns, and the GPU tests then need no nltk."""
-
-    def __init__(self, texts):
-        pass
-
-    def ends_sentence(self, word, following):
-        return True
 
 
 @pytest.fixture(scope="session")

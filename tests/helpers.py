@@ -21,7 +21,7 @@ from extras.huggingface import other_tokenizers
 from extras.objectives import new_system
 from extras.pretraining import command, steps
 from objectives import Vocabulary
-from support import hub
+from support import hub, sentences
 from support.cli import UserError
 from support.runtime import Runtime
 
@@ -40,9 +40,19 @@ JOINED = "Mr. Dupr\u00e9 went to the caf\u00e9. It was shut! He went home."
 SMALL = "--size L2-H32-A2 --seq-len 32 --batch-size 8 --lr 1e-3 --precision fp32 --device cpu --log-every 1"
 
 
-def patterned_text(rng, sentences):
+class FullStops(sentences.Splitter):
+    """Every full stop ends a sentence. That is true of the patterns, and the GPU tests then need no nltk."""
+
+    def __init__(self, texts):
+        pass
+
+    def ends_sentence(self, word, following):
+        return True
+
+
+def patterned_text(rng, count):
     """Within a sentence, any word gives away its neighbours."""
-    return " ".join(rng.choice(PATTERNS) for _ in range(sentences))
+    return " ".join(rng.choice(PATTERNS) for _ in range(count))
 
 
 def pairwise_grid(*axes):
@@ -189,10 +199,10 @@ def squad_file(questions, version="1.1"):
     return json.dumps({"version": version, "data": [{"title": "", "paragraphs": paragraphs}]})
 
 
-def conllu(sentences):
+def conllu(count):
     """A word mostly decides its part of speech, and its place its relation."""
-    rng, lines = random.Random(sentences), []
-    for _ in range(sentences):
+    rng, lines = random.Random(count), []
+    for _ in range(count):
         for place, word in enumerate(patterned_text(rng, 1).split(), 1):
             pos = ["NOUN", "VERB", "DET", "NUM"][(len(word) + (rng.random() < 0.1)) % 4]
             lines.append(f"{place}\t{word}\t_\t{pos}\t_\t_\t0\t{['root', 'nsubj', 'obj'][place % 3]}\t_\t_")

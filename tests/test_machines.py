@@ -147,9 +147,17 @@ def native_bf16(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("size", "asked", "chosen"), [("tiny", "auto", "fp32"), ("small", "auto", "bf16"), ("tiny", "bf16", "bf16")]
+    ("size", "asked", "has_amx", "chosen"),
+    [
+        ("tiny", "auto", True, "fp32"),
+        ("tiny", "auto", False, "bf16"),
+        ("L2-H64-A2", "auto", False, "fp32"),
+        ("small", "auto", True, "bf16"),
+        ("tiny", "bf16", True, "bf16"),
+    ],
 )
-def test_a_cpu_takes_bf16_only_where_that_is_faster(native_bf16, size, asked, chosen):
+def test_a_cpu_takes_bf16_only_where_that_is_faster(native_bf16, monkeypatch, size, asked, has_amx, chosen):
+    monkeypatch.setattr(runtime, "HAS_AMX", has_amx)
     cpu = runtime.Runtime("cpu", asked)
     cpu.tune(Config.of_size(size, 9))
     assert cpu.precision == chosen and (cpu.autocast_dtype is None) == (chosen == "fp32")

@@ -80,21 +80,21 @@ def test_trained_weights_get_a_lower_rate_once(corpus):
 
 
 @pytest.mark.parametrize(
-    ("flags", "length", "batch_size"),
+    ("flags", "length", "batch_size", "short_steps"),
     [
-        ("--recipe fast", 256, 16),
-        ("--recipe fast --arch modern --seq-len 256", 256, 16),
-        ("--recipe fast --seq-len 64", 64, 64),
-        ("--recipe fast --batch-size 32", 256, 32),
-        ("--recipe fast --data sample", 128, 8),
-        ("--recipe fast --arch modernbert", 64, 64),
-        ("--recipe fast --arch modernbert --seq-len 256", 256, 64),
-        ("--arch modern", 512, 64),
-        ("--recipe fast --arch bert", 512, 64),
-        ("--recipe fast --size small", 512, 64),
-        ("--arch modernbert", 512, 64),
+        ("--recipe fast", 256, 16, 1000),
+        ("--recipe fast --seq-len 256", 256, 16, 0),
+        ("--recipe fast --seq-len 64", 64, 64, 0),
+        ("--recipe fast --batch-size 32", 256, 32, 0),
+        ("--recipe fast --batch-size 32 --short-steps 5", 256, 32, 5),
+        ("--recipe fast --data sample", 128, 8, 0),
+        ("--recipe fast --arch modernbert", 64, 64, 0),
+        ("--recipe fast --arch bert", 512, 8, 1000),
+        ("--recipe fast --size L4-H256-A4", 512, 8, 1000),
+        ("--recipe fast --size small", 512, 64, 1000),
+        ("--arch modern", 512, 64, 0),
     ],
 )
-def test_the_fast_recipe_has_its_own_batches_at_tiny(flags, length, batch_size):
+def test_the_fast_recipes_steps_if_no_sequence_has_padding(flags, length, batch_size, short_steps):
     settings = with_defaults(cli.parse(Settings, None, f"--data mine --size tiny {flags}".split()))
-    assert (settings.seq_len, settings.batch_size) == (length, batch_size)
+    assert (settings.seq_len, settings.batch_size, settings.short_steps) == (length, batch_size, short_steps)

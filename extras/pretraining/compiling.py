@@ -2,25 +2,21 @@
 
 All compiling is done before the clock starts, and the result must match the plain step or it is not used. The rare
 micro-batch that fits none of the shapes takes the plain step too.
-
-A micro-batch is filled up to a shape with sequences that nothing scores. To the network they are ordinary ones, so no
-real token sees them, and flash attention covers them: tokens past its last sequence would get unwritten gradients.
 """
 
+import contextlib
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import Packing
-from objectives import IGNORE
+from extras.pretraining.shapes import Shape, filled, shape_of
 from support import cli, feed
 from support.runtime import Runtime, is_close
-from train import MicroBatch, Scored, Step
+from train import MicroBatch, Step
 
 Build = Callable[[int, float], Step]  # from a step and the share of the budget that is spent
 
@@ -35,22 +31,6 @@ class Static(NamedTuple):
     """A micro-batch that was filled up to a shape that is compiled."""
 
     micro: MicroBatch
-
-
-class Shape(NamedTuple):
-    sequences: int
-    width: int
-    tokens: dict[str, int]  # of each Packing in a micro-batch, by its field's name
-    scored: dict[str, int]  # and of each Scored
-
-    def holds(self, other: "Shape") -> bool:
-        fillers = self.sequences - other.sequences
-        if fillers < 1 or other.width > self.width:
-            return False
-        for name, tokens in other.tokens.items():  # no filler sequence may be empty or too long
-            if not fillers <= self.tokens[name] - tokens <= fillers * self.width:
-                return False
-        return all(count <= self.scored[name] for name, count in other.scored.items())
 
 
 class Compiled(nn.Module):
@@ -92,7 +72,8 @@ def compile_step(plain: nn.Module, build: Build, runtime: Runtime) -> tuple[nn.M
     torch._dynamo.config.optimize_ddp = False  # it would compile anew, and in pieces, once DDP is around it
     compiled = Compiled(plain, graphs=runtime.device.type == "cuda")
     try:
-        fault = find_fault(compiled, examples, steps[0].n_scored, runtime)
+        with no_zero_matrices(plain):
+            fault = find_fault(compiled, examples, steps[0].n_scored, runtime)
     except Exception as error:  # compilers fail in many ways, as when the machine has none
         fault = cli.first_line(error)
     plain.train()
@@ -116,6 +97,20 @@ def as_static(micro: MicroBatch, shapes: Sequence[Shape]) -> MicroBatch | Static
         if shape.holds(shape_of(micro)):
             return Static(filled(micro, shape))
     return micro
+
+
+@contextlib.contextmanager
+def no_zero_matrices(network: nn.Module) -> Iterator[None]:
+    """The fast recipe starts with some. They stop the gradient of all below them, and so would hide a fault there."""
+    zeros = [weight.data for weight in network.parameters() if weight.ndim == 2 and not weight.any()]
+    rng = torch.Generator().manual_seed(0)
+    for weight in zeros:
+        weight.copy_(torch.randn(weight.shape, generator=rng) / weight.size(1) ** 0.5)
+    try:
+        yield
+    finally:
+        for weight in zeros:
+            weight.zero_()
 
 
 def find_fault(
@@ -156,18 +151,6 @@ def loss_and_gradient(
 # The shapes.
 
 
-def shape_of(micro: MicroBatch) -> Shape:
-    fields = micro._asdict()
-    packings = {name: field for name, field in fields.items() if isinstance(field, Packing)}
-    sequences, width = next(iter(packings.values())).mask.shape
-    tokens = {name: len(packing.real) for name, packing in packings.items()}
-    scored = {name: len(field.tokens) for name, field in fields.items() if isinstance(field, Scored)}
-    for name, field in fields.items():
-        if isinstance(field, list):
-            scored |= {f"{name} {number}": len(one.tokens) for number, one in enumerate(field)}
-    return Shape(sequences, width, tokens, scored)
-
-
 def choose_shapes(sample: Sequence[MicroBatch]) -> list[Shape]:
     """Shapes that hold the sample's micro-batches, from the smallest up and evenly spaced in their number of tokens."""
     seen = [shape_of(micro) for micro in sample]
@@ -199,30 +182,3 @@ def holding(band: Sequence[Shape], width: int, spacing: float) -> Shape:
 def with_room(count: int) -> int:
     """A hundredth more, for what the sample did not show, rounded up to a multiple of 16."""
     return 16 * math.ceil((1.01 * count + 1) / 16)
-
-
-def filled(micro: MicroBatch, shape: Shape) -> MicroBatch:
-    own = shape_of(micro)
-    fillers = shape.sequences - own.sequences
-    margins = (0, shape.width - own.width, 0, fillers)
-    fields: dict[str, Any] = {}
-    for name, field in micro._asdict().items():
-        if isinstance(field, Packing):
-            spare = shape.tokens[name] - own.tokens[name]
-            lengths = (spare + torch.arange(fillers)) // fillers  # as even as can be, and summing to `spare`
-            mask = F.pad(field.mask, margins)
-            mask[own.sequences :] = torch.arange(shape.width) < lengths[:, None]
-            fields[name] = Packing.of(mask)
-            last_token = shape.tokens[name] - 1
-        elif isinstance(field, Scored):
-            fields[name] = lengthened(field, shape.scored[name], last_token)
-        elif isinstance(field, list):
-            fields[name] = [lengthened(one, shape.scored[f"{name} {number}"], 0) for number, one in enumerate(field)]
-        else:
-            fields[name] = F.pad(field, margins)
-    return type(micro)(**fields)
-
-
-def lengthened(scored: Scored, count: int, token: int) -> Scored:
-    extra = (0, count - len(scored.tokens))
-    return Scored(F.pad(scored.tokens, extra, value=token), F.pad(scored.labels, extra, value=IGNORE))

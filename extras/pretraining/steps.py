@@ -11,7 +11,7 @@ from torch import Generator, Tensor, nn
 import train
 from data import Rows
 from extras.objectives.base import PaperSystem, System
-from extras.pretraining import lengths
+from extras.pretraining import lengths, shapes
 from extras.pretraining.settings import Settings
 from model import Network
 from objectives import loss_sum
@@ -48,7 +48,14 @@ def build_step(
     batch = system.batch(sequences, numbers, rng, progress)
     counts = torch.tensor(system.counts(batch)).squeeze()
     epoch = (seen + (step + 1) * settings.batch_size) / len(full)
-    return train.Step(micro_batches(system, batch, runtime), counts, int(batch.mask.sum()), epoch)
+    micros = micro_batches(system, batch, runtime)
+    if (
+        settings.recipe == "fast"
+        and (runtime.device.type, runtime.precision) == ("cpu", "bf16")
+        and not settings.compile
+    ):
+        micros = [shapes.rounded(micro) for micro in micros]
+    return train.Step(micros, counts, int(batch.mask.sum()), epoch)
 
 
 def micro_batches(system: System, batch: train.Batch, runtime: Runtime) -> list[Any]:

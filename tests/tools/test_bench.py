@@ -35,8 +35,10 @@ def steps_that_take(seconds, runtime):
 
 def test_rates_and_ratios_are_those_of_a_worked_example(warm_processes):
     entrants = {  # the first turn warms up, and is not counted
-        "plainbert": race.Work(partial(steps_that_take, [99, 99, 1, 1, 2, 2, 1, 3]), steps=2, amount=400),
-        "peer": race.Work(partial(steps_that_take, [99, 2, 10, 4]), steps=1, amount=100),
+        "plainbert": race.Work(
+            partial(steps_that_take, [99, 99, 1, 1, 2, 2, 1, 3]), steps=2, amounts=[1, 400, 400, 400]
+        ),
+        "peer": race.Work(partial(steps_that_take, [99, 2, 10, 4]), steps=1, amounts=[1, 100, 100, 100]),
     }
     ours, theirs = race.take_turns(entrants, Runtime("cpu"), rounds=3, unit="tokens/s")
     assert (ours["rate"], ours["seconds"], ours["ratio"]) == (100, 4, 1)  # of 200, 100 and 100 tokens a second
@@ -46,11 +48,12 @@ def test_rates_and_ratios_are_those_of_a_worked_example(warm_processes):
 def test_each_side_is_credited_with_the_tokens_that_it_embeds(monkeypatch):
     def counted(entrants, runtime, rounds, unit):
         for name, work in entrants.items():
-            embedded.clear()
             with contextlib.closing(work.start(runtime)) as steps:
-                for _ in range(work.steps):
-                    next(steps)
-            credited[name] = (work.amount, sum(embedded))
+                for turn in range(2):
+                    embedded.clear()
+                    for _ in range(work.steps):
+                        next(steps)
+                    credited[name, turn] = (work.amounts[turn], sum(embedded))
         return []
 
     def embedding(ids, table, *rest, plain=torch.nn.functional.embedding):
@@ -61,7 +64,8 @@ def test_each_side_is_credited_with_the_tokens_that_it_embeds(monkeypatch):
     monkeypatch.setattr(bench, "take_turns", counted)
     monkeypatch.setattr(torch.nn.functional, "embedding", embedding)
     bench.pretraining("shuffle_random", bench.Settings(size="L1-H16-A2", batch_size=2), Runtime("cpu"), 1, 1.0)
-    assert len(credited) == 3 and all(amount == seen > 0 for amount, seen in credited.values())
+    assert len(credited) == 6 and all(amount == seen > 0 for amount, seen in credited.values())
+    assert all(credited[name, 0] != credited[name, 1] for name, _ in credited)  # each turn has new batches
 
 
 def test_a_slowed_corruption_is_really_slowed(corpus, warm_processes):
@@ -84,8 +88,9 @@ def test_whole_commands_take_turns(corpus, monkeypatch, warm_processes):
 @pytest.mark.parametrize("start", [contenders.our_pretraining, contenders.experts_pretraining])
 def test_ours_and_the_expert_spend_nothing_on_padding(objective, start):
     config, ids = Config.of_size("L2-H32-A2", contenders.VOCAB_SIZE), contenders.random_sequences(1, 0.65)
-    assert (ids != contenders.PAD).float().mean() == pytest.approx(0.65, abs=0.002)
-    steps = start(config, objective, ids, False, Runtime("cpu", "fp32"))
+    many = torch.cat([contenders.random_sequences(1, 0.65, seed) for seed in range(500)])
+    assert (many != contenders.PAD).float().mean() == pytest.approx(0.65, abs=0.002)
+    steps = start(config, objective, ids[None], False, Runtime("cpu", "fp32"))
     with FlopCounterMode(display=False) as counter, contextlib.closing(steps):
         for _ in range(contenders.BATCHES):
             next(steps)

@@ -2,6 +2,7 @@
 
 Each contender is a process of its own, so that its peak memory is its own, and they take turns step by step, so that
 a drift in the machine's speed falls on all alike. All get the same text, dropout, precision and optimizer settings.
+Each turn has new batches, as training has: a step is slower the first time that it meets a shape.
 """
 
 import importlib.util
@@ -34,7 +35,7 @@ from support.cli import UserError, option
 from support.files import Record
 from support.runtime import PRECISIONS, Runtime, device_name
 from tools.bench import contenders
-from tools.bench.race import Work, compared, started, take_turns
+from tools.bench.race import UNTIMED_TURNS, Work, compared, started, take_turns
 
 __all__ = ["main"]
 
@@ -100,11 +101,14 @@ def pretraining(case: str, settings: Settings, runtime: Runtime, rounds: int, pe
     objective, fill = PRETRAINING[case]
     is_gpu = runtime.device.type == "cuda"
     config = Config.of_size(settings.size, contenders.VOCAB_SIZE)
-    ids = contenders.random_sequences(settings.batch_size or (32 if is_gpu else 8), fill)
-    repeats = 5 if is_gpu else 1  # a GPU runs behind the program, so its turns are longer
-    all_tokens = int((ids != contenders.PAD).sum())
-    first_tokens = int((ids[:: contenders.BATCHES] != contenders.PAD).sum())
-    sides = {  # the slowest takes only the first of the batches
+    batch_size = settings.batch_size or (32 if is_gpu else 8)
+    repeats = 5 if is_gpu else 1  # sets in a turn. A GPU runs behind the program, so its turns are longer
+    seeds = range(repeats * (rounds + UNTIMED_TURNS))
+    sets = torch.stack([contenders.random_sequences(batch_size, fill, seed) for seed in seeds])
+    lengths = (sets != contenders.PAD).sum(2).unflatten(0, (-1, repeats))  # (turns, repeats, sequences)
+    all_tokens = lengths.sum((1, 2)).tolist()
+    first_tokens = lengths[..., :: contenders.BATCHES].sum((1, 2)).tolist()
+    sides = {  # the slowest takes only one batch of each set
         "plainbert": (contenders.our_pretraining, contenders.BATCHES, all_tokens),
         "transformers": (contenders.papers_pretraining, 1, first_tokens),
         "transformers, expert": (contenders.experts_pretraining, contenders.BATCHES, all_tokens),
@@ -112,9 +116,9 @@ def pretraining(case: str, settings: Settings, runtime: Runtime, rounds: int, pe
     entrants = {}
     for compiled in [False, True] if settings.compile else [False]:
         for name, (start, steps, tokens) in sides.items():
-            work = Work(partial(start, config, objective, ids, compiled), repeats * steps, repeats * tokens)
+            work = Work(partial(start, config, objective, sets, compiled), repeats * steps, tokens)
             entrants[f"{name}, compiled" if compiled else name] = work
-    flops_a_token = useful_flops(config, ids, objective) / all_tokens
+    flops_a_token = useful_flops(config, sets.flatten(0, 1), objective) / sum(all_tokens)
     rows = take_turns(entrants, runtime, rounds, "tokens/s")
     return [row | {"share_of_matrix_rate": flops_a_token * row["rate"] / peak} for row in rows]
 
@@ -130,15 +134,19 @@ def fine_tuning(settings: Settings, runtime: Runtime, rounds: int) -> list[Recor
         examples["train"], tokenizer, finetune.Settings.max_length, for_training=True
     )
     stream = finetune.shuffled_batches(features, finetune.Settings.batch_size, seed=0)
-    batches: list[Any] = [next(stream) for _ in range(20 if runtime.device.type == "cuda" else 4)]
+    steps = 20 if runtime.device.type == "cuda" else 4
+    turns: list[Any] = [[next(stream) for _ in range(steps)] for _ in range(rounds + UNTIMED_TURNS)]
+    batches = [batch for turn in turns for batch in turn]
+    grouped = [batch for turn in turns for batch in contenders.by_length(turn)]
     config = Config.of_size(settings.size, tokenizer.size)
     sides = {
         "plainbert": partial(contenders.our_fine_tuning, config, batches),
         "transformers, padded to 128": partial(contenders.their_fine_tuning, config, batches, "padded"),
         "transformers, dynamic padding": partial(contenders.their_fine_tuning, config, batches, "dynamic"),
-        "transformers, expert": partial(contenders.their_fine_tuning, config, batches, "expert"),
+        "transformers, expert": partial(contenders.their_fine_tuning, config, grouped, "expert"),
     }
-    entrants = {name: Work(start, len(batches), sum(map(len, batches))) for name, start in sides.items()}
+    examples = [sum(map(len, turn)) for turn in turns]
+    entrants = {name: Work(start, steps, examples) for name, start in sides.items()}
     return take_turns(entrants, runtime, rounds, "examples/s")
 
 

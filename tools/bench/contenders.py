@@ -36,31 +36,33 @@ PAD = 1
 TOKENIZER = cast(Tokenizer, SimpleNamespace(pad_id=PAD))
 LENGTH = 512
 LR = 5e-5
-BATCHES = 4  # and as many lengths, so that grouping by length leaves no padding at all
+BATCHES = 4  # in a set of sequences, which has as many lengths, so that grouping by length leaves no padding at all
 
 
-def random_sequences(batch_size: int, fill: float) -> Tensor:
-    """Sequences for BATCHES steps, shortest first. Their lengths are evenly spread and average `fill` of 512."""
-    spread = (2 * torch.arange(BATCHES) + 1) / BATCHES - 1  # within -1 and 1
+def random_sequences(batch_size: int, fill: float, seed: int = 0) -> Tensor:
+    """A set, shortest first. Its lengths average `fill` of 512, and are new for each seed, as a corpus's are."""
+    rng = torch.Generator().manual_seed(seed)
+    spread = 2 * (torch.arange(BATCHES) + torch.rand(BATCHES, generator=rng)) / BATCHES - 1  # within -1 and 1
     lengths = (LENGTH * (fill + (1 - fill) * spread)).round().long().repeat_interleave(batch_size)
-    ids = torch.randint(4, VOCAB_SIZE - 1, (len(lengths), LENGTH), generator=torch.Generator().manual_seed(0))
+    ids = torch.randint(4, VOCAB_SIZE - 1, (len(lengths), LENGTH), generator=rng)
     ids[:, 0] = 0
     ids[torch.arange(len(lengths)), lengths - 1] = 2
     return ids.masked_fill(torch.arange(LENGTH) >= lengths[:, None], PAD)
 
 
 class MixedSequences:
-    """In place of data.Rows: each step gets sequences of every length."""
+    """In place of data.Rows: the sets one after another, each in a random order. So every step has a new shape."""
 
-    def __init__(self, ids: Tensor) -> None:
-        self.ids = ids
+    def __init__(self, sets: Tensor) -> None:
+        order = torch.rand(sets.shape[:2], generator=torch.Generator().manual_seed(0)).argsort(1)
+        self.ids = sets.take_along_dim(order[..., None], 1).flatten(0, 1)
         self.corpus = SimpleNamespace(tokenizer=TOKENIZER)
 
     def __len__(self) -> int:
         return len(self.ids)
 
-    def for_step(self, step: int, batch_size: int = 0, seed: int = 0) -> list[int]:
-        return list(range(step % BATCHES, len(self.ids), BATCHES))
+    def for_step(self, step: int, batch_size: int, seed: int) -> list[int]:
+        return [number % len(self) for number in range(step * batch_size, (step + 1) * batch_size)]
 
     def batch(self, numbers: list[int]) -> np.ndarray:
         return self.ids[numbers].numpy()
@@ -75,14 +77,14 @@ def system_for(objective: str) -> System:
 # Ours, as the commands run it.
 
 
-def our_pretraining(config: Config, objective: str, ids: Tensor, compiled: bool, runtime: Runtime) -> Steps:
+def our_pretraining(config: Config, objective: str, sets: Tensor, compiled: bool, runtime: Runtime) -> Steps:
     runtime.tune(config)
     system = system_for(objective)
     network = system.network(Encoder(config)).to(runtime.device)
     optimizer = Optimizer(network, train.adamw(network, runtime), runtime.precision)
-    size = len(ids) // BATCHES
+    size = sets.size(1) // BATCHES
     settings = train.Settings(objective, batch_size=size, micro_batch_size=size)
-    build = partial(train.build_step, settings, cast(data.Rows, MixedSequences(ids)), system.vocab, runtime)
+    build = partial(train.build_step, settings, cast(data.Rows, MixedSequences(sets)), system.vocab, runtime)
     if not compiled:
         with feed.steps(build, zip(itertools.count()), runtime) as steps:
             yield from (train.train_step(network, optimizer, step, LR, runtime) for step in steps)
@@ -108,19 +110,18 @@ def our_fine_tuning(config: Config, batches: Sequence[list[finetune.Feature]], r
 # Theirs: a plain loop around the stock class, with SDPA and fused AdamW, and none of the Trainer's overhead.
 
 
-def papers_pretraining(config: Config, objective: str, ids: Tensor, compiled: bool, runtime: Runtime) -> Steps:
+def papers_pretraining(config: Config, objective: str, sets: Tensor, compiled: bool, runtime: Runtime) -> Steps:
     """As in the paper's code: sequences padded to 512, and the head on every position."""
     system = system_for(objective)
     network = stock_pretrainer(config, system, runtime)
     step = their_step(network, partial(stock_loss, network), train.WEIGHT_DECAY, compiled, runtime)
     rng = torch.Generator()
-    sequences = ids[::BATCHES]
-    while True:
+    for sequences in sets[:, ::BATCHES]:
         corrupted, labels = system.corrupt(sequences, rng)
         yield step(corrupted, sequences != PAD, labels)
 
 
-def experts_pretraining(config: Config, objective: str, ids: Tensor, compiled: bool, runtime: Runtime) -> Steps:
+def experts_pretraining(config: Config, objective: str, sets: Tensor, compiled: bool, runtime: Runtime) -> Steps:
     """Our allocator setting, batches of one length that are ready beforehand, and MLM's head on the chosen only."""
     keep_freed_memory()
     system = system_for(objective)
@@ -134,23 +135,26 @@ def experts_pretraining(config: Config, objective: str, ids: Tensor, compiled: b
 
     step = their_step(network, loss_of, train.WEIGHT_DECAY, compiled, runtime)
     batches = []
-    for sequences in ids.chunk(BATCHES):
+    for sequences in sets.flatten(0, 1).chunk(len(sets) * BATCHES):
         corrupted, labels = system.corrupt(sequences[:, sequences[0] != PAD], torch.Generator())
         batches.append((corrupted, labels, true_positions(labels != IGNORE)))
-    for batch in itertools.cycle(batches):
+    for batch in batches:
         yield step(*batch)
 
 
+def by_length(batches: Sequence[list[finetune.Feature]]) -> list[list[finetune.Feature]]:
+    features = sorted(itertools.chain(*batches), key=lambda one: len(one.ids))
+    size = len(batches[0])
+    return [features[start : start + size] for start in range(0, len(features), size)]
+
+
 def their_fine_tuning(config: Config, batches: Sequence[list[finetune.Feature]], way: str, runtime: Runtime) -> Steps:
-    """`way` is padded (to 128), dynamic (to the longest) or expert (with sequences regrouped by length too)."""
+    """`way` is padded (to 128), dynamic (to the longest) or expert (whose batches are grouped `by_length` too)."""
     if way == "expert":
         keep_freed_memory()
-        by_length = sorted(itertools.chain(*batches), key=lambda one: len(one.ids))
-        size = len(batches[0])
-        batches = [by_length[start : start + size] for start in range(0, len(by_length), size)]
     network = stock_network("SequenceClassification", config, 2, runtime)
     step = their_step(network, partial(stock_loss, network), 0.0, False, runtime)
-    for sequences in itertools.cycle(batches):
+    for sequences in batches:
         longest = 128 if way == "padded" else max(len(one.ids) for one in sequences)
         ids = torch.tensor([list(one.ids) + [PAD] * (longest - len(one.ids)) for one in sequences])
         yield step(ids, ids != PAD, torch.tensor([one.target for one in sequences]))

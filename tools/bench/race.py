@@ -25,12 +25,13 @@ from support.runtime import Runtime
 Steps = Iterator[object]  # each `next` takes one training step
 WARM_UP_STEPS = 10
 TURN_STEPS = 15
+UNTIMED_TURNS = 2  # the first warms up, and on a GPU the last is profiled
 
 
 class Work(NamedTuple):
     start: Callable[[Runtime], Steps]
     steps: int  # in a turn
-    amount: float  # the tokens or examples in those
+    amounts: Sequence[float]  # the tokens or examples of each turn, from the one that warms up
 
 
 def take_turns(entrants: dict[str, Work], runtime: Runtime, rounds: int, unit: str) -> list[Record]:
@@ -45,7 +46,8 @@ def take_turns(entrants: dict[str, Work], runtime: Runtime, rounds: int, unit: s
         except (EOFError, ConnectionError):
             raise UserError("a contender died; if memory ran out, lower --batch-size") from None
 
-    rows = compared([{name: entrants[name].amount / turn[name] for name in turn} for turn in turns], unit)
+    speeds = [{name: entrants[name].amounts[at] / turn[name] for name in turn} for at, turn in enumerate(turns, 1)]
+    rows = compared(speeds, unit)
     for row, (name, (peak_bytes, kernel_seconds)) in zip(rows, reports.items(), strict=True):
         row |= {"seconds": statistics.median(turn[name] for turn in turns), "peak_mb": peak_bytes / 2**20}
         if kernel_seconds:

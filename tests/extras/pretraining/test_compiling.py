@@ -13,7 +13,7 @@ from torch._dynamo.backends.common import aot_autograd
 import data
 import train
 from extras.objectives import SYSTEMS
-from extras.pretraining import compiling
+from extras.pretraining import compiling, shapes
 from extras.pretraining.settings import Settings
 from extras.pretraining.steps import Loss
 from model import Packing
@@ -65,12 +65,16 @@ def test_filler_changes_neither_loss_nor_gradient(corpus, checkpoints, name, arc
     parts = [step.micro_batches[0] for step in steps]
     chosen = compiling.choose_shapes(parts)
     static = [compiling.as_static(part, chosen) for part in parts]
-    assert all(isinstance(part, compiling.Static) and compiling.shape_of(part.micro) in chosen for part in static)
+    assert all(isinstance(part, compiling.Static) and shapes.shape_of(part.micro) in chosen for part in static)
     loss_of = Loss(session.network, session.system)
-    found, expected = (
-        compiling.loss_and_gradient(loss_of, one, steps[0].n_scored, CPU) for one in (static[0].micro, parts[0])
-    )
-    assert all(runtime.is_close(ours, plain, 1e-5) for ours, plain in zip(found, expected, strict=True))
+    rounded = shapes.rounded(parts[0])
+    shape = shapes.shape_of(rounded)
+    assert shape.holds(shapes.shape_of(parts[0]))
+    assert not any(count % 64 for count in [*shape.tokens.values(), *shape.scored.values()])
+    expected = compiling.loss_and_gradient(loss_of, parts[0], steps[0].n_scored, CPU)
+    for micro in (static[0].micro, rounded):
+        found = compiling.loss_and_gradient(loss_of, micro, steps[0].n_scored, CPU)
+        assert all(runtime.is_close(ours, plain, 1e-5) for ours, plain in zip(found, expected, strict=True))
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +93,7 @@ def test_200_steps_on_real_rows_compile_at_most_four_graphs_and_none_on_the_cloc
     run(
         train.main, SMALL, "--objective mlm --compile --seq-len 64 --steps 200 --eval-every 200 --out run --data", prose
     )
-    static = [compiling.shape_of(part.micro) for part in seen if isinstance(part, compiling.Static)]
+    static = [shapes.shape_of(part.micro) for part in seen if isinstance(part, compiling.Static)]
     assert len(seen) == 200 and len(static) >= 190 and len(set(map(str, static))) == len(graphs) - 1 <= 3
     assert log_of("run")[-1]["seconds"] < 10_000
     assert sum(shape.tokens["packing"] for shape in static) < 1.2 * log_of("run")[-1]["tokens"]
@@ -152,6 +156,21 @@ def test_a_compiled_step_that_fails_gives_way_aloud(corpus, backend, capsys, fau
     assert_same_weights("plain/day5.pt", "compiled/day5.pt")
 
 
+def without_gelus_gradient(graph):
+    for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.gelu_backward.default):
+        node.target, node.args = torch.ops.aten.neg.default, node.args[:1]
+    graph.recompile()
+    return graph
+
+
+def test_a_fault_below_the_fast_recipes_zero_matrices_shows(corpus, backend, capsys):
+    backend(backward=without_gelus_gradient)
+    run(train.main, SMALL, "--recipe fast --steps 3 --out plain --data", corpus)
+    run(train.main, SMALL, "--recipe fast --steps 3 --out compiled --compile --data", corpus)
+    assert "gradient differs" in capsys.readouterr().err
+    assert_same_weights("plain/day5.pt", "compiled/day5.pt")
+
+
 def test_gradients_accumulate_although_a_replay_reuses_its_memory(corpus, backend):
     def replayed(graph):
         """As a CUDA graph does, it returns new tensors on the same memory each time."""
@@ -193,9 +212,9 @@ def test_shapes_hold_their_sample_however_odd_its_rows():
         chosen = compiling.choose_shapes(sample)
         assert len(chosen) <= compiling.MOST_SHAPES
         for inputs in sample:
-            shape = next(shape for shape in chosen if shape.holds(compiling.shape_of(inputs)))
-            filled = compiling.filled(inputs, shape)
-            assert compiling.shape_of(filled) == shape and filled.packing.starts.diff().min() >= 1
+            shape = next(shape for shape in chosen if shape.holds(shapes.shape_of(inputs)))
+            filled = shapes.filled(inputs, shape)
+            assert shapes.shape_of(filled) == shape and filled.packing.starts.diff().min() >= 1
             assert (
                 filled.packing.starts[-1] == len(filled.packing.real) and filled.ids.shape == filled.packing.mask.shape
             )

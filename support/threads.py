@@ -1,0 +1,12 @@
+"""Threads that share a busy machine fairly. OpenMP reads this when torch is imported, so a command imports it first.
+
+Between two operators, a thread that has no work spins, by default for milliseconds. Beside another program it then
+holds a core that the thread it waits for needs. Never spinning would slow an idle machine, so it spins briefly.
+"""
+
+import os
+
+SPINS = 2000
+
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", str(SPINS))
