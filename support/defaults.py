@@ -6,7 +6,6 @@ from model import Config
 
 PAPERS_LR = 3e-5  # in fine-tuning (Table 2)
 PAPERS_WIDTH = 512  # its smallest model's hidden size
-PUBLISHED_INIT_LR = 2e-5  # a published model was most often trained far longer, and at a larger batch size
 
 
 class Defaults(NamedTuple):
@@ -17,7 +16,7 @@ class Defaults(NamedTuple):
     dropout: float = 0.1
     pooling: str = "cls"
     # For train.py --init. None leaves it to the recipe.
-    init_max_lr: float | None = None
+    init_lr: float | None = None
     init_fast_lr: float | None = None  # with --recipe fast
     init_dropout: float | None = None
 
@@ -28,8 +27,9 @@ def lr_for(config: Config) -> float:
 
 
 def of_published(config: Config, pooling: str | None) -> Defaults:
+    """Its pretraining goes on at the rate of its fine-tuning."""
     is_papers = config.hidden >= PAPERS_WIDTH
-    for_init = {"init_max_lr": PUBLISHED_INIT_LR, "init_dropout": config.dropout}
+    for_init = {"init_lr": lr_for(config), "init_dropout": config.dropout}
     return Defaults(config.max_length, is_papers, lr_for(config), pooling=pooling or "cls", **for_init)
 
 

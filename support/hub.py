@@ -71,8 +71,11 @@ def fetch_model(repo: str, names: Sequence[str], advice: str) -> Path:
         try:
             paths.append(hf_hub_download(repo, name, revision=REVISIONS.get(repo), local_files_only=not is_online))
         except Exception as error:
+            response = getattr(error.__cause__, "response", None)  # a mirror's 404 does not say what is missing
             is_absent = isinstance(error, EntryNotFoundError)
-            if not is_absent or (is_online and isinstance(error, LocalEntryNotFoundError)):  # which is an outage
+            if is_online and isinstance(error, LocalEntryNotFoundError):
+                is_absent = response is not None and response.status_code == 404  # or else it is an outage
+            if not is_absent:
                 raise failure(repo, error if is_online else None, advice) from None
     if not paths:
         raise failure(repo, FileNotFoundError(f"it has no {names[0]}") if is_online else None, advice)

@@ -9,7 +9,7 @@ from pathlib import Path
 from model import Config
 from support import files
 from support.cli import Flags, with_tuples
-from support.defaults import Defaults, of_pretrained, of_published
+from support.defaults import Defaults, lr_for, of_pretrained, of_published
 from support.files import Record
 from support.identity import Code, own_hashes
 
@@ -69,7 +69,10 @@ def checkpoint(stored: Record) -> Record:
 def defaults(stored: Record, arch: str, config: Config, pooling: str | None) -> Defaults:
     """Of a checkpoint, or of an export's record. Where they are not stored, they follow from its settings."""
     if "defaults" in stored:
-        return Defaults(**stored["defaults"])
+        kept = dict(stored["defaults"])
+        if kept.pop("init_max_lr", None):  # one rate for published models of every size
+            kept["init_lr"] = lr_for(config)
+        return Defaults(**kept)
     settings = stored.get("settings", {})
     published = of_published(config, pooling)
     if "recipe" not in settings:  # a best.pt, which has only the settings of its fine-tuning
@@ -90,7 +93,7 @@ def after_fast_run(found: Defaults, config: Config, settings: Flags) -> Defaults
         found = found._replace(is_papers=False, lr=lr)
     if "repeated" in settings["objective"].split("+"):
         found = found._replace(dropout=0.0)
-    has_started_trained = settings["init"] or found.init_max_lr
+    has_started_trained = settings["init"] or found.init_lr
     return found._replace(init_fast_lr=settings["lr"] if has_started_trained else 0.2 * settings["lr"])
 
 

@@ -287,7 +287,7 @@ def test_a_fast_models_defaults_pass_through_best_pt_export_and_init(pretrain, t
         assert models.load(str(name)).defaults == stored
 
 
-def test_a_published_model_keeps_its_low_rate_its_dropout_and_its_objective_through_every_init(checkpoints, corpus):
+def test_a_published_model_keeps_its_rate_its_dropout_and_its_objective_through_every_init(checkpoints, corpus):
     run(export.main, checkpoints["mlm"], "model")
     config = {key: value for key, value in read_json("model/config.json").items() if key != "plainbert"}
     Path("model/config.json").write_text(json.dumps(config | {"hidden_dropout_prob": 0.2}))
@@ -295,5 +295,5 @@ def test_a_published_model_keeps_its_low_rate_its_dropout_and_its_objective_thro
         flags = f"--init {start} --recipe fast --seq-len 16 --batch-size 4 --steps 1 --days 1 --out {out} --data"
         run(train.main, flags, corpus)
         settings = load(f"{out}/day1.pt")["settings"]
-        assert (settings["lr"], settings["dropout"], settings["objective"]) == (2e-5, 0.2, "mlm")
+        assert (settings["lr"], settings["dropout"], settings["objective"]) == (9e-4, 0.2, "mlm")
     assert models.read(Path("second/day1.pt")).defaults.length == 512

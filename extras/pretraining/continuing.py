@@ -10,6 +10,7 @@ from pathlib import Path
 from extras import checkpoints
 from extras.objectives import parts
 from extras.objectives.base import System
+from extras.pretraining import fast
 from extras.pretraining.settings import RESULT_FLAGS, Settings
 from extras.pretraining.steps import Setup
 from model import SIZES, MaskedLM, Network
@@ -60,8 +61,8 @@ class Start:
 
     def defaults(self, recipe: str, recipes_lr: float) -> Flags:
         stored = self.checkpoint.defaults
-        lr = stored.init_fast_lr if recipe == "fast" and stored.init_fast_lr else recipes_lr
-        found = {"lr": min(lr, stored.init_max_lr or lr)}
+        lr = fast.init_lr(stored, self.checkpoint.config) if recipe == "fast" else stored.init_lr or recipes_lr
+        found = {"lr": float(f"{lr:.3g}")}
         return found if stored.init_dropout is None else found | {"dropout": stored.init_dropout}
 
     def network(self, system: System, settings: Settings, tokenizer: Tokenizer) -> Network:

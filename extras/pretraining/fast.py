@@ -21,7 +21,7 @@ from extras.pretraining import lengths
 from extras.pretraining.settings import Settings
 from model import Config
 from support.cli import Flags
-from support.defaults import Defaults
+from support.defaults import Defaults, lr_for
 from support.optimizer import Optimizer
 
 ARCH = "modern"
@@ -43,7 +43,8 @@ CAUTIOUS = Tuning(momentum=0.95, betas=(0.9, 0.999), adam_factor=1.0, decay_shar
 BOLD_LR = 1e-2  # both at a hidden size of 128
 CAUTIOUS_LR = 5e-3
 INIT_SHARE = 0.2  # of a run's learning rate, for going on from its weights
-FINE_TUNING_SHARE = 0.3  # and for fine-tuning them: they are large, and a low rate would hardly move them
+INIT_FACTOR = 3.0  # for going on from any weights: at least so many times the rate that AdamW has at their size
+FINE_TUNING_SHARE = 0.3  # of a run's rate, for its weights: they are large, and a low rate would hardly move them
 FINE_TUNING_LR = 1.5e-3  # at most, at a hidden size of 128
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Jordan's polynomial
@@ -63,6 +64,10 @@ def defaults(settings: Settings, flags: Flags, is_fresh: bool) -> Flags:
     if is_fresh:
         found["lr"] = by_width(BOLD_LR if arch == ARCH else CAUTIOUS_LR, Config.of_size(settings.size, 1).hidden)
     return found
+
+
+def init_lr(stored: Defaults, config: Config) -> float:
+    return max(stored.init_fast_lr or 0, INIT_FACTOR * lr_for(config))
 
 
 def defaults_after(found: Defaults, settings: Settings, config: Config, is_fresh: bool) -> Defaults:

@@ -49,11 +49,8 @@ def build_step(
     counts = torch.tensor(system.counts(batch)).squeeze()
     epoch = (seen + (step + 1) * settings.batch_size) / len(full)
     micros = micro_batches(system, batch, runtime)
-    if (
-        settings.recipe == "fast"
-        and (runtime.device.type, runtime.precision) == ("cpu", "bf16")
-        and not settings.compile
-    ):
+    plans_each_shape = runtime.device.type == "cpu" and runtime.precision == "bf16"
+    if plans_each_shape and settings.recipe == "fast" and not settings.compile:
         micros = [shapes.rounded(micro) for micro in micros]
     return train.Step(micros, counts, int(batch.mask.sum()), epoch)
 

@@ -99,7 +99,7 @@ def test_a_releases_checkpoints_get_the_defaults_of_their_recipe(release):
     fast, paper = (models.read(Path(name, "last.pt")).defaults for name in ("fast", "paper"))
     assert (fast.length, fast.pooling, fast.lr) == (16, "mean", 1.5e-3)
     assert fast.init_fast_lr == read_json("fast/config.json")["settings"]["lr"] / 5
-    assert (paper.length, paper.pooling, paper.init_fast_lr, paper.init_max_lr) == (16, "cls", None, None)
+    assert (paper.length, paper.pooling, paper.init_fast_lr, paper.init_lr) == (16, "cls", None, None)
 
 
 def test_a_releases_results_stay_in_results_json_when_its_command_is_repeated(release):

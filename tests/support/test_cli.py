@@ -20,7 +20,7 @@ from tools import bench, compare, demo, download, explain, export, probe
 TRAIN = SimpleNamespace(__name__="train", main=train.main, Settings=Settings)  # with the flags behind its door
 FINETUNE = SimpleNamespace(__name__="finetune", main=finetune.main, Settings=fine_tuning.Settings)
 COMMANDS = [data, TRAIN, FINETUNE, bench, compare, demo, download, explain, export, probe]
-MAY_BE_ZERO = {"seed", "seeds", "pretrain_seeds", "dropout"}
+MAY_BE_ZERO = {"seed", "seeds", "pretrain_seeds", "dropout", "short_steps"}
 NUMBERS = [
     pytest.param(command, field, id=f"{command.__name__} {field.name}")
     for command in COMMANDS

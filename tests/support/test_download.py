@@ -103,7 +103,9 @@ def test_what_is_fetched_unasked_is_pinned(server, corpus, monkeypatch):
 def test_a_model_comes_from_a_mirror_that_serves_no_listing_and_then_from_the_cache(server, checkpoints, monkeypatch):
     run(export.main, checkpoints["mlm"], "exported")
     server.files = {path.name: path.read_bytes() for path in Path("exported").iterdir()}
-    server.fault = lambda path: path.startswith("/api/") and 404
+    server.fault = lambda path: path.endswith("/vocab.txt") and 503
+    assert "could not get me/model" in refused(export.main, "me/model other")
+    server.fault = lambda path: Path(path).name not in server.files and 404  # with none of the Hub's own headers
     assert models.load("me/model").hash == models.load("exported").hash
     monkeypatch.setattr(hub, "answers", lambda: False)
     assert models.load("me/model").hash == models.load("exported").hash

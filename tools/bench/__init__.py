@@ -145,8 +145,8 @@ def fine_tuning(settings: Settings, runtime: Runtime, rounds: int) -> list[Recor
         "transformers, dynamic padding": partial(contenders.their_fine_tuning, config, batches, "dynamic"),
         "transformers, expert": partial(contenders.their_fine_tuning, config, grouped, "expert"),
     }
-    examples = [sum(map(len, turn)) for turn in turns]
-    entrants = {name: Work(start, steps, examples) for name, start in sides.items()}
+    amounts = [sum(map(len, turn)) for turn in turns]
+    entrants = {name: Work(start, steps, amounts) for name, start in sides.items()}
     return take_turns(entrants, runtime, rounds, "examples/s")
 
 

@@ -277,15 +277,16 @@ def test_shards_give_the_whole_files_weights(corpus):
 
 
 @pytest.mark.parametrize("family", ["ModernBert", "Electra narrow"])
-def test_pretraining_goes_on_from_a_published_model_gently(corpus, capsys, family):
+def test_pretraining_goes_on_from_a_published_model_at_the_rate_of_its_size(corpus, capsys, family):
     save_stock_model(family, "MaskedLM", corpus)
     Path("text.txt").write_text("The cat had kittens. " * 100)
     run(data.main, "text.txt --tokenizer stock")
     flags = "--data corpora/text --seq-len 16 --batch-size 2 --steps 1 --init stock --precision fp32"
-    for recipe in ("paper", "fast"):
+    for recipe, lr in {"paper": 3e-4, "fast": 9e-4}.items():
         run(train.main, flags, f"--objective mlm --recipe {recipe} --out {recipe}")
-        assert load(f"{recipe}/day5.pt")["settings"]["lr"] == 2e-5
-        torch.testing.assert_close(load(f"{recipe}/day5.pt")["model"], models.load("stock").weights, atol=1e-4, rtol=0)
+        trained = load(f"{recipe}/day5.pt")
+        assert trained["settings"]["lr"] == lr
+        torch.testing.assert_close(trained["model"], models.load("stock").weights, atol=5 * lr, rtol=0)
     assert load("paper/day5.pt")["settings"]["dropout"] == models.load("stock").config.dropout
     assert "fresh" not in capsys.readouterr().err
     run(train.main, flags, "--objective electra --out other")

@@ -150,6 +150,6 @@ def test_an_edit_to_the_file_or_a_helper_refuses_resuming_and_is_noted_on_contin
     run(train.main, flags, "--continue-from run/last.pt --out more")
     assert ("goes on under the new code" in capsys.readouterr().err) == counts
     if counts:
-        assert f"another {Path(edited).name}" in refused(train.main, SMALL, flags, "--out run --data", corpus)
+        assert f"you edited {Path(edited).name}" in refused(train.main, SMALL, flags, "--out run --data", corpus)
     else:
         assert (pretrain("run", flags) / "day1.pt").exists()

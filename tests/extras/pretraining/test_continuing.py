@@ -29,16 +29,16 @@ from tools import export
 RECORD_BATCHES = """
 import os, sys, train
 
-from extras.objectives.base import System
+from extras.objectives.base import PaperSystem
 
-def recording(system, rows, numbers, rng, progress=None, build=System.batch):
+def recording(system, rows, numbers, rng, progress=None, build=PaperSystem.batch):
     batch = build(system, rows, numbers, rng, progress or 0.0)
     if progress is not None:  # or else it is no step's
         with open(f"rank{os.environ['RANK']}.txt", "a") as file:
             file.write(f"{system.rate(progress)} {hash(tuple(batch.ids.flatten().tolist()))}\\n")
     return batch
 
-System.batch = recording
+PaperSystem.batch = recording
 train.main(sys.argv[1:])
 """
 

@@ -40,6 +40,7 @@ def test_the_same_work_has_one_folder_and_the_same_bits_on_either_side(corpus, m
     def record(folder):
         stored = load(folder / "day2.pt")
         stored["settings"] |= {"out": None, "exit_after": None}
+        stored["outputs"] = {name: rows.tolist() for name, rows in stored["outputs"].items()}
         return {key: value for key, value in stored.items() if key not in ("model", "seconds")}
 
     for other in (Path("door"), only("runs/*")):
@@ -50,7 +51,7 @@ def test_the_same_work_has_one_folder_and_the_same_bits_on_either_side(corpus, m
 def test_a_run_of_the_paper_alone_records_the_defaults_of_the_other_flags():
     papers = {field.name for field in dataclasses.fields(train.Settings)}
     others = {field.name: field.default for field in dataclasses.fields(Settings) if field.name not in papers}
-    assert upgrade.ADDED_TO_RUNS == others
+    assert upgrade.ADDED_TO_RUNS == others | {"allow_edits": False}
     assert upgrade.ADDED_RUN_RESULTS.keys() == set(cli.named(Settings, cli.Role.RESULT)) - papers
 
 
