@@ -62,6 +62,7 @@ def record_of(task: Task, settings: object, flags: Flags, model_hash: str, examp
     stored_flags = {name: flags[name] for name in names if name in flags and name != "from_scratch"}
     if isinstance(stored_flags.get("lr"), float):  # it is stored as a list, since a search has several
         stored_flags["lr"] = [stored_flags["lr"]]
+    others = [*cli.named(type(settings), Role.INPUT), "precision"]  # with these too, a command repeats the job
     train = examples.get("train", [])
     return {
         "task": task.name,
@@ -76,6 +77,7 @@ def record_of(task: Task, settings: object, flags: Flags, model_hash: str, examp
         "splits": {split: digest(examples[split]) for split in examples if split != "train"},
         "code": identity.code_of("fine-tuning"),
         "typed": stored_flags,
+        "other_flags": {name: flags[name] for name in others if name in flags and name not in ("task", "ckpt")},
         "metrics": list(task.metrics),
         "trivial": {},
     }
@@ -104,6 +106,10 @@ def read_job(job_folder: Path) -> Record:
     return upgrade.job(read_json(job_folder / "job.json", FORMAT), read_seeds(job_folder))
 
 
+def usual_name(job: Record) -> str:
+    return digest({key: job[key] for key in ("model", "settings", *BASIS, "splits", "code")})[:12]
+
+
 def open_job(out: Path, now: Record, seeds: Sequence[int], allow_edits: bool = False) -> Path:
     """The job's folder. If the same job has begun, that is the one that has most of these seeds."""
     parent = out / now["task"]
@@ -112,9 +118,8 @@ def open_job(out: Path, now: Record, seeds: Sequence[int], allow_edits: bool = F
         folders = sorted(path.parent for path in parent.glob("*/job.json"))
         folders.sort(key=lambda one: -sum((one / f"seed{seed}").exists() for seed in seeds))
         stored = {folder: read_job(folder) for folder in folders}
-        usual = parent / digest({key: now[key] for key in ("model", "settings", *BASIS, "splits", "code")})[:12]
         identities = {folder: comparable(job, now) for folder, job in stored.items()}
-        folder = place_for(identity_of(now, now["splits"]), identities, usual, allow_edits)
+        folder = place_for(identity_of(now, now["splits"]), identities, parent / usual_name(now), allow_edits)
         splits = stored.get(folder, now)["splits"] | now["splits"]
         make_folder(folder)
         write_json(folder / "job.json", {"format": FORMAT, **now, "used": time.time(), "splits": splits})

@@ -22,7 +22,7 @@ from support.cli import UserError, first_line, note
 
 PRECISIONS = {"auto": None, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PRECISION_HELP = "auto is bf16 where that is fast, and otherwise fp16 on a GPU and fp32 on a CPU"
-NARROW = 128  # below this hidden size, casting and planning for each new shape cost a CPU more than bf16 saves
+NARROW = 128  # up to this hidden size, casting and planning for each new shape cost a CPU more than bf16 saves
 M_TRIM_THRESHOLD = -1  # from malloc.h
 M_MMAP_MAX = -4
 
@@ -50,9 +50,9 @@ class Runtime:
     def autocast_dtype(self) -> torch.dtype | None:
         return None if self.precision == "fp32" else PRECISIONS[self.precision]
 
-    def tune(self, config: Config) -> None:
-        """Set up for training such an encoder."""
-        is_narrow = config.hidden <= NARROW if HAS_AMX else config.hidden < NARROW  # planning for AMX takes longer
+    def tune(self, config: Config, has_few_shapes: bool = False) -> None:
+        """Set up for training such an encoder. With few shapes of batch, bf16 pays sooner, unless it is AMX's."""
+        is_narrow = config.hidden < NARROW if has_few_shapes and not HAS_AMX else config.hidden <= NARROW
         if self.precision_flag == "auto" and self.device.type == "cpu" and is_narrow:
             self.precision = "fp32"
         keep_freed_memory()

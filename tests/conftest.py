@@ -213,7 +213,7 @@ def warm_processes(monkeypatch):
 @pytest.fixture
 def in_process(monkeypatch):
     """A study's commands run in this process, and its pictures are left to the tests that look at them."""
-    monkeypatch.setattr(compare.figures, "draw", lambda *arguments: [])
+    monkeypatch.setattr(compare.figures, "draw", lambda *arguments: {})
     mains = {data.__file__: data.main, train.__file__: train.main, finetune.__file__: finetune.main}
 
     def execute(stage, jobs, slots=1):

@@ -147,17 +147,18 @@ def native_bf16(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("size", "asked", "has_amx", "chosen"),
+    ("size", "asked", "has_amx", "few_shapes", "chosen"),
     [
-        ("tiny", "auto", True, "fp32"),
-        ("tiny", "auto", False, "bf16"),
-        ("L2-H64-A2", "auto", False, "fp32"),
-        ("small", "auto", True, "bf16"),
-        ("tiny", "bf16", True, "bf16"),
+        ("tiny", "auto", True, True, "fp32"),
+        ("tiny", "auto", False, False, "fp32"),
+        ("tiny", "auto", False, True, "bf16"),
+        ("L2-H64-A2", "auto", False, True, "fp32"),
+        ("small", "auto", True, False, "bf16"),
+        ("tiny", "bf16", True, False, "bf16"),
     ],
 )
-def test_a_cpu_takes_bf16_only_where_that_is_faster(native_bf16, monkeypatch, size, asked, has_amx, chosen):
+def test_a_cpu_takes_bf16_only_where_that_is_faster(native_bf16, monkeypatch, size, asked, has_amx, few_shapes, chosen):
     monkeypatch.setattr(runtime, "HAS_AMX", has_amx)
     cpu = runtime.Runtime("cpu", asked)
-    cpu.tune(Config.of_size(size, 9))
+    cpu.tune(Config.of_size(size, 9), few_shapes)
     assert cpu.precision == chosen and (cpu.autocast_dtype is None) == (chosen == "fp32")

@@ -162,7 +162,7 @@ def main(argv: Sequence[str]) -> None:
     settings = run_folder.settled(settings, flags, run.folder.inputs, run.folder.own_files)
     if settings != run.settings:  # it has another folder, or goes on with the settings that it began with
         run = set_up(settings, corpus, runtime, start)
-    runtime.tune(run.network.encoder.config)
+    runtime.tune(run.network.encoder.config, has_few_shapes=settings.recipe == "fast")
     announce(run, runtime)
 
     with run.folder.locked(), runtime.process_group():

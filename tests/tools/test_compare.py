@@ -146,7 +146,7 @@ def test_pretrainings_take_turns_and_end_as_they_would_without(corpus, glue, in_
 
 @pytest.mark.parametrize("turns", ["", "--turns 10m"])
 def test_pretrainings_run_side_by_side(corpus, bank, capsys, monkeypatch, warm_processes, turns):
-    monkeypatch.setattr(compare.figures, "draw", lambda *arguments: [])
+    monkeypatch.setattr(compare.figures, "draw", lambda *arguments: {})
     flags = words("--out study --sizes L1-H16-A2 --steps 2 --pretrain-jobs 2 --data", corpus, "--probe", bank, turns)
     compare.main([*flags, "--train-args", TRAIN])
     printed = capsys.readouterr().out

@@ -39,7 +39,7 @@ def written(folder):
 def test_each_budget_is_a_whole_run_with_a_verdict_and_leads_of_its_own(conduct, monkeypatch):
     monkeypatch.setattr(figures, "draw", DRAW)
     text = conduct("study", "--steps 6 2 --pretrain-seeds 1 2")
-    assert re.findall(r"(?m)^- \*\*STS-B, (\d+) steps:", text) == ["2", "6"] and "The order " in text
+    assert re.findall(r"(?m)^- \*\*STS-B \(.*\), (\d+) steps:", text) == ["6", "2"] and "The order " in text
     runs = [load(path) for path in Path("study/runs").glob("*/day1.pt")]
     assert sorted((run["step"], run["settings"]["steps"]) for run in runs) == [(2, 2)] * 4 + [(6, 6)] * 4
     assert [lead["Terms"] for lead in lines_of("study/leads.csv")] == ["2 steps"] * 3 + ["6 steps"] * 3
@@ -58,11 +58,21 @@ def test_each_budget_is_a_whole_run_with_a_verdict_and_leads_of_its_own(conduct,
         assert 0.5 < float(point["FLOPs"]) / float(point["Tokens"]) / (6 * 12 * 16**2) < 2
 
     found = study.read(sorted(Path("study/runs").iterdir()))
-    figure = figures.scaling(ladder.Ladder(found), "STS-B", found.columns["STS-B"])
+    figure = figures.scaling(found, ladder.Ladder(found), found.columns["STS-B"])
     assert [panel.get_xscale() for panel in figure.axes] == ["log"] * 3
     drawn = {line.get_label(): line for line in figure.axes[1].lines}
-    assert list(drawn["mlm (L1-H16-A2)"].get_xdata().round()) == [float(point["Tokens"]) for point in points[:2]]
-    assert len(set(drawn["no pretraining (L1-H16-A2)"].get_ydata())) == 1
+    assert list(drawn["mlm"].get_xdata().round()) == [float(point["Tokens"]) for point in points[:2]]
+    assert len(set(drawn["no pretraining"].get_ydata())) == 1 and len(figure.axes[1].patches) == 1  # its band
+    assert figure.axes[0].get_ylabel() == "dev Spearman correlation"
+    ours, other = drawn["mlm"], drawn["shuffle_random"]
+    assert ours.get_marker() != other.get_marker()
+    assert other.get_transform().transform((1, 1))[0] > ours.get_transform().transform((1, 1))[0]
+
+    header, _, _, *body = Path("study/scores.tex").read_text().splitlines()[5:10]
+    assert header == r"Pretraining & 2 steps & 6 steps & Seeds \\"
+    for line, own in zip(body, (points[:2], points[2:]), strict=True):
+        means = [float(re.search(r"-?[\d.]+", cell)[0]) for cell in line.split("&")[1:3]]
+        assert means == pytest.approx([float(point["Mean"]) for point in own], abs=0.06)
 
 
 class Killed(BaseException):
@@ -83,7 +93,7 @@ def test_an_interrupted_ladder_equals_an_unbroken_one(conduct, monkeypatch):
     for _ in range(2):
         with pytest.raises(Killed):
             conduct("broken", "--steps 2 6")
-    untimed = re.compile(r"[\d.]+s \| steps")
+    untimed = re.compile(r"[\d.]+s \| steps|\b(whole|broken)/")
     assert untimed.sub("", conduct("broken", "--steps 2 6")) == untimed.sub("", whole)
     for path in Path("whole").rglob("day1.pt"):
         assert_same_weights(path, Path("broken", *path.parts[1:]))
@@ -118,8 +128,8 @@ def test_the_budget_that_one_arm_needs_to_match_another():
     assert ladder.matching(fast, slow, ()) == (
         "To score 50.0, `b` needs 3.2 times the steps of `a`, and to score 60.0, 10 times."
     )
-    assert "no common score" in ladder.matching(fast, curve("c", (100, 30), (1000, 40)), ())
-    assert "no common score" in ladder.matching(fast, curve("c", (100, 60), (1000, 55)), ())
+    assert not ladder.matching(fast, curve("c", (100, 30), (1000, 40)), ())
+    assert not ladder.matching(fast, curve("c", (100, 60), (1000, 55)), ())
     assert "no budget tells the two apart" in ladder.matching(fast, curve("d", (100, 49.5), (1000, 59.5)), ())
 
 

@@ -53,14 +53,14 @@ def test_a_tuned_study_has_a_row_an_arm_and_ends_alike_if_it_is_killed_twice(con
     pretraining, *tunings = lines_under("Searches", report)
     tried = f"1e-06: {losses[1e-6]:.4g}, 0.01: {losses[1e-2]:.4g}"
     assert pretraining[1:] == ["shuffle", "pretraining", "0.01 (at the edge)", tried, "12"]
-    assert "at the edge of its grid for `shuffle` (pretraining)" in report
+    assert "widen the grid" in report
     assert [line[1:3] for line in tunings] == [["shuffle", "stsb"]] * 2 + [["no pretraining", "stsb"]]
     for results in Path("whole/runs").glob("*/day1-results"):
         slices = {job["settings"]["lr"]: job for job in read_merged(results / "search")}
         assert len(slices) == 2 and all(job["train_rows"] + job["dev_rows"] == 20 for job in slices.values())
         best = max(sorted(slices), key=lambda rate: slices[rate]["mean"])
         assert read_json(results / "results.json")["tasks"]["stsb"]["settings"]["lr"] == best
-        assert f"{best:g}" in lines_under("Learning rates", report)[0][3] and "not tuned" not in report
+        assert f"{best:g}" in lines_under("Peak learning rates", report)[0][3] and "not tuned" not in report
 
     for module, call in [(train, 9), (finetune, 2)]:  # inside the second trial of each search
         calls, step = [], module.train_step
@@ -74,12 +74,12 @@ def test_a_tuned_study_has_a_row_an_arm_and_ends_alike_if_it_is_killed_twice(con
         with monkeypatch.context() as patch, pytest.raises(Killed):
             patch.setattr(module, "train_step", killing)
             conduct("broken", flags)
-    untimed = re.compile(r"[\d.]+s \| steps")
+    untimed = re.compile(r"[\d.]+s \| steps|\b(whole|broken)/")
     assert untimed.sub("", conduct("broken", flags)) == untimed.sub("", report)
 
 
 def test_a_rate_that_diverges_loses_the_search_and_does_not_stop_it(corpus, glue, warm_processes, monkeypatch):
-    monkeypatch.setattr(figures, "draw", lambda *arguments: [])
+    monkeypatch.setattr(figures, "draw", lambda *arguments: {})
     flags = "--out study --objectives shuffle --sizes L1-H16-A2 --steps 8 --tune 0.5 --lrs 1e-3 1e30 --pretrain-jobs 2"
     flags += " --tasks stsb --seeds 1 --finetune-lrs 1e-3 1e30 --jobs 2 --finetune-args=--epochs=3"
     compare.main([*words(flags, "--data", corpus, "--task-data", glue), "--train-args", TRAIN])
@@ -142,7 +142,7 @@ def test_each_task_may_have_flags_and_a_column_of_its_own(conduct, pets):
     for name, metric in {"pets": "accuracy", "size": "spearman"}.items():
         job = read_json(only(f"study/runs/*/day1-results/task-{name}/results.json"))["tasks"]["custom"]
         assert (job["metric"], job["settings"]["epochs"], job["mean"]) == (metric, 1, float(row[name]))
-        assert f"- **{name}:**" in report
+        assert f"- **{name} (dev " in report
     assert read_json(only("study/runs/*/day1-results/cola/*/job.json"))["settings"]["epochs"] == 2
     run(compare.main, "--report-only --out study")
     assert Path("study/report.md").read_text() == report
@@ -202,7 +202,7 @@ def test_a_short_run_has_a_curve_and_a_sum_has_its_parts(conduct):
     conduct("study", "--sizes L1-H16-A2 --steps 12 --objectives mlm+repeated --tasks cola")
     arm, _ = study.read(sorted(Path("study/runs").iterdir())).arms
     panel = Figure().subplots()
-    figures.draw_losses(panel, arm, "C0")
+    figures.draw_losses(panel, arm, figures.look(0), "")
     drawn = {line.get_label(): line for line in panel.lines}
     assert list(panel.lines[0].get_xdata()) == [1, 2, 5, 10, 12]
     assert drawn["mlm"].get_ydata() + drawn["repeated"].get_ydata() == pytest.approx(panel.lines[0].get_ydata())

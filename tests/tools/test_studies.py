@@ -26,7 +26,7 @@ def conduct(corpus, glue, monkeypatch):
     """A study's report. Figures take longer than all the rest, so they are drawn only on request."""
 
     def conduct(*flags, also=(), with_figures=False):
-        monkeypatch.setattr(figures, "draw", DRAW if with_figures else lambda *arguments: [])
+        monkeypatch.setattr(figures, "draw", DRAW if with_figures else lambda *arguments: {})
         grid = words("--objectives shuffle --sizes L1-H16-A2 --days 2 --steps 2 --out study --seeds 1 --data", corpus)
         passed = ["--train-args", "--seq-len 32 --batch-size 8", "--finetune-args", "--epochs 1"]
         compare.main([*grid, *passed, *words("--task-data", glue, *flags), *also])
@@ -47,7 +47,7 @@ def test_a_probed_study_has_the_commands_scores_with_floors_and_curves(conduct, 
     alone, rows = read_json("alone.json"), table("study")
     assert float(rows["mlm"]["Part of speech"]) == pytest.approx(sum(model["pos"] for model in alone["models"]) / 2)
     assert list(rows) == ["mlm", "shuffle", "no pretraining"] and rows["no pretraining"]["Seeds"] == "2"
-    assert text.startswith("# Results\n\n- **Part of speech:** `") and "95% interval" in text
+    assert text.startswith("# Results\n\n- **Part of speech (dev accuracy):** `") and "95% interval" in text
     assert (
         f"most frequent tag | {alone['most_frequent_tag']['pos']:.1f}" in text
         and "| trivial: the majority class |" in text
@@ -138,7 +138,9 @@ def test_baselines_of_one_name_in_two_folders_each_have_a_row(conduct, checkpoin
     shutil.copy(checkpoints["shuffle_random"], "m.pt")
     conduct("--tasks cola --baseline ../m.pt m.pt")
     assert {"../m.pt", "m.pt"} < table("study").keys()
-    assert "CoLA: matthews" in (paper := Path("study/scores.tex").read_text()) and r"1 $\times$ 1" in paper
+    assert (
+        "CoLA: dev Matthews correlation" in (paper := Path("study/scores.tex").read_text()) and r"1 $\times$ 1" in paper
+    )
 
 
 def test_a_report_reads_each_scored_day_file_once_and_no_other(conduct, monkeypatch):

@@ -144,19 +144,20 @@ def study_of(arms):
 
 
 def said(*rows):
-    return "\n".join([*verdict.verdicts(study_of(rows)), *verdict.cautions(study_of(rows))])
+    study = study_of(rows)
+    return "\n".join([*verdict.verdicts(study, study.comparisons), *verdict.cautions(study)])
 
 
 def cells(rows):
     return tables.cells(Comparison("", rows), RTE)
 
 
-def test_the_verdict_names_the_best_its_lead_and_those_that_cannot_be_told_from_it():
+def test_the_verdict_names_the_best_and_its_lead_and_places_every_other_arm():
     rows = [row_of("a", [88], [90], [92]), row_of("b", [87], [89], [91]), row_of("c", [77], [78], [79])]
     # The pooled variance is 3, so Tukey's margin is 3.068 * sqrt(2 * 3 / 3) = 4.3. The seeds account for all else.
     assert said(*rows) == (
-        "- **RTE:** `a` scores highest with 90.0, 1.0 points ahead of `b` (95% interval -3.3 to 5.3). "
-        "It is not significantly different from `b`."
+        "- **RTE (dev accuracy):** `a` scores highest with 90.0, 1.0 points ahead of `b` (95% interval -3.3 to 5.3). "
+        "Not significantly different: `b` 89.0. Clearly behind: `c` 78.0."
     )
     assert cells(rows) == ["90.0 (2.0) *", "89.0 (2.0) ~", "78.0 (1.0)"]
     assert "`a` is best with 90.0, 12.0 points ahead of `c`" in said(rows[0], rows[2])
@@ -166,18 +167,18 @@ def test_marks_and_sentences_allow_for_the_number_of_rows_and_count_the_baseline
     rows = [row_of("c", [89], [90], [91]), row_of("d", [84], [85], [86])]
     assert cells(rows)[1] == "85.0 (1.0)"
     rows += [row_of(f"e{number}", [84], [86], [88]) for number in range(5)]
-    assert cells(rows)[1] == "85.0 (1.0) ~" and "`d`" in said(*rows).partition("not signif")[2]
+    assert cells(rows)[1] == "85.0 (1.0) ~" and "`d`" in said(*rows).partition("Not signif")[2]
 
     baseline = row_of("published", [98, 99], pretrained=False, size="other")
     overall, ours = said(*rows, baseline).split("Without the baselines, ")
     assert "`published` is best" in overall and ours.startswith("`c` scores highest with 90.0, 4.0 points ahead")
-    assert "`d`" in ours.partition("not signif")[2] and "published" not in ours
+    assert "`d`" in ours.partition("Not signif")[2] and "published" not in ours
     assert [cell[-1] for cell in cells([*rows[:2], baseline])] == [")", ")", "*"]
 
 
 def test_fine_tuning_seeds_are_no_replicates_of_a_pretraining():
     rows = [row_of("a", [95] * 5, [85] * 5), row_of("b", [88] * 5, [78] * 5)]
-    assert "is not significantly different from `b`" in said(*rows) and "leave out" not in said(*rows)
+    assert "Not significantly different: `b`" in said(*rows) and "leave out" not in said(*rows)
 
 
 def test_pairing_tells_apart_what_the_dev_sets_size_alone_would_not():
@@ -199,7 +200,7 @@ def test_a_gain_is_over_the_untrained_encoder_of_the_same_architecture():
     rows = [row_of(f"row{n}", scores, arch=arch) for n, (arch, *scores) in enumerate(pretrained)]
     rows += [row_of("x", [50, 50.5, 51], pretrained=False, arch="a")]
     rows += [row_of("y", [58, 60, 62], pretrained=False, arch="b")]
-    assert [line[2] for line in tables.gains(study_of(rows))] == ["RTE", "+10.5", "+1.0 ~", "-29.5", "+9.5 ?"]
+    assert [line[2] for line in tables.gains(study_of(rows))] == ["RTE (dev)", "+10.5", "+1.0 ~", "-29.5", "+9.5 ?"]
     assert tables.gains(study_of(rows[:5]))[1:] == []
 
 

@@ -1,7 +1,7 @@
 """Is a lead more than luck? Its 95% interval allows for two kinds, whose margins add in quadrature:
 
 - In the seeds. Three seeds say little about their variance, so that is pooled over the arms that are compared.
-- In the choice of dev examples. Those are dealt into groups, and the difference between the arms is taken again with
+- In the choice of scored examples. Those are dealt into groups, and the difference between the arms is taken again with
   each group left out (the jackknife). Both arms lose the same examples, so what is hard for both cancels.
 
 A score's swings are how it changes as each group is left out. A replicate is the score, and then the score without
@@ -49,8 +49,8 @@ def lead(one: np.ndarray, other: np.ndarray, arms: Collection[np.ndarray] = ()) 
             by_examples -= jackknife(arm - arm.mean(0)) / len(arm) / (len(arm) - 1)
     by_seeds = seed_variance(one, arms) + seed_variance(other, arms)
     seed_margin = tukey(len(arms), freedom_of(arms)) * math.sqrt(by_seeds)
-    dev_margin = tukey(len(arms), GROUPS - 1) * math.sqrt(max(0.0, by_examples))
-    return Lead(float(differences[0]), math.hypot(seed_margin, dev_margin))
+    example_margin = tukey(len(arms), GROUPS - 1) * math.sqrt(max(0.0, by_examples))
+    return Lead(float(differences[0]), math.hypot(seed_margin, example_margin))
 
 
 def margin_of_mean(own: np.ndarray, arms: Collection[np.ndarray]) -> float:
@@ -79,7 +79,7 @@ def freedom_of(arms: Collection[np.ndarray]) -> int:
 
 
 def jackknife(replicates: np.ndarray) -> float:
-    """The variance of a score over choices of dev examples. Of several scores, the sum of theirs."""
+    """The variance of a score over choices of examples. Of several scores, the sum of theirs."""
     return (GROUPS - 1) * float(replicates[..., 1:].var(-1).sum())
 
 
@@ -113,22 +113,22 @@ def swings_of(score_of: Scorer, passages: Sequence[object]) -> np.ndarray:
 # From a stored job, which is at `path`, to its swings and to the scores that need no model.
 
 
-def swings(job: Record, path: Path, seed: int | None) -> np.ndarray | None:
+def swings(job: Record, path: Path, seed: int | None, split: str = "dev") -> np.ndarray | None:
     if job["task"] in PROBES:  # sentences are the examples, since the words of one are not independent
         return swings_of(probe_scorer(job, "hits"), range(len(job["words"][job["task"]])))
-    lines = dev_lines(path, seed)
+    lines = scored_lines(path, seed, split)
     return swings_of(scorer(job, lines), [line.get("passage", n) for n, line in enumerate(lines)]) if lines else None
 
 
-def floors(job: Record, path: Path) -> dict[str, float]:
+def floors(job: Record, path: Path, split: str) -> dict[str, float]:
     """Where the job has stored no trivial predictor's score, the best class is found from its predictions."""
     if job["task"] in PROBES:
         every = np.full(len(job["words"][job["task"]]), True)
         guessers = {"the majority class": "majority", "each word's most frequent tag": "frequent"}
         return {name: probe_scorer(job, guesser)(every) for name, guesser in guessers.items()}
-    if stored := job.get("trivial", {}).get("dev"):
+    if stored := job.get("trivial", {}).get(split):
         return {stored["name"]: stored["score"]}
-    lines = dev_lines(path, job["runs"][0]["seed"])
+    lines = scored_lines(path, job["runs"][0]["seed"], split)
     if not lines or not isinstance(lines[0].get("label"), str):
         return {}
     name, tries = trivial.majority([line["label"] for line in lines])
@@ -141,9 +141,9 @@ def probe_scorer(job: Record, guesser: str) -> Scorer:
     return lambda kept: 100 * hits[kept].sum() / max(1, words[kept].sum())
 
 
-def dev_lines(path: Path, seed: int | None) -> list[Record]:
+def scored_lines(path: Path, seed: int | None, split: str) -> list[Record]:
     """Those that the score is over: labelled, and with a text that is not in training."""
-    path = path / f"seed{seed}" / "dev.jsonl"
+    path = path / f"seed{seed}" / f"{split}.jsonl"
     lines = map(json.loads, path.read_bytes().splitlines()) if path.exists() else []
     return [line for line in lines if ("score" in line or line["label"] is not None) and not line.get("seen")]
 

@@ -42,6 +42,12 @@ class Ladder:
         self.flops_per_token = {key: costs.flops_per_token(run) for key, run in runs.items()}
         self.levels = list(dict.fromkeys(arm for rung in self.rungs for arm in rung.arms if not arm.runs))
 
+    def is_outgrown(self, comparison: Comparison) -> bool:
+        """Whether it is a rung, each of whose arms also has a larger budget."""
+        above = self.rungs[self.rungs.index(comparison) + 1 :] if comparison in self.rungs else []
+        names = {(arm.size, arm.name) for rung in above for arm in rung.arms}
+        return all((arm.size, arm.name) in names for arm in comparison.arms)
+
     def curves(self, column: Column) -> list[Curve]:
         found = defaultdict(list)
         for rung in self.rungs:
@@ -55,12 +61,12 @@ class Ladder:
         return [sorted(curve, key=lambda point: point.costs["Tokens"]) for curve in found.values()]
 
     def table(self, columns: Columns) -> Iterator[list[object]]:
-        yield ["Score", "Size", "Pretraining", "Budget", *COSTS, "Mean", "Low", "High"]
+        yield ["Score", "Size", "Pretraining", "Budget", *COSTS, "Mean", "Low", "High", "Set"]
         for heading, column in columns.items():
             for arm, _, spent, score, margin in itertools.chain(*self.curves(column)):
                 ends = [f"{score + sign * margin:.2f}" if margin else "" for sign in (-1, 1)]
                 amounts = [f"{amount:.{0 if amount > 100 else 3}f}" if amount else "" for amount in spent.values()]
-                yield [heading, arm.size, arm.name, arm.terms, *amounts, f"{score:.2f}", *ends]
+                yield [heading, arm.size, arm.name, arm.terms, *amounts, f"{score:.2f}", *ends, column[0].split]
 
     def findings(self, headlines: Columns) -> Iterator[str]:
         """For each headline and size: whether the order changes, and what budget each arm needs to match the leader."""
@@ -72,7 +78,8 @@ class Ladder:
             for size, (leader, *others) in by_size.items():
                 if others:
                     sentences = [order([leader, *others], column), *(matching(leader, one, column) for one in others)]
-                    yield f"- **{heading}, size {size}:** {' '.join(sentences)}"
+                    subject = f"{heading}, size {size}" if len(by_size) > 1 else heading
+                    yield f"- **{subject}:** {' '.join(filter(None, sentences))}"
 
 
 def leads(one: Curve, other: Curve, column: Column) -> dict[str, evidence.Lead]:
@@ -97,12 +104,12 @@ def order(curves: Sequence[Curve], column: Column) -> str:
 
 
 def matching(leader: Curve, other: Curve, column: Column) -> str:
-    """How many times the leader's budget the other needs, at both ends of the scores that both curves have."""
+    """How many times the leader's budget the other needs, at both ends of the scores that both have, if any."""
     ours, theirs = named(other[0].arm), named(leader[0].arm)
     low = max(leader[0].score, other[0].score)
     high = min(leader[-1].score, other[-1].score)
     if low >= high:
-        return f"{ours} and {theirs} rise through no common score, so there is no ratio of their budgets."
+        return ""
     cost = "Seconds" if leader[0].arm.runs[0].ended_by == "time" else "Steps"
     ratios = [f"{cost_of(other, score, cost) / cost_of(leader, score, cost):.2g}" for score in (low, high)]
     is_clear = any(lead.is_clear for lead in leads(leader, other, column).values())

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from extras.finetuning.lr_search import read_search
+from finetune import GLUE
 from support import results, upgrade
 from support.cli import flag, show_value
 from support.files import Record, digest
@@ -17,6 +18,7 @@ from tools.compare.runs import Run, Terms
 
 OWN_TASK = "task-"  # and its name: the folder of a named custom task, within a model's results
 BASELINE = "other"  # in place of a size
+METRIC_TITLES = {"matthews": "Matthews correlation", "spearman": "Spearman correlation"}
 
 
 class Model(NamedTuple):
@@ -35,6 +37,12 @@ class Scoring(NamedTuple):
     metric: str
     # The data, the code and the flags that were typed, by name. Defaults follow the model, and so belong to it.
     facts: frozenset[tuple[str, str]]
+    split: str = "dev"  # or test
+
+    @property
+    def title(self) -> str:
+        """As on an axis: test entity F1."""
+        return f"{self.split} {METRIC_TITLES.get(self.metric, self.metric.replace('_', ' ').replace('f1', 'F1'))}"
 
 
 Owner = tuple[Model, int | None, int | None]  # whose weights were scored: the first three fields of a Row
@@ -46,11 +54,16 @@ class Row(NamedTuple):
     day: int | None  # None for the last weights
     scoring: Scoring
     seed: int | None  # of fine-tuning
-    best: float
+    best: float  # on dev, which picked the weights
     last: float
     lr: float | None  # None for a probe
     swings: np.ndarray | None  # see evidence.py. None if the predictions are gone
     job: "StoredJob"
+    test: float | None = None  # of those weights, if the task has a labelled test set
+
+    @property
+    def score(self) -> float:
+        return self.best if self.test is None else self.test
 
 
 class StoredJob(NamedTuple):
@@ -80,8 +93,9 @@ def read_rows(models: dict[Run, Model], others: Sequence[Path], notes: list[str]
             scoring = scoring_of(job, job.task in searched)
             lr = job.stored["settings"].get("lr")
             for one in job.stored["runs"]:
-                swings = None if day else evidence.swings(job.stored, job.path, one["seed"])
-                yield Row(model, seed, day, scoring, one["seed"], one["best"], one["last"], lr, swings, job)
+                swings = None if day else evidence.swings(job.stored, job.path, one["seed"], scoring.split)
+                test = one["scores"][f"test_{scoring.metric}"] if scoring.split == "test" else None
+                yield Row(model, seed, day, scoring, one["seed"], one["best"], one["last"], lr, swings, job, test)
 
 
 def jobs_of_run(run: Run, model: Model, notes: list[str]) -> Iterator[tuple[Owner, StoredJob]]:
@@ -100,10 +114,14 @@ def jobs_of_run(run: Run, model: Model, notes: list[str]) -> Iterator[tuple[Owne
 
 
 def scoring_of(job: StoredJob, is_searched: bool) -> Scoring:
+    """A task is scored on its test set, if that has labels. GLUE keeps to dev, as the paper does."""
     stored = job.stored
     flags = upgrade.typed_flags(stored, is_searched)
     facts = {flag(name): show_value(value) for name, value in flags.items()} | stored["code"] | {"data": stored["data"]}
-    return Scoring(job.task, stored["metric"], frozenset(facts.items()))
+    is_tested = all(f"test_{stored['metric']}" in one.get("scores", ()) for one in stored["runs"])
+    if is_tested and stored["task"] not in GLUE:
+        facts["test set"] = stored["splits"]["test"]
+    return Scoring(job.task, stored["metric"], frozenset(facts.items()), "test" if "test set" in facts else "dev")
 
 
 # One results folder.

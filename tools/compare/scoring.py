@@ -145,7 +145,7 @@ def check(settings: Settings, run: Planned) -> None:
         if run.metadata and ("data" in flags or not settings.dry_run):
             for job in command.read_jobs(flags, run.metadata):
                 if job.labelled("dev") and not job.unseen("dev"):
-                    raise UserError(f"every text of {job.paths['dev'][0]} is in training, so it can rank no model")
+                    raise UserError(f"every text of {job.paths['dev'][0]} is in training, so it can pick no weights")
         elif "data" in flags:
             data_path(flags["data"])
     for name in settings.baseline:

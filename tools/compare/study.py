@@ -14,6 +14,9 @@ from extras.readers import own_task
 from finetune import GLUE, TASKS
 from model import Config
 from objectives import OBJECTIVES
+from support import identity
+from support.cli import flag
+from support.files import Record
 from support.results import results_folder
 from support.run_folder import read_config
 from tools.compare import evidence
@@ -23,6 +26,14 @@ from tools.probe import PROBES
 
 Column = tuple[Scoring, ...]  # one task's, or those that it averages
 Columns = dict[str, Column]  # by heading
+
+
+def with_split(heading: str, column: Column) -> str:
+    return f"{heading} ({column[0].split})"
+
+
+def metric_of(column: Column) -> str:
+    return column[0].title if len(column) == 1 else f"mean {column[0].split} score"
 
 
 @dataclass(eq=False)
@@ -47,13 +58,13 @@ class Arm:
         return [rows for rows in found.values() if len(rows) == len(column)]
 
     def scores(self, column: Column, day: int | None = None) -> list[float]:
-        return [statistics.fmean(row.best for row in rows) for rows in self.by_seed(column, day)]
+        return [statistics.fmean(row.score for row in rows) for rows in self.by_seed(column, day)]
 
-    def replicates(self, column: Column) -> np.ndarray:
+    def replicates(self, column: Column, day: int | None = None) -> np.ndarray:
         """One for each pretraining seed, with its fine-tuning seeds averaged. If there is only one, those stand in."""
         found = defaultdict(list)
-        for rows in self.by_seed(column):
-            by_task = [evidence.replicate(row.best, row.swings) for row in rows]
+        for rows in self.by_seed(column, day):
+            by_task = [evidence.replicate(row.score, row.swings) for row in rows]
             found[rows[0].pretraining_seed].append(np.mean(by_task, 0))
         groups = list(found.values())
         return np.array(groups[0] if len(groups) == 1 else [np.mean(group, 0) for group in groups])
@@ -82,7 +93,7 @@ class Comparison(NamedTuple):
     def floors(self, column: Column) -> dict[str, float]:
         """The scores that need no model. The first is the one to beat."""
         jobs = {row.scoring: row.job for arm in self.arms for row in arm.rows if row.scoring in column}
-        by_task = [evidence.floors(job.stored, job.path) for job in jobs.values()]
+        by_task = [evidence.floors(job.stored, job.path, scoring.split) for scoring, job in jobs.items()]
         if len(by_task) < len(column) or not all(by_task):
             return {}
         mean = statistics.fmean(next(iter(floors.values())) for floors in by_task)
@@ -181,13 +192,25 @@ def columns_of(rows: Sequence[Row], notes: list[str]) -> Columns:
         titles[name] = f"{name} (custom)" if name in titles.values() else name
     columns |= {title: (scorings[name][0],) for name, title in titles.items() if name in scorings}
 
+    jobs = {row.scoring: row.job.stored for row in rows}
     for name, (latest, *others) in scorings.items():
         for number, other in enumerate(others, 1):
-            changed = sorted({fact for fact, _ in latest.facts ^ other.facts}) or ["metric"]
-            heading = f"{titles[name]} (other {'data' if 'data' in changed else 'settings'} {number})"
+            changed = differences(latest, other, jobs)
+            heading = f"{titles[name]} (other {'data' if {'data', 'test set'} & set(changed) else 'settings'} {number})"
             columns[heading] = (other,)
             advice = "To get one column, rerun one command that lists every arm"
             notes.append(
                 f"{heading} and {titles[name]} are not compared: they differ in {', '.join(changed)}. {advice}."
             )
     return columns
+
+
+def differences(one: Scoring, other: Scoring, jobs: dict[Scoring, Record]) -> list[str]:
+    """An older job does not say which flags were typed. So beside it, flags are named only if nothing else differs."""
+    changed = sorted({fact for fact, _ in one.facts ^ other.facts})
+    if "typed" not in jobs[one] or "typed" not in jobs[other]:
+        settings = [jobs[scoring]["settings"] for scoring in (one, other)]
+        changed = [fact for fact in changed if not fact.startswith("--")] or list(
+            map(flag, identity.changed(*settings))
+        )
+    return ["the version of the code" if fact == "version" else fact for fact in changed] or ["what they recorded"]

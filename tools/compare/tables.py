@@ -13,7 +13,7 @@ from support.files import Record
 from support.results import deviation
 from tools.compare import evidence
 from tools.compare.rows import BASELINE
-from tools.compare.study import Arm, Column, Columns, Comparison, Study
+from tools.compare.study import Arm, Column, Columns, Comparison, Study, metric_of, with_split
 from tools.compare.verdict import BEST, NOT_SIGNIFICANT, standing
 from tools.probe import PROBES
 
@@ -49,6 +49,10 @@ def about(arm: Arm) -> list[str]:
     ]
 
 
+def headings(columns: Columns) -> list[str]:
+    return [with_split(heading, column) for heading, column in columns.items()]
+
+
 def cells(comparison: Comparison, column: Column) -> list[str]:
     """For each arm: its mean, its deviation and its mark. A baseline is set against all sizes."""
     sizes = {arm.size for arm in comparison.arms}
@@ -78,7 +82,7 @@ def published(arm: Arm) -> dict[str, str] | None:
 
 def scores(comparison: Comparison, columns: Columns) -> Lines:
     """The paper's Table 1, and below it the scores that need no model."""
-    lines = [[*NAMES, *columns, *ABOUT]]
+    lines = [[*NAMES, *headings(columns), *ABOUT]]
     blank = ["" for _ in ABOUT]
     for arm, *own in zip(comparison.arms, *(cells(comparison, column) for column in columns.values()), strict=True):
         lines.append([arm.size, arm.name, *own, *about(arm)])
@@ -90,9 +94,23 @@ def scores(comparison: Comparison, columns: Columns) -> Lines:
     return lines
 
 
+def by_budget(rungs: Sequence[Comparison], columns: Columns) -> dict[str, Lines]:
+    """For each column, a ladder's arms by its budgets, and their seeds."""
+    found = {}
+    for heading, column in columns.items():
+        by_rung = [{(size, name): rest for size, name, *rest in scores(rung, {heading: column})[1:]} for rung in rungs]
+        lines = [[*NAMES, *(rung.title for rung in rungs), "Seeds"]]
+        for names in dict.fromkeys(itertools.chain(*sorted(by_rung, key=len, reverse=True))):
+            own = [rung.get(names, ["", ""]) for rung in by_rung]
+            seeds = ", ".join(dict.fromkeys(one[1] for one in own if one[1]))
+            lines.append([*names, *(one[0] for one in own), seeds])
+        found[f"{heading}: {metric_of(column)}"] = lines
+    return found
+
+
 def gains(study: Study) -> Lines:
     """Over what each arm started from: the model that --init named, or else its encoder with fresh weights."""
-    lines = [[*NAMES, *study.columns]]
+    lines = [[*NAMES, *headings(study.columns)]]
     for comparison in study.comparisons:
         for arm, start in itertools.product(comparison.arms, repeat=2):
             if arm.runs and not start.runs and arm.model.start == start.model.start:
@@ -140,33 +158,35 @@ def about_search(search: Record) -> list[str]:
 
 
 def unrounded(study: Study) -> Iterator[list[object]]:
-    """Each arm once, with the mean and the deviation in columns of their own."""
-    yield [*NAMES, *(name + end for name in study.columns for end in ("", " std")), *ABOUT, "Terms"]
+    """Each arm once, with the mean and the deviation in columns of their own. The last say which set was scored."""
+    sets = {f"{name} set": column[0].split for name, column in study.columns.items()}
+    yield [*NAMES, *(name + end for name in study.columns for end in ("", " std")), *ABOUT, "Terms", *sets]
     for arm in study.arms:
         values = [arm.scores(column) for column in study.columns.values()]
         numbers = [number for own in values for number in (statistics.fmean(own) if own else None, deviation(own))]
-        yield [arm.size, arm.name, *numbers, *(re.sub(r"(?<=\d),(?=\d)", "", fact) for fact in about(arm)), arm.terms]
+        facts = [re.sub(r"(?<=\d),(?=\d)", "", fact) for fact in about(arm)]
+        yield [arm.size, arm.name, *numbers, *facts, arm.terms, *sets.values()]
 
 
 def every_pair(study: Study) -> Iterator[list[object]]:
     """In each column of each comparison, the lead of each arm over each one below it, with its 95% interval."""
-    yield ["Score", *NAMES, "Other size", "Other", "Lead", "Low", "High", "Terms"]
+    yield ["Score", *NAMES, "Other size", "Other", "Lead", "Low", "High", "Terms", "Set"]
     for comparison, (heading, column) in itertools.product(study.comparisons, study.columns.items()):
         ranked = comparison.ranked(column)
         for arm, other in itertools.combinations(ranked, 2):
             points, margin = evidence.lead(ranked[arm], ranked[other], ranked.values())
             numbers = [round(number, 2) for number in (points, points - margin, points + margin)]
-            yield [heading, arm.size, arm.name, other.size, other.name, *numbers, comparison.title]
+            yield [heading, arm.size, arm.name, other.size, other.name, *numbers, comparison.title, column[0].split]
 
 
 def every_seed(study: Study) -> Iterator[list[object]]:
-    """The rows behind the table, each with the last dev score beside the best."""
-    yield [*NAMES, "Pretraining seed", "Task", "Seed", "Best", "Last", "Learning rate", "Score", "Terms"]
-    headings = {column[0]: heading for heading, column in study.columns.items() if len(column) == 1}
+    """The rows behind the table, each with its best and its last dev score, and any test score."""
+    yield [*NAMES, "Pretraining seed", "Task", "Seed", "Best", "Last", "Learning rate", "Score", "Terms", "Test"]
+    titles = {column[0]: heading for heading, column in study.columns.items() if len(column) == 1}
     for arm in study.arms:
         for row in (row for row in arm.rows if not row.day):
             scored = [arm.size, arm.name, row.pretraining_seed, row.scoring.task, row.seed]
-            yield [*scored, row.best, row.last, row.lr, headings[row.scoring], arm.terms]
+            yield [*scored, row.best, row.last, row.lr, titles[row.scoring], arm.terms, row.test]
 
 
 # Lines of cells as Markdown and LaTeX. A line starts with a size and a name, which stay text in each.
@@ -192,8 +212,9 @@ def as_latex(tables: dict[str, Lines]) -> str:
 
 
 def as_booktabs(tables: dict[str, Lines], caption: str) -> str:
-    """A whole table for a paper: the scores and the seeds, and the sizes if there are several."""
-    header = next(iter(tables.values()))[0][: 1 - len(ABOUT)]
+    """A whole table for a paper: the columns up to that of the seeds, with the sizes only if there are several."""
+    header = next(iter(tables.values()))[0]
+    header = header[: len(header) - header[::-1].index("Seeds")]
     first = 0 if len({size for _, *body in tables.values() for size, *_ in body} - {"", BASELINE}) > 1 else 1
     text = [r"% Needs \usepackage{booktabs}", r"\begin{table*}[t]", r"\centering\small"]
     text += [rf"\begin{{tabular}}{{{'l' * (2 - first)}{'c' * (len(header) - 2)}}}", r"\toprule"]

@@ -1,10 +1,12 @@
 """Which arm is best in a column, which are not significantly different from it, and why to doubt that."""
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from finetune import TASKS
 from support import identity
 from support.cli import flag
 from support.files import Record
@@ -12,7 +14,7 @@ from tools.compare import evidence
 from tools.compare.evidence import Lead, lead
 from tools.compare.rows import BASELINE
 from tools.compare.runs import Run
-from tools.compare.study import Arm, Column, Comparison, Study
+from tools.compare.study import Arm, Column, Comparison, Study, metric_of
 
 BEST = "*"
 NOT_SIGNIFICANT = "~"
@@ -63,39 +65,43 @@ def named(arm: Arm) -> str:
 
 
 def judgement(found: Standing) -> str:
+    """It places every arm that has a score."""
     top = named(found.top)
+    scores = {arm: f"{named(arm)} {found.score - gap.points:z.1f}" for arm, gap in found.leads.items()}
     if found.over_trivial and not found.has_a_best:
         floor = found.score - found.over_trivial.points
-        return f"no arm beats {found.trivial}, which scores {floor:z.1f}, so none is best."
+        every = ", ".join([f"{top} {found.score:z.1f}", *scores.values()])
+        return f"no arm beats {found.trivial}, which scores {floor:z.1f}, so none is best: {every}."
     if not found.leads:
         sentences = [f"{top} is the only arm, with {found.score:.1f}."]
     else:
         second, (points, margin) = next(iter(found.leads.items()))
-        close = [named(arm) for arm, gap in found.leads.items() if not gap.is_clear]
+        close = [scores[arm] for arm, gap in found.leads.items() if not gap.is_clear]
+        behind = [scores[arm] for arm, gap in found.leads.items() if gap.is_clear]
         sentences = [
             f"{top} {'scores highest' if close else 'is best'} with {found.score:.1f}, {points:.1f} points ahead of "
-            f"{named(second)} (95% interval {points - margin:z.1f} to {points + margin:.1f}).",
-            f"It is not significantly different from {in_words(close)}."
-            if close
-            else "Every other arm is clearly behind it.",
+            f"{named(second)} (95% interval {points - margin:z.1f} to {points + margin:.1f})."
         ]
+        if close:
+            sentences.append(f"Not significantly different: {', '.join(close)}.")
+        if behind:
+            sentences.append(f"Clearly behind: {', '.join(behind)}.")
     if found.over_trivial and not found.over_trivial.is_clear:
-        sentences.append(f"It is not clearly above {found.trivial}.")
+        sentences.append(f"{top} is not clearly above {found.trivial}.")
     return " ".join(sentences)
 
 
-def verdicts(study: Study) -> Iterator[str]:
+def verdicts(study: Study, comparisons: Sequence[Comparison]) -> Iterator[str]:
     """A line for each headline, comparison and size. The baselines stand beside the arms of every size."""
-    for heading, column in study.headlines.items():
-        for comparison in study.comparisons:
-            sizes = list(dict.fromkeys(arm.size for arm in comparison.arms if arm.runs)) or [BASELINE]
-            for size in sizes:
-                if found := standing(comparison, column, [size, BASELINE]):
-                    subject = [heading, comparison.title, f"size {size}" if len(sizes) > 1 else ""]
-                    yield f"- **{', '.join(filter(None, subject))}:** {judgement(found)}"
-                    hides_ours = found.top.size == BASELINE and sum(bool(arm.runs) for arm in found.leads) > 1
-                    if hides_ours and (ours := standing(comparison, column, [size])):
-                        yield f"  Without the baselines, {judgement(ours)}"
+    for (heading, column), comparison in itertools.product(study.headlines.items(), comparisons):
+        sizes = list(dict.fromkeys(arm.size for arm in comparison.arms if arm.runs)) or [BASELINE]
+        for size in sizes:
+            if found := standing(comparison, column, [size, BASELINE]):
+                subject = [f"{heading} ({metric_of(column)})", comparison.title, f"size {size}" if sizes[1:] else ""]
+                yield f"- **{', '.join(filter(None, subject))}:** {judgement(found)}"
+                hides_ours = found.top.size == BASELINE and sum(bool(arm.runs) for arm in found.leads) > 1
+                if hides_ours and (ours := standing(comparison, column, [size])):
+                    yield f"  Without the baselines, {judgement(ours)}"
 
 
 # Reasons for doubt.
@@ -116,11 +122,10 @@ def cautions(study: Study) -> Iterator[str]:
     if any(len(seeds) == 1 and seeds[0][0].lr for _, seeds in scored):
         yield "Some scores rest on one fine-tuning seed, so their spread is unknown."
     if any(row.swings is None for row in rows):
-        yield "Some scores have no `dev.jsonl`, so their intervals leave out the luck of the dev examples."
+        yield "Some scores' predictions are gone, so their intervals leave out the luck of the scored examples."
     searched = {row.scoring for row in tuned if row.job.search}
-    if fixed := [
-        row.scoring.task for row in tuned if "--lr" in dict(row.scoring.facts) and row.scoring not in searched
-    ]:
+    with_typed_lr = [row.scoring for row in tuned if "lr" in row.job.stored.get("typed", ())]
+    if fixed := [scoring.task for scoring in with_typed_lr if scoring not in searched]:
         yield (
             f"On {in_words(fixed)} the fine-tuning's learning rate was fixed, and not tuned. It may suit some arms "
             "better than others, which can decide the verdict. Leave `--lr` out, or give `--finetune-lrs`."
@@ -129,14 +134,12 @@ def cautions(study: Study) -> Iterator[str]:
         values = {(row.scoring, (row.job.stored["model"] | row.job.stored["settings"])[name]) for row in tuned}
         if len(values) > len({row.scoring for row in tuned}):
             yield f"The arms were fine-tuned with their own defaults for `{flag(name)}`, which differ."
-    if capped := [row.scoring.task for row in tuned if is_capped(row.job.stored)]:
+    if capped := [row.scoring.task for row in tuned if row.scoring.task in TASKS and is_capped(row.job.stored)]:
         yield f"Not comparable with published scores: the data of {in_words(capped)} was capped."
 
 
 def cautions_on_runs(study: Study) -> Iterator[str]:
     runs = [run for arm in study.arms for run in arm.runs]
-    if len(study.comparisons) > 1:
-        yield "Only arms with the same budget, corpus and code are ranked together."
     if any(run.config["rehearsal"] for run in runs):
         yield "Some runs are rehearsals on the built-in sample."
     if any(run.settings["continue_from"] for run in runs):
