@@ -55,15 +55,18 @@ def trained_network(ckpt: Checkpoint, head: str | None) -> Network:
     network = checkpoints.with_head(checkpoints.encoder_of(ckpt), head, outputs, pooling_of(ckpt))
     checkpoint.load_weights(network, ckpt.weights)
     then, now = (ckpt.network_edits(code) for code in (ckpt.code, identity.todays_edits()))
+    is_only_the_head = False
     if ckpt.outputs:
-        is_same = fingerprint.agree(ckpt.outputs, ckpt.outputs_of(network))
+        found = ckpt.outputs_of(network)
+        is_same = fingerprint.agree(ckpt.outputs, found)
+        is_only_the_head = fingerprint.agree(ckpt.outputs, {"encoder": found["encoder"]})
     elif then or not (family := family_of(ckpt)):
         is_same = then == now
     else:
         is_same = stock.is_unchanged(family, ckpt.config, head, pooling_of(ckpt))
     if not is_same:
         edited = listed(identity.changed(then, now)) or "the network in model.py or extras/encoders/"
-        advice = f"make {edited} as it was for the training{', or add --encoder-only' if head else ''}"
+        advice = f"make {edited} as it was for the training{', or add --encoder-only' if is_only_the_head else ''}"
         raise UserError(f"this model was trained as another network than the one that is here: {advice}")
     return network.eval()
 
