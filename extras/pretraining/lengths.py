@@ -43,9 +43,13 @@ def batch_size(settings: Settings, length: int) -> int:
     return max(MIN_BATCH_SIZE, fitting)
 
 
+def is_short(short_steps: int, step: int, progress: float) -> bool:
+    return step < short_steps and progress < SHORT_SHARE
+
+
 def of_step(settings: Settings, full: Rows, short: Rows | None, step: int, progress: float) -> tuple[Rows, int]:
     """The sequences that a step draws from, and how many. Short or not, they hold the same share of the corpus."""
-    if short and step < settings.short_steps and progress < SHORT_SHARE:
+    if short and is_short(settings.short_steps, step, progress):
         return short, round(settings.batch_size * len(short) / len(full))
     return full, settings.batch_size
 

@@ -175,6 +175,8 @@ def test_unequal_work_in_equal_time_is_reported_with_one_day(conduct):
     found.arms[0].runs[0].log = [dict(zip(["step", "tokens", "seconds"], mark, strict=True)) for mark in marks]
     said = " ".join(verdict.cautions_on_runs(found))
     assert "`shuffle` took from 1 to 3 steps" in said and "went 2.0 times as fast" in said
+    found.arms[0].runs[0].settings |= {"short_steps": 3}  # which are quicker on any machine
+    assert "times as fast" not in " ".join(verdict.cautions_on_runs(found))
     for one in found.arms[0].runs:  # under a budget of steps, the speed does not matter
         one.settings |= {"day_length": None}
     assert "equal time" not in " ".join(verdict.cautions_on_runs(found)).lower()

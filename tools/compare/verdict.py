@@ -1,11 +1,13 @@
 """Which arm is best in a column, which are not significantly different from it, and why to doubt that."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from extras.pretraining.lengths import is_short
 from finetune import TASKS
 from support import identity
 from support.cli import flag
@@ -165,12 +167,16 @@ def is_capped(job: Record) -> bool:
 
 
 def drift_of(run: Run) -> float:
-    """Tokens a second in the fastest fifth of the run, over those in the slowest."""
+    """Tokens a second in the fastest fifth of the run, over those in the slowest that has sequences of that length."""
     seconds = [line["seconds"] for line in run.log]
     places = np.unique(np.searchsorted(seconds, np.linspace(0, seconds[-1], 6)[1:]))
-    marks = [(0, 0), *((run.log[place]["tokens"], seconds[place]) for place in places)]
-    speeds = [tokens / time for tokens, time in np.diff(marks, axis=0)]
-    return max(speeds) / min(speeds)
+    marks = [dict.fromkeys(["step", "tokens", "seconds"], 0), *(run.log[place] for place in places)]
+    speeds = defaultdict(list)
+    for ends in itertools.pairwise(marks):
+        first, last = ends
+        phases = [is_short(run.settings["short_steps"], one["step"], one["seconds"] / seconds[-1]) for one in ends]
+        speeds[tuple(phases)].append((last["tokens"] - first["tokens"]) / (last["seconds"] - first["seconds"]))
+    return max(max(own) / min(own) for own in speeds.values())
 
 
 def old_scores(study: Study) -> Iterator[str]:
