@@ -93,7 +93,7 @@ def test_an_interrupted_ladder_equals_an_unbroken_one(conduct, monkeypatch):
     for _ in range(2):
         with pytest.raises(Killed):
             conduct("broken", "--steps 2 6")
-    untimed = re.compile(r"[\d.]+s \| steps|\b(whole|broken)/")
+    untimed = re.compile(r"[\d.]+s \| steps|\b(whole|broken)/\S+")
     assert untimed.sub("", conduct("broken", "--steps 2 6")) == untimed.sub("", whole)
     for path in Path("whole").rglob("day1.pt"):
         assert_same_weights(path, Path("broken", *path.parts[1:]))

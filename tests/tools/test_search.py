@@ -74,7 +74,7 @@ def test_a_tuned_study_has_a_row_an_arm_and_ends_alike_if_it_is_killed_twice(con
         with monkeypatch.context() as patch, pytest.raises(Killed):
             patch.setattr(module, "train_step", killing)
             conduct("broken", flags)
-    untimed = re.compile(r"[\d.]+s \| steps|\b(whole|broken)/")
+    untimed = re.compile(r"[\d.]+s \| steps|\b(whole|broken)/\S+")
     assert untimed.sub("", conduct("broken", flags)) == untimed.sub("", report)
 
 
@@ -142,7 +142,7 @@ def test_each_task_may_have_flags_and_a_column_of_its_own(conduct, pets):
     for name, metric in {"pets": "accuracy", "size": "spearman"}.items():
         job = read_json(only(f"study/runs/*/day1-results/task-{name}/results.json"))["tasks"]["custom"]
         assert (job["metric"], job["settings"]["epochs"], job["mean"]) == (metric, 1, float(row[name]))
-        assert f"- **{name} (dev " in report
+        assert f"- **{name} (" in report
     assert read_json(only("study/runs/*/day1-results/cola/*/job.json"))["settings"]["epochs"] == 2
     run(compare.main, "--report-only --out study")
     assert Path("study/report.md").read_text() == report

@@ -166,7 +166,8 @@ def test_the_score_that_leads_and_picks_the_weights_is_over_new_texts(tune, caps
     assert (job["train_rows"], job["dev_rows"], job["seen_rows"]) == (40, 4, {"dev": 6, "test": 0})
     assert job["mean"] == accuracy(lines[6:]) == max(score for _, score in seed["history"])
     assert seed["scores"]["accuracy_all_rows"] == accuracy(lines) != job["mean"]
-    assert job["trivial"]["dev"]["score"] == 75 and evidence.dev_lines(Path("out", job["folder"]), 1) == lines[6:]
+    folder = Path("out", job["folder"])
+    assert job["trivial"]["dev"]["score"] == 75 and evidence.scored_lines(folder, 1, "dev") == lines[6:]
     printed = capsys.readouterr().out
     assert f"the 4 rows whose text is not in training. Over all 10 rows it is {accuracy(lines):.2f}." in printed
     assert "custom, test: no text is in training" in printed
