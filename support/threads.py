@@ -5,8 +5,11 @@ holds a core that the thread it waits for needs. Never spinning would slow an id
 """
 
 import os
+from pathlib import Path
 
-SPINS = 2000
+CPU_INFO = Path("/proc/cpuinfo")
+IS_AMD = CPU_INFO.exists() and "AuthenticAMD" in CPU_INFO.read_text()
+SPINS = 20_000 if IS_AMD else 2000  # a spin is far shorter on AMD's processors than on Intel's
 
 if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", str(SPINS))
