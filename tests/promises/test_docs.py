@@ -27,7 +27,7 @@ COMMANDS = ["data", "train", "finetune"]
 COMMANDS += [f"tools.{name}" for name in ("bench", "compare", "demo", "download", "explain", "export", "probe")]
 BEHIND_THE_DOORS = ["extras.pretraining.settings", "extras.finetuning.settings"]
 MODELS = ["google-bert/bert-base-uncased", "google/bert_uncased_L-2_H-128_A-2", "answerdotai/ModernBERT-base"]
-MODELS += ["distilbert/distilbert-base-uncased"]
+MODELS += ["distilbert/distilbert-base-uncased", "sentence-transformers/all-MiniLM-L6-v2"]
 # These are only parsed: they download data sets, time the machine, or are studies of over 50 jobs.
 TOO_LARGE = re.compile(r"wikibooks|tools\.(bench|download)|--paper(?!.*--dry-run)|studies/six")
 
@@ -118,7 +118,7 @@ def test_a_pages_commands_run_one_after_another(page, workspace, corpus, capsys)
         if TOO_LARGE.search(shlex.join([name, *arguments])):
             compare.read_flags(arguments) if command is compare else cli.parse(command.Settings, "", arguments)
             continue
-        arguments = [str(only("runs/**/best.pt")) if word.endswith("/best.pt") else word for word in arguments]
+        arguments = [str(only("r*/**/best.pt")) if word.endswith("/best.pt") else word for word in arguments]
         command.main([*arguments, *smaller(name, arguments)])
         assert capsys.readouterr().out, f"{name} printed nothing"
 
