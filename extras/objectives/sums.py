@@ -13,6 +13,7 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Generator, Tensor, nn
 
 from data import Rows
@@ -41,6 +42,8 @@ def head_alone(encoder: Encoder, objective: Objective) -> TokenClassifier | Mask
 
 class Sum(System):
     """A sum of objectives, each with a head of its own."""
+
+    below_last: Tensor  # (N, H), of the latest forward pass
 
     @cached_property
     def objectives(self) -> dict[str, Objective]:
@@ -124,7 +127,17 @@ class Sum(System):
         network = MaskedLM(encoder) if self.masked_lm else Network(encoder)
         heads = [head_alone(encoder, one) for name, one in self.objectives.items() if name != self.masked_lm]
         network.add_module("heads", nn.ModuleList(heads))
+        if self.matches_early(encoder):
+            encoder.layers[-1].register_forward_pre_hook(lambda _, inputs: setattr(self, "below_last", inputs[0]))
         return network
+
+    def matches_early(self, encoder: Encoder) -> bool:
+        """Whether the head of `repeated` reads what goes into the last layer, as it does in a run that starts short.
+
+        Left to chance, the matching of tokens may fall to the last layer. No layer can then use it, as SQuAD needs.
+        """
+        has_other_parts = self.objectives.keys() > {"repeated"}  # which train the last layer
+        return has_other_parts and len(encoder.layers) > 1 and self.settings.short_steps > 0
 
     def counts(self, batch: Batch) -> list[int]:
         return [count_scored(labels) for labels in batch.labels.unbind(2)]
@@ -144,6 +157,8 @@ class Sum(System):
         outputs = []
         for (name, objective), scored in zip(self.objectives.items(), micro.by_part, strict=True):
             x = hidden.index_select(0, scored.tokens)
+            if name == "repeated" and self.matches_early(network.encoder):
+                x = F.layer_norm(self.below_last.index_select(0, micro.scored.tokens[scored.tokens]), x.shape[1:])
             own = network if name == self.masked_lm else next(heads)
             assert isinstance(own, MaskedLM | TokenClassifier)
             outputs.append((own.wide_head(x) if isinstance(own, MaskedLM) else own.head(x), scored.labels))

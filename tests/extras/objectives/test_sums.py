@@ -85,6 +85,16 @@ def test_repeated_alone_changes_nothing(tokenizer):
     ]
 
 
+@pytest.mark.parametrize(("short_steps", "reaches_the_last_layer"), [(10, False), (0, True)])
+def test_in_a_run_that_starts_short_the_lower_layers_must_do_the_matching(corpus, short_steps, reaches_the_last_layer):
+    given = {"batch_size": 4, "seq_len": 32, "short_steps": short_steps}
+    session = set_up(Settings("mlm+repeated", "L2-H32-A2", **given), corpus)
+    (_, matching), _ = session.system.loss_sums(session.network, session.system.pack(session.held_out))
+    matching.backward()
+    first, last = (layer.qkv.weight.grad for layer in session.network.encoder.layers)
+    assert first.any() and (last is not None) == reaches_the_last_layer
+
+
 def test_the_loss_is_the_weighted_sum_of_each_parts_mean(corpus):
     given = {"batch_size": 4, "seq_len": 32, "dropout": 0.0, "loss_weights": (0.5, 2.0, 3.0)}
     session = set_up(Settings("shuffle_random+mlm+repeated", "L1-H32-A2", **given), corpus)

@@ -107,7 +107,7 @@ def test_200_steps_on_real_rows_compile_at_most_four_graphs_and_none_on_the_cloc
         "electra",
         "bart",
         "distill",
-        "mlm+repeated --loss-weights 1 3",
+        "mlm+repeated --loss-weights 1 3 --size L2-H16-A2 --short-steps 2",
     ],
 )
 def test_a_compiled_run_has_the_plain_ones_losses(corpus, checkpoints, backend, capsys, case):
