@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 from helpers import assert_same_weights, load, only, words
+from matplotlib.figure import Figure
 
 import train
 from tools import compare
@@ -66,7 +67,11 @@ def test_each_budget_is_a_whole_run_with_a_verdict_and_leads_of_its_own(conduct,
     assert figure.axes[0].get_ylabel() == "dev Spearman correlation"
     ours, other = drawn["mlm"], drawn["shuffle_random"]
     assert ours.get_marker() != other.get_marker()
-    assert other.get_transform().transform((1, 1))[0] > ours.get_transform().transform((1, 1))[0]
+    for later, is_shifted in [(10, True), (12, False)]:  # a cost that differs is drawn where it is
+        panel = Figure().subplots()
+        figures.draw_curves(panel, found, {found.arms[0]: [(10, 1, 0)], found.arms[2]: [(later, 1, 0)]})
+        first, second = (line.get_transform().transform((10, 1))[0] for line in panel.lines[::2])
+        assert (second > first) == is_shifted
 
     header, _, _, *body = Path("study/scores.tex").read_text().splitlines()[5:10]
     assert header == r"Pretraining & 2 steps & 6 steps & Seeds \\"

@@ -145,7 +145,7 @@ def study_of(arms):
 
 def said(*rows):
     study = study_of(rows)
-    return "\n".join([*verdict.verdicts(study, study.comparisons), *verdict.cautions(study)])
+    return "\n".join([*verdict.verdicts(study.leading, study.comparisons), *verdict.cautions(study)])
 
 
 def cells(rows):

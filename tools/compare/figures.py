@@ -33,6 +33,7 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 MARKERS = "os^DvPX<>*h"
 DASHES = ("--", ":", "-.")
 APART = 4  # points between the marks of arms that have the same place on an axis
+SHIFTED = "Where all arms have the same cost, they are drawn side by side."
 INTERVALS = "Bars and bands are 95% intervals of the mean over the seeds."
 Dot = tuple[float, float, float]  # its place, its score, and how far its bar reaches
 
@@ -61,12 +62,12 @@ def pictures_of(study: Study, ladder: Ladder) -> dict[str, tuple[Figure, str]]:
         if {f"scaling-{name}", f"scores-{name}"} & pictures.keys():  # a task's latest scoring has the name
             continue
         if any(curve[1:] for curve in ladder.curves(column)):
-            caption = f"{heading} by the budget of pretraining. Arms are shifted sideways a little. {INTERVALS}"
+            caption = f"{heading} by the budget of pretraining. {SHIFTED} {INTERVALS}"
             pictures[f"scaling-{name}"] = scaling(study, ladder, column), caption
         if heading not in study.headlines:
             continue
         if any(arm.scores(column, day=1) for arm in pretrained):
-            caption = f"{heading} in the course of pretraining. Arms are shifted sideways a little. {INTERVALS}"
+            caption = f"{heading} in the course of pretraining. {SHIFTED} {INTERVALS}"
             pictures[f"scores-{name}"] = score_curves(study, column), caption
         elif not ladder.rungs and sum(bool(arm.scores(column)) for arm in pretrained) > 1:
             pictures[f"scores-{name}"] = score_bars(study, column), f"{heading} after pretraining. {INTERVALS}"
@@ -140,19 +141,22 @@ def draw_baselines(panel: Axes, study: Study, comparison: Comparison, column: Co
 
 
 def draw_curves(panel: Axes, study: Study, curves: dict[Arm, list[Dot]]) -> None:
+    """Arms are shifted sideways only along a cost that was equal for all, where the shift can mislead nobody."""
     from matplotlib.transforms import offset_copy
 
+    budgets = np.array([place for place, _, _ in max(curves.values(), key=len, default=[])])
+    are_equal = all(np.isclose(budgets, dot[0], rtol=0.02, atol=0).any() for dots in curves.values() for dot in dots)
     for number, (arm, dots) in enumerate(curves.items()):
         places, means, margins = np.array(dots).T
         panel.update_datalim(np.column_stack([np.tile(places, 2), np.append(means - margins, means + margins)]))
-        shift = APART * (number - (len(curves) - 1) / 2)
+        shift = APART * (number - (len(curves) - 1) / 2) if are_equal else 0
         shifted = offset_copy(panel.transData, panel.get_figure(), x=shift, units="points")  # type: ignore[arg-type]
         style = look_of(arm, study)
         panel.plot(places, means, linewidth=1, label=name_of(arm, study), transform=shifted, **style)
         for place, mean, margin in dots:
             ends = [mean - margin, mean + margin]
             panel.plot([place, place], ends, color=style["color"], linewidth=0.8, transform=shifted)
-    panel.margins(x=0.12)
+    panel.margins(x=0.15)
     panel.autoscale_view()
     panel.grid(axis="y", alpha=0.25)
 
@@ -248,14 +252,14 @@ def seed_dots(study: Study) -> Figure:
 def loss_curves(arms: Sequence[Arm]) -> Figure:
     """A panel for each objective, since their losses are on different scales."""
     objectives = dict.fromkeys(arm.runs[0].title for arm in arms)
+    labels = {arm: plain(arm.label.removeprefix(arm.runs[0].title).strip(", ()")) or "held out" for arm in arms}
+    distinct = list(dict.fromkeys(labels.values()))
     figure, grid = panels(len(objectives), most_across=3, height=2.1)
     for panel, objective in zip(grid.flat, objectives, strict=False):
-        own = [arm for arm in arms if arm.runs[0].title == objective]
-        for number, arm in enumerate(own):
-            draw_losses(panel, arm, look(number), label=plain(arm.label.removeprefix(objective).strip(", ()")))
+        for arm in (arm for arm in arms if arm.runs[0].title == objective):
+            draw_losses(panel, arm, look(distinct.index(labels[arm])), labels[arm])
         panel.set(title=plain(objective), xlabel="step", ylabel="loss", xlim=(0, None))
-        if panel.get_legend_handles_labels()[0]:
-            panel.legend()
+    add_legend(figure)
     return figure
 
 

@@ -107,18 +107,19 @@ def for_a_paper(study: Study, ladder: Ladder, scores: dict[str, Lines]) -> str:
 
 
 def sections(study: Study, ladder: Ladder, scores: dict[str, Lines], doubts: list[str]) -> Iterator[str]:
-    """The verdicts on a ladder's smaller budgets stand with their tables, so that the opening stays short."""
-    leading = [comparison for comparison in study.comparisons if not ladder.is_outgrown(comparison)]
+    """To keep the opening short, the verdicts on probes and on a ladder's smaller budgets stand with their tables."""
+    largest = [comparison for comparison in study.comparisons if not ladder.is_outgrown(comparison)]
     yield "# Results"
-    yield "\n".join(verdict.verdicts(study, leading)) if study.columns else "Nothing is scored: add --tasks or --probe."
+    yield "\n".join(verdict.verdicts(study.leading, largest)) or "Nothing has been scored yet: add --tasks or --probe."
     yield from dict.fromkeys(verdict.old_scores(study))
     if findings := "\n".join(ladder.findings(study.headlines)):
         yield f"## Across budgets\n\n{findings}"
     for comparison in study.comparisons:
         title = comparison.title
         yield f"## Scores{title and ': '}{title}\n\n{tables.as_markdown(scores[title])}".rstrip()
-        if comparison not in leading:
-            yield "\n".join(verdict.verdicts(study, [comparison]))
+        told = study.leading if comparison in largest else {}
+        others = {heading: column for heading, column in study.headlines.items() if heading not in told}
+        yield "\n".join(verdict.verdicts(others, [comparison]))
     yield legend(LEGEND, *scores.values())
     yield "\n".join(f"- {line}" for line in doubts)
     yield section("Gain from pretraining", tables.gains(study), GAINS_LEGEND)

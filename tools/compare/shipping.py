@@ -17,20 +17,15 @@ IS_INSTALLED = (identity.ROOT / "__main__.py").exists()
 
 
 def section(study: Study, out: Path) -> str:
-    """For each fine-tuned headline. A study that only probed has just its best encoder to export."""
-    tuned = {heading: column for heading, column in study.headlines.items() if is_fine_tuned(study, column)}
+    """For each fine-tuned headline. A study that only probed exports the encoder that is best at parts of speech."""
     parts = []
-    for heading, column in (tuned or dict(list(study.headlines.items())[:1])).items():
-        if found := best_of(study, column):
+    for heading, column in study.leading.items():
+        if column[0].task != "deprel" and (found := best_of(study, column)):
             arm, row = found
             terms = f" ({arm.terms})" if arm.terms else ""
             task = f", fine-tuned on {row.scoring.task}" if len(column) > 1 else ""
             parts.append(f"For {heading}, that is {named(arm)}{terms}{task}. {instructions(arm, row, out)}")
     return "\n\n".join(["## Ship the best", *parts]) if parts else ""
-
-
-def is_fine_tuned(study: Study, column: Column) -> bool:
-    return any(row.lr for arm in study.arms for row in arm.rows if row.scoring in column)
 
 
 def best_of(study: Study, column: Column) -> tuple[Arm, Row] | None:

@@ -112,6 +112,12 @@ class Study(NamedTuple):
         averaged = {scoring for column in self.columns.values() if len(column) > 1 for scoring in column}
         return {name: column for name, column in self.columns.items() if len(column) > 1 or column[0] not in averaged}
 
+    @property
+    def leading(self) -> Columns:
+        """The headlines of fine-tuning, or else those of the probes."""
+        tuned = {name: column for name, column in self.headlines.items() if column[0].task not in PROBES}
+        return tuned or self.headlines
+
 
 def read(folders: Sequence[Path], objectives: Sequence[str] = ()) -> Study:
     notes: list[str] = []

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from tools.compare import evidence
 from tools.compare.evidence import Lead, lead
 from tools.compare.rows import BASELINE
 from tools.compare.runs import Run
-from tools.compare.study import Arm, Column, Comparison, Study, metric_of
+from tools.compare.study import Arm, Column, Columns, Comparison, Study, metric_of
 
 BEST = "*"
 NOT_SIGNIFICANT = "~"
@@ -66,8 +66,8 @@ def named(arm: Arm) -> str:
     return f"`` {arm.name} ``" if "`" in arm.name else f"`{arm.name}`"
 
 
-def judgement(found: Standing) -> str:
-    """It places every arm that has a score."""
+def judgement(found: Standing, placed_later: Collection[Arm] = ()) -> str:
+    """It places every other arm that has a score."""
     top = named(found.top)
     scores = {arm: f"{named(arm)} {found.score - gap.points:z.1f}" for arm, gap in found.leads.items()}
     if found.over_trivial and not found.has_a_best:
@@ -79,7 +79,7 @@ def judgement(found: Standing) -> str:
     else:
         second, (points, margin) = next(iter(found.leads.items()))
         close = [scores[arm] for arm, gap in found.leads.items() if not gap.is_clear]
-        behind = [scores[arm] for arm, gap in found.leads.items() if gap.is_clear]
+        behind = [scores[arm] for arm, gap in found.leads.items() if gap.is_clear and arm not in placed_later]
         sentences = [
             f"{top} {'scores highest' if close else 'is best'} with {found.score:.1f}, {points:.1f} points ahead of "
             f"{named(second)} (95% interval {points - margin:z.1f} to {points + margin:.1f})."
@@ -93,16 +93,18 @@ def judgement(found: Standing) -> str:
     return " ".join(sentences)
 
 
-def verdicts(study: Study, comparisons: Sequence[Comparison]) -> Iterator[str]:
+def verdicts(headlines: Columns, comparisons: Sequence[Comparison]) -> Iterator[str]:
     """A line for each headline, comparison and size. The baselines stand beside the arms of every size."""
-    for (heading, column), comparison in itertools.product(study.headlines.items(), comparisons):
+    for (heading, column), comparison in itertools.product(headlines.items(), comparisons):
         sizes = list(dict.fromkeys(arm.size for arm in comparison.arms if arm.runs)) or [BASELINE]
         for size in sizes:
             if found := standing(comparison, column, [size, BASELINE]):
                 subject = [f"{heading} ({metric_of(column)})", comparison.title, f"size {size}" if sizes[1:] else ""]
-                yield f"- **{', '.join(filter(None, subject))}:** {judgement(found)}"
                 hides_ours = found.top.size == BASELINE and sum(bool(arm.runs) for arm in found.leads) > 1
-                if hides_ours and (ours := standing(comparison, column, [size])):
+                ours = standing(comparison, column, [size]) if hides_ours else None
+                placed_later = [ours.top, *ours.leads] if ours else []
+                yield f"- **{', '.join(filter(None, subject))}:** {judgement(found, placed_later)}"
+                if ours:
                     yield f"  Without the baselines, {judgement(ours)}"
 
 
