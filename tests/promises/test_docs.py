@@ -118,7 +118,7 @@ def test_a_pages_commands_run_one_after_another(page, workspace, corpus, capsys)
         if TOO_LARGE.search(shlex.join([name, *arguments])):
             compare.read_flags(arguments) if command is compare else cli.parse(command.Settings, "", arguments)
             continue
-        arguments = [str(only("r*/**/best.pt")) if word.endswith("/best.pt") else word for word in arguments]
+        arguments = [str(only("**/best.pt")) if word.endswith("/best.pt") else word for word in arguments]
         command.main([*arguments, *smaller(name, arguments)])
         assert capsys.readouterr().out, f"{name} printed nothing"
 

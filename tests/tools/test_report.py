@@ -80,9 +80,11 @@ def test_scores_on_two_test_sets_share_no_column(conduct):
     assert "they differ in test set" in conduct("--objectives shuffle")
 
 
-@pytest.mark.parametrize(("flags", "own"), [("", "--lr 1e-2"), ("--finetune-lrs 1e-2 1e-6", "--precision bf16")])
+@pytest.mark.parametrize(
+    ("flags", "own"), [("--pretrain-seeds 1 2", "--lr 1e-2"), ("--finetune-lrs 1e-2 1e-6", "--precision bf16")]
+)
 def test_the_reports_last_commands_give_the_best_model_in_transformers(conduct, flags, own):
-    text = conduct("--pretrain-seeds 1 2", flags, own=own)
+    text = conduct(flags, own=own)
     fine_tuning, exporting = map(shlex.split, text.removesuffix("\n```\n").rpartition("```\n")[2].splitlines())
     assert Path(fine_tuning[1]).samefile(finetune.__file__) and exporting[:3] == ["python", "-m", "tools.export"]
     finetune.main(fine_tuning[2:])
