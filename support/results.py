@@ -106,7 +106,7 @@ def read_job(job_folder: Path) -> Record:
     return upgrade.job(read_json(job_folder / "job.json", FORMAT), read_seeds(job_folder))
 
 
-def usual_name(job: Record) -> str:
+def folder_name(job: Record) -> str:
     return digest({key: job[key] for key in ("model", "settings", *BASIS, "splits", "code")})[:12]
 
 
@@ -119,7 +119,7 @@ def open_job(out: Path, now: Record, seeds: Sequence[int], allow_edits: bool = F
         folders.sort(key=lambda one: -sum((one / f"seed{seed}").exists() for seed in seeds))
         stored = {folder: read_job(folder) for folder in folders}
         identities = {folder: comparable(job, now) for folder, job in stored.items()}
-        folder = place_for(identity_of(now, now["splits"]), identities, parent / usual_name(now), allow_edits)
+        folder = place_for(identity_of(now, now["splits"]), identities, parent / folder_name(now), allow_edits)
         splits = stored.get(folder, now)["splits"] | now["splits"]
         make_folder(folder)
         write_json(folder / "job.json", {"format": FORMAT, **now, "used": time.time(), "splits": splits})

@@ -59,7 +59,7 @@ def instructions(arm: Arm, row: Row, out: Path) -> str:
     flags |= job["other_flags"] | job["typed"] | ({"lr": row.lr} if row.job.search else {})
     flags |= {"seeds": row.seed, "save_best": True, "out": folder / "fine-tuning"}
     is_cross_validated = flags.pop("folds", None)  # which trains no one model
-    name = "*" if is_cross_validated else results.usual_name(job)
+    name = "*" if is_cross_validated else results.folder_name(job)
     best = folder / "fine-tuning" / job["task"] / name / f"seed{row.seed}" / "best.pt"
     return block(fine_tune(flags), export(str(best), folder / "model"))
 
