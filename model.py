@@ -141,7 +141,7 @@ class Layer(nn.Module):
     def attend(self, x: Tensor, packing: Packing, rotate: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         """`attention` within each sequence, by the device's fastest way. `rotate` is for rotary positions."""
         qkv = self.qkv(x)  # (N, 3H)
-        return self_attention(rotate(qkv) if rotate else qkv, packing, self.heads, self.dropout)
+        return self_attention(qkv if rotate is None else rotate(qkv), packing, self.heads, self.dropout)
 
     def feed_forward(self, x: Tensor) -> Tensor:
         return self.down(F.gelu(self.up(x)))

@@ -136,8 +136,8 @@ class Sum(System):
 
         Left to chance, the matching of tokens may fall to the last layer. No layer can then use it, as SQuAD needs.
         """
-        has_other_parts = self.objectives.keys() > {"repeated"}  # which train the last layer
-        return has_other_parts and len(encoder.layers) > 1 and self.settings.short_steps > 0
+        is_one_of_several = "repeated" in self.objectives and len(self.objectives) > 1  # the others train that layer
+        return is_one_of_several and len(encoder.layers) > 1 and self.settings.short_steps > 0
 
     def counts(self, batch: Batch) -> list[int]:
         return [count_scored(labels) for labels in batch.labels.unbind(2)]
