@@ -43,6 +43,8 @@ torch.set_num_threads(1)
 # Where transformers copies an export's modelling file.
 os.environ["HF_MODULES_CACHE"] = str(ROOT / ".pytest_cache" / os.environ.get("PYTEST_XDIST_WORKER", "modules"))
 gc.set_threshold(100_000)  # the libraries' millions of objects make a full collection slow
+for backend in (torch.cuda, torch.xpu, torch.mtia):  # manual_seed records its stack for each, and ours is deep
+    backend.traceback = SimpleNamespace(format_stack=list)
 
 
 def pytest_runtest_setup(item):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import CREATURES, ENDING, interrupt, load, only, read_json, run, squad_file
+from helpers import CREATURES, ENDING, interrupt, load, only, read_json, read_jsonl, run, squad_file
 
 import finetune
 import train
@@ -304,3 +304,24 @@ def test_scoring_pairs_of_texts_gets_a_third_of_the_rate(checkpoints):
     model = as_published(checkpoints, "tiny")
     flags = "--task custom --data pairs.csv --kind score --text-column sentence1"
     assert [job_for(model, flags + second).settings.lr for second in ("", " sentence2")] == [1.2e-3, 4e-4]
+
+
+def test_beyond_the_paper_sts_b_is_learnt_in_deviations_from_its_mean(checkpoints, glue):
+    targets = {}
+    for size in ("tiny", "base"):
+        job = job_for(as_published(checkpoints, size), f"--task stsb --data {glue}")
+        targets[size] = torch.tensor([feature.target for feature in job.features["train"]])
+    assert targets["base"].unique().tolist() == pytest.approx([0.4, 4.5])
+    assert [targets["tiny"].mean(), targets["tiny"].std(correction=0)] == pytest.approx([0, 1], abs=1e-6)
+
+
+def test_sts_b_is_predicted_on_its_own_scale_also_from_best_pt(tune, glue):
+    def predicted(folder):
+        return [line["prediction"] for line in read_jsonl(only(f"{folder}/stsb/*/seed1/dev.jsonl"))]
+
+    tune("--task stsb --save-best --data", glue)
+    first = predicted("out")
+    assert all(1 < score < 4 for score in first)  # it has hardly learnt, and so gives about the mean
+    run(finetune.main, "--task stsb --eval-only --out again --ckpt", only("out/*/*/*/best.pt"), "--data", glue)
+    tune("--task stsb --save-best --predict --data", glue)
+    assert predicted("again") == pytest.approx(first, abs=1e-4) and predicted("out") == first

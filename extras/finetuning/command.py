@@ -10,6 +10,7 @@ import finetune
 from extras import checkpoints
 from extras.finetuning import lr_search, predicting, resampling, seeds
 from extras.finetuning.jobs import Job
+from extras.finetuning.kinds import AnyRange
 from extras.finetuning.settings import Settings
 from extras.objectives import note_what_is_fine_tuned
 from extras.readers import benchmarks, own_task
@@ -57,7 +58,10 @@ def read_job(task: Task, settings: Settings, flags: Flags, ckpt: Checkpoint, is_
         kind = Spans(ckpt.head.max_answer) if ckpt.head.max_answer else kind
         if "train" in found:
             trained_on = benchmarks.read_questions(found["train"], settings.encoding, for_training=False)
-    return Job(task, kind, settings, flags, ckpt, examples, {}, paths, files, left_out, trained_on=trained_on)
+    job = Job(task, kind, settings, flags, ckpt, examples, {}, paths, files, left_out, trained_on=trained_on)
+    if task.name == "stsb" and not (job.is_papers or settings.eval_only):
+        return replace(job, kind=AnyRange.fitting(examples["train"]), variant={"standardised scores": True})
+    return job
 
 
 def with_defaults(flags: Flags, task: str, ckpt: Checkpoint) -> Settings:

@@ -29,8 +29,7 @@ def fitted_kind(name: str, classes: Sequence[str], train: Examples) -> tuple[Kin
     """With the names of its metrics. With no `train` it is for a stored model, which gives the user's units itself."""
     names = list(KINDS[name].metrics)
     if name == "score":
-        scores = [example.label for example in train]
-        return AnyRange(statistics.fmean(scores), float(np.std(scores)) or 1.0) if train else AnyRange(), names
+        return AnyRange.fitting(train) if train else AnyRange(), names
     if name == "tags":
         return Tags(classes), names if metrics.marks_entities(classes) else names[1:]
     if name == "labels":
@@ -53,12 +52,20 @@ class OwnClasses(Classes):
 
 @dataclass(frozen=True)
 class AnyRange(Scores):
-    """STS-B's regression, for numbers of any range. It learns them in deviations from their mean."""
+    """Regression for numbers of any range. It learns them in deviations from their mean.
+
+    Otherwise the first steps would go into moving all outputs to that mean, which can undo what was pretrained.
+    """
 
     mean: float = 0.0
     deviation: float = 1.0
 
     metrics = Scores.metrics | {"mean_error": metrics.mean_error}
+
+    @classmethod
+    def fitting(cls, train: Examples) -> "AnyRange":
+        scores = [example.label for example in train]
+        return cls(statistics.fmean(scores), float(np.std(scores)) or 1.0)
 
     @classmethod
     def score(cls, metric: str, predictions: Any, labels: Any) -> float:

@@ -14,7 +14,7 @@ import finetune
 from extras import checkpoints
 from extras.finetuning import predicting, resampling
 from extras.finetuning.jobs import Job, scores_of
-from extras.finetuning.kinds import Labels, Tags
+from extras.finetuning.kinds import AnyRange, Labels, Tags
 from finetune import History, SplitScores
 from model import Network
 from support import benchmarks, checkpoint, scoreboard, trivial
@@ -43,7 +43,8 @@ def record_of(job: Job, runtime: Runtime) -> Record:
     if job.seen.get("dev"):
         record["data"] = digest(record["data"], record["splits"]["dev"])
     record["trivial"] = {split: trivial_on(job, split) for split in finetune.scored_splits(job) if job.labelled(split)}
-    return record | ({"kind": job.settings.kind} if job.settings.kind else {})
+    kind = "score" if isinstance(job.kind, AnyRange) else job.settings.kind
+    return record | ({"kind": kind} if kind else {})
 
 
 def trivial_on(job: Job, split: str) -> Record:

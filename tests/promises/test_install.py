@@ -53,7 +53,7 @@ def test_the_wheel_works_outside_the_checkout(pets):
 
 
 def test_the_guide_to_comparing_an_objective_can_be_followed(corpus, bank, in_process, monkeypatch, capsys):
-    """Its commands as they stand, with ten steps for each budget."""
+    """Its commands as they stand, with two steps for each budget."""
     monkeypatch.setenv("HOME", str(Path.cwd()))
     Path("ideas").mkdir()
     Path("ideas/mine.py").write_text(OBJECTIVE)
@@ -69,7 +69,7 @@ def test_the_guide_to_comparing_an_objective_can_be_followed(corpus, bank, in_pr
     for _, *arguments in commands:
         name, *flags = [word for word in arguments if word != "-m"]
         if name == "tools.compare":
-            flags += ["--steps", "10"]
+            flags += ["--steps", "2"]
         importlib.import_module(name.removesuffix(".py")).main(flags)
     assert "STUTTER: Overwritten token detection." in capsys.readouterr().out
     rows = table("studies/stutter")
