@@ -299,13 +299,6 @@ def test_a_published_model_keeps_its_rate_its_dropout_and_its_objective_through_
     assert models.read(Path("second/day1.pt")).defaults.length == 512
 
 
-def test_scoring_pairs_of_texts_gets_a_third_of_the_rate(checkpoints):
-    Path("pairs.csv").write_text("sentence1,sentence2,score\n" + "".join(f"a {n},b {n},{n}.5\n" for n in range(40)))
-    model = as_published(checkpoints, "tiny")
-    flags = "--task custom --data pairs.csv --kind score --text-column sentence1"
-    assert [job_for(model, flags + second).settings.lr for second in ("", " sentence2")] == [1.2e-3, 4e-4]
-
-
 def test_beyond_the_paper_sts_b_is_learnt_in_deviations_from_its_mean(checkpoints, glue):
     targets = {}
     for size in ("tiny", "base"):

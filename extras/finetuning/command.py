@@ -15,7 +15,7 @@ from extras.finetuning.settings import Settings
 from extras.objectives import note_what_is_fine_tuned
 from extras.readers import benchmarks, own_task
 from extras.readers.splits import leave_out_unlabelled
-from finetune import MIN_LENGTH, TASKS, Scores, Spans, Task
+from finetune import MIN_LENGTH, TASKS, Spans, Task
 from support import cli, scoreboard
 from support.checkpoint import Checkpoint
 from support.cli import Flags, UserError
@@ -24,7 +24,6 @@ from support.runtime import Runtime
 # For a model or a task that the paper does not have:
 USUAL_STEPS = 2000  # at which the learning rate is the one that the checkpoint stores
 LR_FACTORS = (0.5, 4.0)  # the least and the most by which the number of steps changes that rate
-SIMILARITY_FACTOR = 1 / 3  # for scoring pairs of texts: a high rate undoes the token matching that this rests on
 PATIENCE_SHARE = 0.25  # of all steps. Small dev sets are noisy, and a high rate has long dips
 BATCH_TOKENS = 32 * 512  # about the most in a batch
 
@@ -98,8 +97,6 @@ def with_fitted_defaults(job: Job) -> Job:
     steps, eval_every = finetune.step_counts(replace(job, settings=settings))
     least, most = LR_FACTORS
     factor = min(most, max(least, math.sqrt(USUAL_STEPS / steps)))
-    if isinstance(job.kind, Scores) and job.examples["train"][0].text2 is not None:
-        factor *= SIMILARITY_FACTOR
     fitted: Flags = {
         "lr": float(f"{factor * job.ckpt.defaults.lr:.2g}"),
         "patience": max(settings.patience, math.ceil(PATIENCE_SHARE * steps / eval_every)),
