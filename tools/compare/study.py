@@ -97,7 +97,7 @@ class Comparison(NamedTuple):
         if len(by_task) < len(column) or not all(by_task):
             return {}
         mean = statistics.fmean(next(iter(floors.values())) for floors in by_task)
-        return by_task[0] if len(column) == 1 else {"a trivial predictor": mean}
+        return by_task[0] if len(column) == 1 else {"the mean over the tasks": mean}
 
 
 class Study(NamedTuple):
