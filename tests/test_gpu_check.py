@@ -50,9 +50,10 @@ def test_the_benchmarks_get_the_batch_size_and_compile_last_and_never_at_base():
     assert [gpu_check.fitting_batch_size(gigabytes * 2**30) for gigabytes in (8, 14.7, 24, 80)] == [4, 8, 12, 32]
 
 
-def test_the_gpu_tests_and_their_fixtures_need_neither_nltk_nor_datasets():
+def test_the_gpu_tests_and_their_fixtures_need_no_library_for_reading_data():
     Path("check.py").write_text(
-        "import sys, pytest\nsys.modules.update(nltk=None, datasets=None)\nsys.exit(pytest.main(sys.argv[1:]))\n"
+        "import sys, pytest\nsys.modules.update(nltk=None, datasets=None, backports=None, python_calamine=None)\n"
+        "sys.exit(pytest.main(sys.argv[1:]))\n"
     )
     done = script("check.py -p no:cacheprovider --setup-only -k extras", ROOT / "tests/test_gpu.py")
     assert done.returncode == 0 and "SETUP    S checkpoints" in done.stdout, done.stdout

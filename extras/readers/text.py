@@ -16,14 +16,19 @@ from typing import Any, BinaryIO
 from support.cli import UserError, first_line
 from support.examples import SURROGATE
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
+
+def open_zstd(path: Path, mode: str) -> Any:
+    """Imported here, so that a GPU machine's own Python reads every other file without the backport."""
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+    return zstd.open(path, mode)
+
 
 MAX_RECORD = 64 * 2**20  # characters in one JSON line or table row; plain text has no limit
 MAX_DOCUMENT = 256 * 2**20  # characters in a file that is one JSON value
-COMPRESSED: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": zstd.open}
+COMPRESSED: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": open_zstd}
 UNPRINTED = re.compile("[\x01-\x08\x0e-\x19\ue000-\uf8ff]")  # a tenth of random bytes, in UTF-8 or UTF-16
 BINARY_ADVICE = (
     f"unpack a zip or tar archive. If it is one compressed file, end its name in one of {', '.join(COMPRESSED)}. "
