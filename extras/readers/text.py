@@ -11,13 +11,13 @@ import shlex
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 from support.cli import UserError, first_line
 from support.examples import SURROGATE
 
 
-def open_zstd(path: Path, mode: str) -> Any:
+def open_zstd(path: Path, mode: Literal["rb"]) -> Any:
     """Imported here, so that a GPU machine's own Python reads every other file without the backport."""
     if sys.version_info >= (3, 14):
         from compression import zstd
