@@ -152,9 +152,10 @@ def test_what_is_inherited_and_what_each_seed_draws(started_from, pretrain):
 
 
 def test_predictions_are_made_without_dropout(tune, glue):
-    tune("--task stsb --save-best --data", glue)
-    tune("--task stsb --eval-only --out again --data", glue, "--ckpt", only("out/*/*/*/best.pt"))
-    assert only("out/*/*/*/dev.jsonl").read_text() == only("again/*/*/*/dev.jsonl").read_text()
+    tune("--task mrpc --save-best --data", glue)
+    tune("--task mrpc --eval-only --out again --data", glue, "--ckpt", only("out/*/*/*/best.pt"))
+    first = only("out/*/*/*/dev.jsonl").read_text()
+    assert '"probabilit' in first and first == only("again/*/*/*/dev.jsonl").read_text()
 
 
 def test_a_finished_seed_is_run_again_for_what_it_lacks(tune, glue):

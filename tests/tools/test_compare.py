@@ -170,8 +170,10 @@ def test_a_report_on_runs_made_by_hand_says_what_differs(corpus, glue):
         "c": "--exit-after 0.001s",
     }.items():
         run(train.main, TRAIN, "--size L1-H16-A2 --data", corpus, "--out", out, flags)
+    shutil.copytree(glue / "STS-B", "glue/STS-B")
+    shutil.copy("glue/STS-B/train.tsv", "glue/STS-B/dev.tsv")  # the labels are random, and an arm must beat the mean
     for out, flags in {"a": "", "b": "--lr 1e-4"}.items():
-        run(finetune.main, f"--task stsb --seeds 1 --ckpt {out}/day5.pt --data", glue, TUNE, flags)
+        run(finetune.main, f"--task stsb --seeds 1 --ckpt {out}/day5.pt --data glue", TUNE, "--epochs 10", flags)
     config = read_json("a/config.json") | {"code": "other", "hardware": "other", "corpus": ["wikibooks"]}
     config["settings"] |= {"steps": None, "day_length": 86400, "size": "small"}
     config["inputs"]["corpus (--data)"] = "other"
