@@ -26,7 +26,8 @@ for command in " ".join(sys.argv[2:]).split(" ; "):
     name, *flags = command.split()
     cli.run(lambda: importlib.import_module(name).main(flags))
 files = {getattr(module, "__file__", None) or "" for module in list(sys.modules.values())}
-print("loaded:", *(file for file in files if file.startswith(root) and not (".venv" in file or "/tests/" in file)))
+ours = [file for file in files if file.startswith(root + "/") and not (".venv" in file or "/tests/" in file)]
+print("loaded:", *ours)
 """
 
 
