@@ -100,7 +100,9 @@ class Parser(argparse.ArgumentParser):
 
 def parse(settings: type, description: str | None, argv: Sequence[str] | None = None) -> Flags:
     """The flags that the user typed. The caller fills in the defaults."""
-    parser = Parser(description=(description or "").split("\n\n")[0], allow_abbrev=False)
+    script = Path(sys.argv[0])
+    command = script.parent.name if script.name == "__main__.py" else script.name
+    parser = Parser(command, description=(description or "").split("\n\n")[0], allow_abbrev=False)
     group_named = functools.cache(parser.add_argument_group)
     for field in dataclasses.fields(settings):
         group = group_named(field.metadata["group"]) if field.metadata["group"] else parser

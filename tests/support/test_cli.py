@@ -129,6 +129,13 @@ def test_help_has_the_papers_flags_first_and_every_flag_in_a_group(command, caps
     assert first.startswith("the paper's settings") and "--lr" in first and "--precision" not in first
 
 
+def test_help_calls_a_command_that_is_a_package_by_its_name(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [str(ROOT / "tools/compare/__main__.py")])
+    with pytest.raises(SystemExit):
+        compare.main(["--help"])
+    assert capsys.readouterr().out.startswith("usage: compare [-h]")
+
+
 def test_a_reader_that_leaves_early_ends_the_command_quietly():
     program = "from support import cli; cli.run(lambda: [print(n) for n in range(10**6)])"
     done = subprocess.run(f'{sys.executable} -c "{program}" | head -1', shell=True, cwd=ROOT, capture_output=True)
