@@ -128,11 +128,22 @@ def curve(name, *points, margin=1):
     return found
 
 
+@pytest.mark.parametrize("ratio", [1.2, 2, 3.3, 9, 30, 150, 1000, 10_000])
+def test_an_axis_of_costs_has_two_to_five_labels(ratio):
+    _, grid = figures.panels(3, most_across=3)
+    for panel, low in zip(grid.flat, [8, 1.1e5, 3.4e11], strict=True):
+        panel.semilogx([low, low * ratio], [1, 2])
+        figures.label_costs(panel)
+        left, right = panel.get_xlim()
+        assert 2 <= sum(left <= tick <= right for tick in panel.get_xticks()) <= 5
+
+
 def test_the_budget_that_one_arm_needs_to_match_another():
     fast, slow = curve("a", (100, 50), (1000, 60), (10000, 70)), curve("b", (100, 45), (1000, 55), (10000, 60))
     assert ladder.matching(fast, slow, ()) == (
         "To score 50.0, `b` needs 3.2 times the steps of `a`, and to score 60.0, 10 times."
     )
+    assert ladder.matching(fast, curve("e", (100, 45), (1000, 55)), ()).endswith("3.2 times the steps of `a`.")
     assert not ladder.matching(fast, curve("c", (100, 30), (1000, 40)), ())
     assert not ladder.matching(fast, curve("c", (100, 60), (1000, 55)), ())
     assert "no budget tells the two apart" in ladder.matching(fast, curve("d", (100, 49.5), (1000, 59.5)), ())

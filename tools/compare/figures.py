@@ -163,8 +163,6 @@ def draw_curves(panel: Axes, study: Study, curves: dict[Arm, list[Dot]]) -> None
 
 def scaling(study: Study, ladder: Ladder, column: Column) -> Figure:
     """A panel for each cost that is known."""
-    from matplotlib import ticker
-
     curves = ladder.curves(column)
     known = [cost for cost in COSTS[1:] if all(point.costs[cost] for curve in curves for point in curve)]
     figure, grid = panels(len(known), most_across=3, sharey=True)
@@ -173,11 +171,21 @@ def scaling(study: Study, ladder: Ladder, column: Column) -> Figure:
         dots = {curve[0].arm: [(one.costs[cost], one.score, one.margin) for one in curve] for curve in curves}
         draw_curves(panel, study, dots)
         draw_baselines(panel, study, ladder.rungs[-1], column)
-        panel.xaxis.set(major_locator=ticker.LogLocator(subs=(1, 3)), major_formatter=ticker.EngFormatter(sep=""))
-        panel.minorticks_off()
+        label_costs(panel)
     grid[0, 0].set_ylabel(metric_of(column))
     add_legend(figure)
     return figure
+
+
+def label_costs(panel: Axes) -> None:
+    """With at least two labels, which a logarithmic axis needs to be read, and few enough for a narrow panel."""
+    from matplotlib import ticker
+
+    low, high = panel.get_xlim()
+    powers = ticker.LogLocator(subs=(1, 3) if high < 200 * low else (1,))
+    locator = ticker.MaxNLocator(3) if high < 10 * low else powers
+    panel.xaxis.set(major_locator=locator, major_formatter=ticker.EngFormatter(sep=""))
+    panel.minorticks_off()
 
 
 def score_curves(study: Study, column: Column) -> Figure:

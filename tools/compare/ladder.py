@@ -113,10 +113,9 @@ def matching(leader: Curve, other: Curve, column: Column) -> str:
     cost = "Seconds" if leader[0].arm.runs[0].ended_by == "time" else "Steps"
     ratios = [f"{cost_of(other, score, cost) / cost_of(leader, score, cost):.2g}" for score in (low, high)]
     is_clear = any(lead.is_clear for lead in leads(leader, other, column).values())
-    return (
-        f"To score {low:.1f}, {ours} needs {ratios[0]} times the {cost.lower()} of {theirs}, and to score {high:.1f}, "
-        f"{ratios[1]} times{'' if is_clear else ', but no budget tells the two apart'}."
-    )
+    first = f"To score {low:.1f}, {ours} needs {ratios[0]} times the {cost.lower()} of {theirs}"
+    second = f", and to score {high:.1f}, {ratios[1]} times" if ratios[1] != ratios[0] else ""
+    return f"{first}{second}{'' if is_clear else ', but no budget tells the two apart'}."
 
 
 def cost_of(curve: Curve, score: float, cost: str) -> float:
